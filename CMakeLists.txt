@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.22)
+project(sortie VERSION 0.1.0 LANGUAGES CXX)
+
+option(SORTIE_TESTS "Build the tests" OFF)
+option(SORTIE_BENCHMARKS "Build the benchmarks" OFF)
+option(SORTIE_WERROR "Treat warnings as errors" OFF)
+set(SORTIE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
+
+include(cmake/toolchain.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/rooms.cmake)
+include(cmake/protos.cmake)
+
+# Includes point one way: a room may include only the rooms that it USES, and theirs.
+sortie_room(base LINKS fmt::fmt)
+sortie_room(proto USES base LINKS sortie_protos)
+sortie_room(graph USES proto LINKS nlohmann_json::nlohmann_json)
+sortie_room(runtime USES proto
+            LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy Gloo)
+sortie_room(interceptors USES runtime LINKS CAF glog::glog)
+sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
+sortie_room(cli USES carrier LINKS CLI11::CLI11)
+target_compile_definitions(sortie_base PUBLIC SORTIE_VERSION="${PROJECT_VERSION}")
+
+# What a user's program links.
+add_library(sortie::sortie ALIAS sortie_cli)
+
+add_executable(sortie cli/main.cc)
+target_link_libraries(sortie PRIVATE sortie::sortie)
+
+foreach(folder examples)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+if(SORTIE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(SORTIE_BENCHMARKS)
+  add_subdirectory(benchmarks)
+endif()

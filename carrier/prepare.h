@@ -1,0 +1,27 @@
+#pragma once
+
+#include <memory>
+
+#include "graph/loader/job_loader.h"
+#include "runtime/io/dataset.h"
+#include "runtime/io/weights.h"
+#include "sortie/operator.h"
+#include "sortie/plan.pb.h"
+
+namespace sortie {
+
+// A job whose files have been checked and whose Plan has been verified.
+struct PreparedJob {
+  Job job;          // as given
+  Program program;  // the job's own, or its model's
+  plan::Plan plan;
+  std::optional<int64_t> steps;   // absent: until a source ends the stream
+  std::unique_ptr<Dataset> data;  // these three are null when the job has none
+  std::unique_ptr<Dataset> validation;
+  std::unique_ptr<WeightFiles> weights;
+};
+
+// Finds all that can be wrong before a rank starts. Throws InputError.
+PreparedJob prepare_job(JobSource source, const Operators& operators);
+
+}  // namespace sortie

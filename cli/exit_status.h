@@ -1,0 +1,9 @@
+#pragma once
+
+namespace sortie {
+
+inline constexpr int kSuccess = 0;
+inline constexpr int kRunFailed = 1;
+inline constexpr int kBadInput = 2;
+
+}  // namespace sortie

@@ -1,0 +1,23 @@
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(fmt REQUIRED)
+find_package(glog REQUIRED)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(CLI11 REQUIRED)
+
+# For libraries that ship no usable CMake package.
+function(sortie_import name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  add_library(${name} INTERFACE IMPORTED)
+  target_include_directories(${name} INTERFACE ${${name}_INCLUDE_DIR})
+  foreach(library ${ARGN})
+    find_library(${library}_LIBRARY ${library} REQUIRED)
+    target_link_libraries(${name} INTERFACE ${${library}_LIBRARY})
+  endforeach()
+endfunction()
+
+sortie_import(CAF caf/all.hpp caf_io caf_core)
+sortie_import(Gloo gloo/context.h gloo)
+sortie_import(OpenBLAS cblas.h openblas)

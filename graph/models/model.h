@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "sortie/job.pb.h"
+
+namespace sortie {
+
+struct ModelRequest {
+  std::string folder;
+  int64_t sequence_length = 0;
+  // The tensors in the weights; empty for fresh ones. Parameters take their stored names, and only
+  // fresh ones get an `init`.
+  std::vector<std::string> stored_names;
+};
+
+// The architecture in the folder's config.json as an ordinary program. It reads I64 `input_ids`
+// and `targets`, and defines `logits` and the loss `loss`. Throws InputError.
+Program build_model(const ModelRequest& request);
+
+bool has_tokenizer(const std::string& folder);
+
+}  // namespace sortie

@@ -1,0 +1,22 @@
+// The Plan, for people and tools.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "sortie/plan.pb.h"
+
+namespace sortie {
+
+// A few lines: mesh, schedule, and each stage's tasks and bytes.
+std::string plan_summary(const plan::Plan& plan);
+
+std::string plan_to_text(const plan::Plan& plan);
+std::string plan_to_dot(const plan::Plan& plan);
+std::string plan_to_json(const plan::Plan& plan);
+
+// One rank's derivation, for VLOG(3): its coordinates, rings, parameter shards and interceptors,
+// and each of their outgoing edges with its reason.
+std::vector<std::string> explain_rank(const plan::Plan& plan, int rank);
+
+}  // namespace sortie

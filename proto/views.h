@@ -1,0 +1,50 @@
+// The protos' fields as the types of base/, for both sides of the Plan.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/mesh.h"
+#include "base/shard.h"
+#include "base/types.h"
+#include "sortie/operator.h"
+#include "sortie/plan.pb.h"
+
+namespace sortie {
+
+inline DType dtype_of(ElementType type) {
+  return static_cast<DType>(type);
+}
+
+// Of a plan::Param or a plan::Value.
+template <typename Message>
+Shard shard_of(const Message& tensor, int mp_size, int mp_rank) {
+  const plan::Split& cut = tensor.split();
+  const Split split = tensor.has_split() ? Split{cut.axis(), cut.groups(), cut.unit()} : Split{};
+  return {shape_from(tensor.shape()), split, mp_size, mp_rank};
+}
+
+Attributes attributes_of(const google::protobuf::RepeatedPtrField<Attr>& attrs);
+
+RankMesh mesh_of(const plan::Plan& plan);
+
+// The members of the copy of `ring` that `rank` is in: by stage, then dp, then mp. Empty if the
+// rank's stage is not in the ring.
+std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank);
+
+// Numbers a job's interceptors: rank * (the most nodes on a rank) + the node's position.
+class InterceptorIds {
+ public:
+  explicit InterceptorIds(const plan::Plan& plan);
+
+  // Of `node` in the pipeline that `rank` belongs to, whichever stage `rank` is.
+  int rank_of(const plan::Node& node, int rank) const;
+  int id_of(const plan::Node& node, int rank) const;
+  std::string describe(const plan::Node& node, int rank) const;  // 29 (forward on rank 7)
+
+ private:
+  RankMesh mesh_;
+  int per_rank_ = 0;
+};
+
+}  // namespace sortie

@@ -1,0 +1,64 @@
+// The seam between the runtime and a communication library.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/comm/doorbell.h"
+#include "runtime/comm/store.h"
+#include "runtime/event.h"
+#include "sortie/tensor.h"
+
+namespace sortie {
+
+// A group of ranks with its own stream. Operations are untagged: they pair up by their order, and
+// both ends must give the same size, which may be 0. A call only enqueues, and its memory is in
+// use until its event is done. Only the rank's issuing thread calls a ring.
+class Ring : public Stream {
+ public:
+  // Orders later operations after `compute`, an event of the rank's device.
+  virtual void wait(const Event& compute) = 0;
+
+  // On a link: member 0 sends, and member 1 receives.
+  virtual Event send(std::span<const std::byte> data) = 0;
+  virtual Event receive(std::span<std::byte> data) = 0;
+
+  // Sums F32 or F64. Every member gets the same bits, in every run. `input` may be `output`.
+  virtual Event all_reduce(const void* input, void* output, size_t elements, DType dtype) = 0;
+  // `data` is one equal part per member, and this member's is already in place.
+  virtual Event all_gather(std::span<std::byte> data) = 0;
+
+  // Moves what it can without blocking. Returns whether anything moved or finished since the last
+  // call; when more can, the rank's doorbell rings. Throws RunError if the ring has failed.
+  virtual bool poll() = 0;
+};
+
+struct RingSpec {
+  std::string name;          // unique in the job, and the same on all members
+  std::vector<int> members;  // ranks; at least two
+  int index = 0;             // of this rank among them
+  bool link = false;
+  size_t bytes = 0;  // a link's most in flight, else the largest collective; a hint
+};
+
+// What a library needs to connect a ring.
+struct RingContext {
+  Store& store;
+  Doorbell& doorbell;
+  std::string address;  // this rank's numeric IP address, to bind to
+};
+
+// Connects rings of one library. All members call `connect` for their rings in one global order,
+// so it may block. It outlives its rings.
+class RingLibrary {
+ public:
+  virtual ~RingLibrary() = default;
+  virtual std::unique_ptr<Ring> connect(const RingSpec& spec) = 0;
+};
+
+std::unique_ptr<RingLibrary> make_shared_memory_library(const RingContext& context);
+std::unique_ptr<RingLibrary> make_gloo_library(const RingContext& context);
+
+}  // namespace sortie

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+namespace sortie {
+
+// Zeroed memory that the same user's processes on this host can map. It has no name in any file
+// system, so nothing is left behind however its users end. Throws RunError.
+class SharedMemory {
+ public:
+  explicit SharedMemory(size_t bytes);
+  // Maps another's memory, which its creator must still hold.
+  explicit SharedMemory(const std::string& address);
+  SharedMemory(SharedMemory&& other) noexcept;
+  SharedMemory& operator=(SharedMemory&& other) noexcept;
+  ~SharedMemory();
+
+  std::string address() const;
+  std::span<std::byte> bytes() const { return bytes_; }
+
+  // Equal for two processes that can map each other's memory.
+  static std::string host_identity();
+
+ private:
+  int file_ = -1;
+  std::span<std::byte> bytes_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,106 @@
+// The seam between the runtime and whatever computes. Every call only enqueues: work may happen
+// during the call or long after it, and only an Event says that it has.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/shard.h"
+#include "runtime/event.h"
+#include "sortie/errors.h"
+#include "sortie/operator.h"
+
+namespace sortie {
+
+// What is known of an instruction before the first step. docs/kernels.md lists the types.
+struct KernelSpec {
+  struct Operand {
+    DType dtype = DType::kF32;
+    Shard shard;  // its shapes start with kBatch where the tensor has rows
+  };
+  std::string type;
+  Attributes attributes;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
+  bool accumulate = false;  // add to the output
+  int64_t max_rows = 0;
+  int mp_size = 1;
+  int mp_rank = 0;
+};
+
+// One micro-batch. Shapes are this rank's, with the actual rows; any dimension may be 0.
+struct Launch {
+  std::span<const Tensor> inputs;
+  std::span<const Tensor> outputs;
+  int64_t step = 0;
+  int64_t first_row = 0;  // in the step's global batch
+};
+
+// Enqueues its work on the device that made it, and allocates nothing.
+using Kernel = std::function<void(const Launch&)>;
+
+// An id or label that is out of range. The caller knows which row of the data `row` is.
+class BadIndex : public RunError {
+ public:
+  BadIndex(const std::string& what, int64_t row) : RunError(what), row_(row) {}
+  int64_t row() const { return row_; }
+
+ private:
+  int64_t row_;
+};
+
+// One optimizer step over flat buffers, as torch.optim takes it. It also zeroes the gradients.
+struct Update {
+  enum class Rule { kSgd, kAdamW, kAdagrad };
+  struct Segment {
+    Range elements;
+    float lr_scale = 1;
+    float weight_decay = 0;
+  };
+  Rule rule = Rule::kSgd;
+  std::span<const Segment> segments;
+  float* weights = nullptr;
+  float* gradients = nullptr;
+  float* first_state = nullptr;   // momentum (null without), mean, or Adagrad's sum; starts at 0
+  float* second_state = nullptr;  // AdamW's mean square
+  int64_t step = 1;
+  double lr = 0;
+  double gradient_scale = 1;  // applied before all else
+  double momentum = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+};
+
+using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual std::string description() const = 0;
+
+  // Zeroed, and aligned to 256 bytes. Only before the first step. Throws RunError with the size.
+  virtual DeviceMemory allocate(size_t bytes) = 0;
+  virtual Kernel make_kernel(const KernelSpec& spec) = 0;
+
+  // Marks all work enqueued so far.
+  virtual Event record() = 0;
+  // Orders all later work after `event`. A device that computes on the calling thread cannot hold
+  // work back, so it returns false until the event has happened: enqueue nothing, and ask again.
+  [[nodiscard]] virtual bool wait(const Event& event) = 0;
+
+  virtual void fill(void* memory, std::byte value, size_t bytes) = 0;
+  // Host memory must stay untouched until an event recorded after the copy is done.
+  virtual void upload(void* memory, const void* host, size_t bytes) = 0;
+  virtual void download(void* host, const void* memory, size_t bytes) = 0;
+
+  // Adds the squares of the given elements to `*sum`, which is in device memory.
+  virtual void add_squares(const float* values, std::span<const Range> ranges, double* sum) = 0;
+  virtual void update(const Update& update) = 0;
+};
+
+}  // namespace sortie

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sortie/tensor.h"
+
+namespace sortie {
+
+struct DataRequest {
+  struct Column {
+    std::string name;
+    TensorType type;  // starts with kBatch
+  };
+  std::vector<std::string> paths;  // their rows follow one another
+  std::string format;              // empty: detect it
+  std::optional<int64_t> sequence_length;
+  // A program's inputs. From tokens or text, the first gets the ids and a second the next ids.
+  std::vector<Column> columns;
+  // Instead of `columns`: I64 `input_ids` and `targets`, both [kBatch, T]. From safetensors the
+  // targets are `labels`, else `input_ids`, moved left by one, and end in kIgnoredLabel.
+  bool language_model = false;
+};
+
+// Rows of equal shape, read on demand: the data need not fit in memory.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual int64_t rows() const = 0;  // at least 1
+  virtual const std::vector<DataRequest::Column>& columns() const = 0;
+  virtual bool is_text() const = 0;  // some file is read as bytes
+
+  // Copies the given rows of one column. Allocates nothing. Throws RunError.
+  virtual void read(int column, std::span<const int64_t> rows, std::byte* out) const = 0;
+  virtual std::string describe_row(int64_t row) const = 0;  // row 17 of data.safetensors
+};
+
+// Checks the files against the request. Throws InputError that names the file and the cause.
+std::unique_ptr<Dataset> open_dataset(const DataRequest& request);
+
+}  // namespace sortie

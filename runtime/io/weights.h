@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/shard.h"
+
+namespace sortie {
+
+class Init;
+
+// Stored weights: a safetensors file, or the shards that an index names. Throws InputError that
+// names the file and the cause.
+class WeightFiles {
+ public:
+  explicit WeightFiles(const std::string& path);
+  ~WeightFiles();
+
+  // The weights in a Hugging Face folder; null if it has none in any form.
+  static std::unique_ptr<WeightFiles> in_folder(const std::string& folder);
+
+  std::vector<std::string> names() const;
+  bool contains(const std::string& name) const;
+  // Throws unless `name` is there, with this shape and a floating-point type.
+  void check(const std::string& name, const Shape& shape) const;
+  // Reads only the shard's part, as F32.
+  void read(const std::string& name, const Shard& shard, float* out) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+// A shard of fresh weights. Each value depends on the seed, the name and its place in the whole.
+void initialize_weights(const Init& init, uint64_t seed, const std::string& name,
+                        const Shard& shard, float* out);
+
+}  // namespace sortie
