@@ -6,6 +6,9 @@
 
 namespace sortie {
 
+// What two cores write is kept this far apart: a cache line and the one prefetched with it.
+inline constexpr size_t kCacheLinePair = 128;
+
 // Zeroed memory that the same user's processes on this host can map. It has no name in any file
 // system, so nothing is left behind however its users end. Throws RunError.
 class SharedMemory {
@@ -17,14 +20,18 @@ class SharedMemory {
   SharedMemory& operator=(SharedMemory&& other) noexcept;
   ~SharedMemory();
 
-  std::string address() const;
+  std::string address() const { return address_; }
   std::span<std::byte> bytes() const { return bytes_; }
 
   // Equal for two processes that can map each other's memory.
   static std::string host_identity();
 
  private:
-  int file_ = -1;
+  SharedMemory() = default;
+  void map(size_t bytes);
+
+  int file_ = -1;  // only the creator keeps one
+  std::string address_;
   std::span<std::byte> bytes_;
 };
 

@@ -1,0 +1,18 @@
+// The inner loops of transfers and collectives.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "sortie/tensor.h"
+
+namespace sortie {
+
+// A copy for memory that another core has just written, or will read next. `bytes` may be 0.
+void copy_across_cores(std::byte* to, const std::byte* from, size_t bytes);
+
+// output = (inputs[0] + inputs[1]) + ..., of F32 or F64. The output may be one of the inputs.
+void sum_in_order(std::byte* output, std::span<const std::byte* const> inputs, size_t bytes,
+                  DType dtype);
+
+}  // namespace sortie
