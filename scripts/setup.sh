@@ -1,0 +1,81 @@
+# shellcheck shell=bash disable=SC2034
+# What the scripts beside this one share: packages, builds and Python tools. Source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build/venv
+cores=$(nproc)
+
+build_packages=(
+  g++ cmake ninja-build ccache mold
+  libcaf-dev libcli11-dev libfmt-dev libgloo-dev libgoogle-glog-dev libhwy-dev
+  libopenblas-pthread-dev libprotobuf-dev libssl-dev nlohmann-json3-dev protobuf-compiler
+)
+test_packages=(libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
+lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+# refuse STATUS MESSAGE
+refuse() {
+  printf '%s: %s\n' "$0" "$2" >&2
+  exit "$1"
+}
+
+is_installed() {
+  [[ $(dpkg-query --show --showformat '${db:Status-Status} ' "$1" 2>/dev/null) =~ (^| )installed ]]
+}
+
+# need_packages NAME...: installs those that are missing.
+need_packages() {
+  if ! command -v apt-get >/dev/null || ! command -v dpkg-query >/dev/null; then
+    say "This is not Debian or Ubuntu. If the build fails, install your system's equivalents of: $*"
+    return
+  fi
+  local package missing=() as_root=()
+  for package; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]})) || return 0
+
+  if ((EUID != 0)); then
+    command -v sudo >/dev/null ||
+      refuse 1 "packages are missing, and so is sudo. As root, run: apt-get install ${missing[*]}"
+    as_root=(sudo)
+  fi
+  say "Installing the missing packages: ${missing[*]}"
+  local apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive
+    apt-get -qq -o DPkg::Lock::Timeout=300)
+  # One unreachable source should not stop an install from the others.
+  "${apt[@]}" update </dev/null || say "Some package lists could not be updated"
+  "${apt[@]}" install -y --no-install-recommends "${missing[@]}" </dev/null
+}
+
+# configure FOLDER [CMAKE_OPTION...]
+configure() {
+  local folder=$root/$1 generator=(-G Ninja)
+  shift
+  # A folder that the user configured keeps its generator.
+  [[ ! -e $folder/CMakeCache.txt ]] || generator=()
+  cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=WARNING "$@" >/dev/null
+}
+
+# build FOLDER [TARGET]
+build() {
+  say "Building ${2:-everything} in $1/"
+  cmake --build "$root/$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" --target "${2:-all}"
+}
+
+need_python_tools() {
+  local wanted=$root/scripts/requirements.txt installed=$venv/requirements.txt
+  if cmp -s "$wanted" "$installed" && "$venv/bin/pytest" --version &>/dev/null; then return; fi
+  say "Installing the Python tools into build/venv/"
+  python3 -m venv --clear "$venv"
+  "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$wanted"
+  cp "$wanted" "$installed"
+}
+
+# sources PATTERN...: the project's files with such names, relative to its root, each ended by NUL.
+sources() {
+  local pattern names=(-false)
+  for pattern; do names+=(-o -name "$pattern"); done
+  find "$root" -mindepth 1 -type d \( -name '.*' -o -name 'build*' -o -name out \) -prune \
+    -o -type f \( "${names[@]}" \) -printf '%P\0' | LC_ALL=C sort -z
+}
