@@ -1,0 +1,202 @@
+// Collectives in shared memory. Chunks take turns in a few slots, and each slot has a stage for
+// every member. A chunk goes through up to three steps, each behind a barrier of its slot:
+//
+//   post     a member copies its input to its stage
+//   reduce   (large sums of three or more only) it sums its part of all stages into its own
+//   collect  it sums or copies from the others' stages to its output, and so frees the slot
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "runtime/comm/shared_ring.h"
+#include "runtime/comm/vector_loops.h"
+
+namespace sortie {
+namespace {
+
+constexpr size_t kChunkBytes = size_t{256} << 10;  // stays in a core's own cache
+constexpr size_t kMostSlots = 64;
+// Up to this much reading, summing everything oneself is faster than a second barrier.
+constexpr size_t kOnePhaseBytes = size_t{32} << 10;
+
+struct alignas(kCacheLinePair) Arrivals {
+  std::atomic<uint64_t> count;
+  std::atomic<bool> awaited;
+};
+
+struct SlotHeader {
+  Arrivals posted;
+  Arrivals reduced;
+  Arrivals collected;
+};
+
+struct Stage {
+  alignas(kCacheLinePair) Signature signature;
+  alignas(kCacheLinePair) std::byte bytes[kChunkBytes];
+};
+
+size_t slot_bytes(size_t members) {
+  return sizeof(SlotHeader) + members * sizeof(Stage);
+}
+
+// One member's view of a reusable barrier that never blocks. All accesses are sequentially
+// consistent: a member either sees the last arrival, or is seen by it.
+class Barrier {
+ public:
+  Barrier(Arrivals& arrivals, size_t members) : arrivals_(arrivals), members_(members) {}
+
+  // Returns whether to ring the others: this arrival was the last, and someone waits for it.
+  [[nodiscard]] bool arrive() {
+    goal_ += members_;
+    return ++arrivals_.count == goal_ && arrivals_.awaited && arrivals_.awaited.exchange(false);
+  }
+
+  // Whether all have arrived as often as this member. If not, the last of them will ring.
+  bool passed_or_ask() {
+    if (arrivals_.count >= goal_) return true;
+    if (!arrivals_.awaited) arrivals_.awaited = true;
+    return arrivals_.count >= goal_;
+  }
+
+ private:
+  Arrivals& arrivals_;
+  size_t members_;
+  uint64_t goal_ = 0;
+};
+
+struct Slot {
+  Barrier posted;
+  Barrier reduced;
+  Barrier collected;
+  Stage* stages;
+};
+
+class Group final : public SharedRing {
+ public:
+  explicit Group(SharedRingParts parts) : SharedRing(std::move(parts)), addends_(members()) {
+    for (size_t at = 0; at < memory().size(); at += slot_bytes(members())) {
+      auto* header = reinterpret_cast<SlotHeader*>(memory().data() + at);
+      slots_.push_back({{header->posted, members()},
+                        {header->reduced, members()},
+                        {header->collected, members()},
+                        reinterpret_cast<Stage*>(header + 1)});
+    }
+  }
+
+ private:
+  // How many chunks of the oldest operation are past each step.
+  struct Progress {
+    size_t posted = 0;
+    size_t reduced = 0;
+    size_t collected = 0;
+  };
+
+  // Later steps come first, which finishes a chunk while it is still in the cache.
+  Step step(const RingOperation& operation) override {
+    const size_t chunks = count_chunks(operation.signature.bytes, kChunkBytes);
+    if (done_.collected < done_.reduced &&
+        (!two_phases(operation) || slot(done_.collected).reduced.passed_or_ask())) {
+      collect(operation, done_.collected++);
+    } else if (done_.reduced < done_.posted && slot(done_.reduced).posted.passed_or_ask()) {
+      if (done_.reduced == 0) check_signatures(operation);
+      if (two_phases(operation)) reduce(operation, done_.reduced);
+      ++done_.reduced;
+    } else if (done_.posted < std::min(chunks, done_.collected + slots_.size()) &&
+               slot(done_.posted).collected.passed_or_ask()) {
+      post(operation, done_.posted++);
+    } else {
+      return Step::kBlocked;
+    }
+    if (done_.collected < chunks) return Step::kMoved;
+    first_slot_ = (first_slot_ + chunks) % slots_.size();
+    done_ = {};
+    return Step::kFinished;
+  }
+
+  void post(const RingOperation& operation, size_t index) {
+    const ByteRange chunk = chunk_of(operation.signature.bytes, kChunkBytes, index);
+    const std::byte* input = operation.input + chunk.begin;
+    Stage& stage = slot(index).stages[me()];
+    stage.signature = operation.signature;
+    const ByteRange kept =
+        two_phases(operation) ? part_of(chunk.size, members(), me()) : ByteRange{};
+    copy_across_cores(stage.bytes, input, kept.begin);
+    copy_across_cores(stage.bytes + kept.end(), input + kept.end(), chunk.size - kept.end());
+    arrive(slot(index).posted);
+  }
+
+  void reduce(const RingOperation& operation, size_t index) {
+    const ByteRange chunk = chunk_of(operation.signature.bytes, kChunkBytes, index);
+    const ByteRange part = part_of(chunk.size, members(), me());
+    sum(operation, index, part);
+    copy_across_cores(slot(index).stages[me()].bytes + part.begin,
+                      operation.output + chunk.begin + part.begin, part.size);
+    arrive(slot(index).reduced);
+  }
+
+  void collect(const RingOperation& operation, size_t index) {
+    const size_t bytes = operation.signature.bytes;
+    const ByteRange chunk = chunk_of(bytes, kChunkBytes, index);
+    const bool gather = operation.signature.kind == Signature::Kind::kGather;
+    if (gather || two_phases(operation)) {
+      for (size_t member = 0; member < members(); ++member) {
+        if (member == me()) continue;
+        const ByteRange part =
+            gather ? ByteRange{0, chunk.size} : part_of(chunk.size, members(), member);
+        std::byte* output = operation.output + (gather ? member * bytes : 0) + chunk.begin;
+        copy_across_cores(output + part.begin, slot(index).stages[member].bytes + part.begin,
+                          part.size);
+      }
+    } else {
+      sum(operation, index, {0, chunk.size});
+    }
+    arrive(slot(index).collected);
+  }
+
+  // Sums one part of a chunk into the output.
+  void sum(const RingOperation& operation, size_t index, ByteRange part) {
+    const size_t begin = index * kChunkBytes + part.begin;
+    const Stage* stages = slot(index).stages;
+    for (size_t member = 0; member < members(); ++member) {
+      addends_[member] = stages[member].bytes + part.begin;
+    }
+    addends_[me()] = operation.input + begin;
+    sum_in_order(operation.output + begin, addends_, part.size, operation.signature.dtype());
+  }
+
+  void check_signatures(const RingOperation& operation) {
+    for (size_t member = 0; member < members(); ++member) {
+      check_same(operation.signature, slot(0).stages[member].signature, member);
+    }
+  }
+
+  bool two_phases(const RingOperation& operation) const {
+    return operation.signature.kind != Signature::Kind::kGather && members() > 2 &&
+           operation.signature.bytes * members() > kOnePhaseBytes;
+  }
+
+  void arrive(Barrier& barrier) {
+    if (barrier.arrive()) ring_peers();
+  }
+
+  Slot& slot(size_t chunk) { return slots_[(first_slot_ + chunk) % slots_.size()]; }
+
+  std::vector<Slot> slots_;
+  std::vector<const std::byte*> addends_;
+  size_t first_slot_ = 0;
+  Progress done_;
+};
+
+}  // namespace
+
+// With room for two collectives, a member can post all of one while others still read the last.
+size_t shared_group_bytes(const RingSpec& spec) {
+  const size_t slots = std::min(2 * count_chunks(spec.bytes, kChunkBytes), kMostSlots);
+  return slots * slot_bytes(spec.members.size());
+}
+
+std::unique_ptr<Ring> make_shared_group(SharedRingParts parts) {
+  return std::make_unique<Group>(std::move(parts));
+}
+
+}  // namespace sortie
