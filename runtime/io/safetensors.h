@@ -1,0 +1,113 @@
+// The safetensors format: a little-endian 64-bit length, that much JSON, then the tensors' bytes.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/shard.h"
+#include "runtime/io/file.h"
+#include "sortie/tensor.h"
+
+namespace sortie {
+
+// A tensor as a file's header describes it. Its dtype and rank may be ones that Sortie lacks.
+struct StoredTensor {
+  std::string name;
+  std::string dtype;
+  std::vector<int64_t> shape;
+  int64_t offset = 0;  // from the start of the file
+  int64_t bytes = 0;
+
+  std::optional<TensorType> type() const;  // absent if Sortie has no such type
+  std::string describe() const;            // F32 [5, 6]
+};
+
+// Whether a file starts as a safetensors file does. It may still be damaged.
+bool starts_like_safetensors(const InputFile& file);
+
+// Checks a file against every rule of the format, and reads parts of it on demand.
+class SafetensorsReader {
+ public:
+  // These throw InputError that names the file and the cause.
+  explicit SafetensorsReader(const std::string& path) : SafetensorsReader(InputFile(path)) {}
+  explicit SafetensorsReader(InputFile file);
+
+  const InputFile& file() const { return file_; }
+  InputFile& file() { return file_; }
+  const std::map<std::string, std::string>& metadata() const { return metadata_; }
+  const std::vector<StoredTensor>& tensors() const { return tensors_; }  // by name
+  std::vector<std::string> names() const;
+
+  const StoredTensor* find(std::string_view name) const;
+  // Throws InputError that suggests the nearest name.
+  const StoredTensor& at(std::string_view name) const;
+
+  // Copies a tensor's bytes, from `first_byte` on. Throws RunError.
+  void read(const StoredTensor& tensor, int64_t first_byte, std::span<std::byte> out) const;
+
+ private:
+  InputFile file_;
+  std::map<std::string, std::string> metadata_;
+  std::vector<StoredTensor> tensors_;
+};
+
+// Writes a file piece by piece, in any order. Nothing appears at `path` before publish(), which
+// replaces what was there. Throws RunError that names the file.
+class SafetensorsWriter {
+ public:
+  struct Entry {
+    std::string name;
+    TensorType type;
+  };
+
+  // Throws InputError for a name that the format cannot hold, or that comes twice.
+  static void check_names(const std::vector<Entry>& entries);
+
+  SafetensorsWriter(const std::string& path, const std::vector<Entry>& entries);
+
+  // `entry` is an index into the constructor's list.
+  void write(int entry, int64_t first_byte, std::span<const std::byte> bytes);
+  // The caller must have written every byte.
+  void publish() { staged_.publish(); }
+
+ private:
+  StagedFile staged_;
+  std::vector<Range> places_;
+};
+
+// A whole tensor in memory, for files that are small.
+struct HostTensor {
+  TensorType type;
+  std::vector<std::byte> bytes;
+
+  template <typename T>
+  static HostTensor of(DType dtype, const Shape& shape, const std::vector<T>& values) {
+    const std::span raw = std::as_bytes(std::span(values));
+    return {{dtype, shape}, {raw.begin(), raw.end()}};
+  }
+
+  template <typename T>
+  std::vector<T> values() const {
+    std::vector<T> values(bytes.size() / sizeof(T));
+    std::copy_n(bytes.data(), values.size() * sizeof(T),
+                reinterpret_cast<std::byte*>(values.data()));
+    return values;
+  }
+
+  bool operator==(const HostTensor&) const = default;
+};
+
+using HostTensors = std::map<std::string, HostTensor>;
+
+// Leaves out tensors of a type that Sortie lacks.
+HostTensors read_safetensors(const std::string& path);
+void write_safetensors(const std::string& path, const HostTensors& tensors);
+
+}  // namespace sortie
