@@ -1,5 +1,6 @@
 #include "runtime/comm/gloo_channel.h"
 
+#include <arpa/inet.h>
 #include <fmt/core.h>
 #include <gloo/common/error.h>
 #include <gloo/transport/tcp/device.h>
@@ -33,6 +34,13 @@ std::string cause_of(const std::exception& error) {
   const size_t end = text.find("] ");
   if (text.starts_with('[') && end != std::string_view::npos) text.remove_prefix(end + 2);
   return printable(text);
+}
+
+bool is_numeric(const std::string& address) {
+  in6_addr parsed{};
+  const std::string unscoped = address.substr(0, address.find('%'));
+  return inet_pton(AF_INET, address.c_str(), &parsed) == 1 ||
+         inet_pton(AF_INET6, unscoped.c_str(), &parsed) == 1;
 }
 
 std::string key(const RingSpec& spec, int member) {
@@ -142,6 +150,8 @@ void GlooChannel::interrupt() {
 GlooDevice::GlooDevice(const std::string& address) {
   const NoSigpipe no_sigpipe;
   try {
+    // Gloo would look a name up, and take an empty one for this host's public address.
+    if (!is_numeric(address)) throw RunError("it is not a numeric IP address");
     device_ = gloo::transport::tcp::CreateDevice(address.c_str());
   } catch (const std::exception& error) {
     throw RunError(fmt::format("cannot listen on {} ({}). Give an address of this host.",

@@ -1,0 +1,213 @@
+// Rings whose peer is a real process, which can freeze and die.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <map>
+
+#include "runtime/comm/shared_memory.h"
+#include "tests/comm/test_rank.h"
+#include "tests/support/checks.h"
+
+namespace sortie {
+namespace {
+
+using Bytes = std::vector<std::byte>;
+
+constexpr size_t kLarge = size_t{64} << 20;  // more than sockets hold
+
+// The store of two processes: each tells the other what it sets.
+class PairStore : public Store {
+ public:
+  explicit PairStore(int socket) : socket_(socket) {
+    const timeval deadline{.tv_sec = 60};
+    setsockopt(socket_, SOL_SOCKET, SO_RCVTIMEO, &deadline, sizeof deadline);
+  }
+  ~PairStore() override { close(socket_); }
+
+  void set(const std::string& key, const std::string& value) override {
+    const std::string packet = key + '\n' + value;
+    send(socket_, packet.data(), packet.size(), MSG_NOSIGNAL);
+  }
+
+  std::string get(const std::string& key) override {
+    while (!values_.contains(key)) {
+      std::string packet(1024, '\0');
+      const ssize_t size = recv(socket_, packet.data(), packet.size(), 0);
+      if (size <= 0) throw RunError("the other process never set " + key);
+      packet.resize(size);
+      values_[packet.substr(0, packet.find('\n'))] = packet.substr(packet.find('\n') + 1);
+    }
+    return values_[key];
+  }
+
+ private:
+  int socket_;
+  std::map<std::string, std::string> values_;
+};
+
+// Member 1 of two, in a child process. The test is member 0.
+class Peer {
+ public:
+  Peer(MakeLibrary make, const std::function<void(TestRank&, Store&)>& body) {
+    std::array<int, 2> sockets{};
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, sockets.data()) != 0 || (process_ = fork()) < 0) {
+      throw std::runtime_error("cannot start a process");
+    }
+    const int index = process_ == 0 ? 1 : 0;
+    close(sockets[1 - index]);
+    store_ = std::make_unique<PairStore>(sockets[index]);
+    if (index == 0) return;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    try {
+      TestRank rank(make, *store_, 1, 2);
+      body(rank, *store_);
+    } catch (const std::exception&) {
+      _exit(1);
+    }
+    _exit(0);
+  }
+
+  ~Peer() { kill(); }
+
+  Store& store() { return *store_; }
+
+  bool froze() const {
+    int status = 0;
+    return waitpid(process_, &status, WUNTRACED) == process_ && WIFSTOPPED(status);
+  }
+
+  void kill() {
+    if (process_ <= 0) return;
+    ::kill(process_, SIGKILL);
+    waitpid(std::exchange(process_, 0), nullptr, 0);
+  }
+
+ private:
+  pid_t process_ = 0;
+  std::unique_ptr<PairStore> store_;
+};
+
+void freeze_while_receiving(TestRank& rank, Store& /*store*/) {
+  Ring& link = rank.link(0, 1);
+  rank.group();
+  Bytes data(kLarge);
+  link.receive(data);
+  raise(SIGSTOP);
+}
+
+TEST(SharedProcesses, WhatAPeerSentOutlivesIt) {
+  Peer peer(make_shared_memory_library, [](TestRank& rank, Store& store) {
+    Ring& link = rank.link(1, 0);
+    float value = 2;
+    rank.finish(rank.group().all_reduce(&value, &value, 1, DType::kF32));
+    rank.finish(link.send(std::as_bytes(std::span(&value, 1))));
+    store.set("host", SharedMemory::host_identity());
+  });
+  TestRank rank(make_shared_memory_library, peer.store(), 0, 2);
+  Ring& link = rank.link(1, 0);
+  float value = 3;
+  rank.finish(rank.group().all_reduce(&value, &value, 1, DType::kF32));
+  EXPECT_EQ(value, 5);
+  EXPECT_EQ(peer.store().get("host"), SharedMemory::host_identity());
+  peer.kill();
+  float received = 0;
+  EXPECT_TRUE(link.receive(std::as_writable_bytes(std::span(&received, 1))).done());
+  EXPECT_EQ(received, 5);
+}
+
+TEST(GlooProcesses, RingsCloseWhileTheirPeerIsFrozen) {
+  Peer peer(make_gloo_library, freeze_while_receiving);
+  const Bytes data(kLarge);
+  float value = 1;
+  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  Ring& link = rank.link(0, 1);
+  Ring& group = rank.group();
+  ASSERT_TRUE(peer.froze());
+  const Event sent = link.send(data);
+  const Event summed = group.all_reduce(&value, &value, 1, DType::kF32);
+  EXPECT_FALSE(sent.done() || summed.done());
+  rank.close_rings();
+}
+
+TEST(GlooProcesses, APeerKilledWhileItReceivesIsNamed) {
+  Peer peer(make_gloo_library, freeze_while_receiving);
+  const Bytes data(kLarge);
+  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  Ring& link = rank.link(0, 1);
+  rank.group();
+  ASSERT_TRUE(peer.froze());
+  const Event sent = link.send(data);
+  peer.kill();
+  EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(sent); }, {"\"link 0 to 1\"", "rank 11"}));
+}
+
+TEST(GlooProcesses, APeerThatFailsHalfWayThroughAMessageIsNamed) {
+  Peer peer(make_gloo_library, [](TestRank& rank, Store& /*store*/) {
+    auto* data = static_cast<std::byte*>(
+        mmap(nullptr, kLarge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(data, kLarge / 2, PROT_READ);
+    rank.finish(rank.link(1, 0).send({data, kLarge}));
+  });
+  Bytes data(kLarge, std::byte{1});
+  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  const Event received = rank.link(1, 0).receive(data);
+  EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(received); }, {"link 1 to 0", "rank 11"}));
+  EXPECT_EQ(data.front(), std::byte{0});
+}
+
+TEST(GlooProcesses, OperationsOnADeadPeerFailWithoutASignal) {
+  Peer peer(make_gloo_library, freeze_while_receiving);
+  const Bytes data(100);
+  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  Ring& link = rank.link(0, 1);
+  rank.group();
+  ASSERT_TRUE(peer.froze());
+  peer.kill();
+  Event last;
+  for (int count = 0; count < 100; ++count) last = link.send(data);
+  EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(last); }, {"lost", "rank 11"}));
+}
+
+TEST(GlooRings, SurvivorsNameTheMemberThatVanished) {
+  run_ranks(make_gloo_library, 4, [](TestRank& rank) {
+    Ring& group = rank.group();
+    std::vector<float> values(100'000);
+    Event event;
+    if (rank.index != 2) {
+      event = group.all_reduce(values.data(), values.data(), values.size(), DType::kF32);
+    }
+    rank.meet();
+    if (rank.index == 2) {
+      rank.close_rings();
+    } else {
+      EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(event); }, {"\"group\"", "rank 12"}));
+    }
+    rank.meet();
+    rank.close_rings();
+  });
+}
+
+TEST(Connecting, AMemberThatNeverComesIsNamed) {
+  for (const MakeLibrary make : {make_shared_memory_library, make_gloo_library}) {
+    MemoryStore store(std::chrono::milliseconds(1));
+    TestRank rank(make, store, 0, 2);
+    EXPECT_TRUE(throws_with<RunError>([&] { rank.group(); }, {"connect ring \"group\"", "11"}));
+  }
+}
+
+TEST(Connecting, AnEmptyAddressIsRefusedRatherThanGuessed) {
+  MemoryStore store;
+  Doorbell doorbell;
+  const RingContext context{store, doorbell, ""};
+  EXPECT_TRUE(throws_with<RunError>([&] { make_gloo_library(context); },
+                                    {"cannot listen on \"\"", "not a numeric IP address"}));
+}
+
+}  // namespace
+}  // namespace sortie
