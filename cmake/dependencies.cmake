@@ -20,4 +20,10 @@ endfunction()
 
 sortie_import(CAF caf/all.hpp caf_io caf_core)
 sortie_import(Gloo gloo/context.h gloo)
-sortie_import(OpenBLAS cblas.h openblas)
+
+# Loaded at run time, not linked: see runtime/cpu/blas.h.
+sortie_import(OpenBLAS cblas.h)
+find_library(openblas_LIBRARY openblas REQUIRED)
+target_link_libraries(OpenBLAS INTERFACE ${CMAKE_DL_LIBS})
+set_source_files_properties(runtime/cpu/blas.cc PROPERTIES
+                            COMPILE_DEFINITIONS SORTIE_OPENBLAS_PATH="${openblas_LIBRARY}")

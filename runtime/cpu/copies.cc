@@ -1,0 +1,88 @@
+// Kernels that move bytes of any dtype.
+#include <algorithm>
+
+#include "base/types.h"
+#include "runtime/cpu/kernels.h"
+
+namespace sortie::cpu {
+namespace {
+
+Kernel copy(const KernelSpec&, Workers& workers) {
+  return [&workers](const Launch& launch) {
+    constexpr int64_t kBlock = 256;
+    const auto bytes = static_cast<int64_t>(launch.outputs[0].bytes());
+    workers.split(divide_up(bytes, kBlock), kBlock / sizeof(float), [&](Part blocks) {
+      const std::byte* from = input<std::byte>(launch, 0);
+      std::copy(from + blocks.begin * kBlock, from + std::min(blocks.end() * kBlock, bytes),
+                output<std::byte>(launch) + blocks.begin * kBlock);
+    });
+  };
+}
+
+Kernel zeros(const KernelSpec&, Workers&) {
+  return [](const Launch& launch) {
+    std::fill_n(output<std::byte>(launch), launch.outputs[0].bytes(), std::byte{0});
+  };
+}
+
+// Calls `move(in the shard, in the whole, count)`, all in bytes, for each run of the shard.
+template <typename Move>
+void for_runs(const Shard& shard, DType dtype, const Move& move) {
+  const auto size = static_cast<int64_t>(size_of(dtype));
+  const int64_t elements = shard.local().elements();
+  for (int64_t at = 0; at < elements;) {
+    const Range run = shard.locate(at, elements - at);
+    move(at * size, run.begin * size, run.size * size);
+    at += run.size;
+  }
+}
+
+Kernel shard_slice(const KernelSpec& spec, Workers&) {
+  return [split = spec.outputs[0].shard.split(), ranks = spec.mp_size,
+          rank = spec.mp_rank](const Launch& launch) {
+    const Tensor& whole = launch.inputs[0];
+    for_runs(Shard(whole.shape, split, ranks, rank), whole.dtype,
+             [&](int64_t to, int64_t from, int64_t bytes) {
+               std::copy_n(input<std::byte>(launch, 0) + from, bytes,
+                           output<std::byte>(launch) + to);
+             });
+  };
+}
+
+Kernel shard_pack(const KernelSpec& spec, Workers&) {
+  return [ranks = spec.mp_size, rank = spec.mp_rank](const Launch& launch) {
+    std::copy_n(input<std::byte>(launch, 0), launch.inputs[0].bytes(),
+                output<std::byte>(launch) + launch.outputs[0].bytes() / ranks * rank);
+  };
+}
+
+Kernel shard_unpack(const KernelSpec& spec, Workers&) {
+  const Split split{static_cast<int>(spec.attributes.integer("axis")),
+                    spec.attributes.integer("groups", 1), spec.attributes.integer("unit", 1)};
+  return [split, ranks = spec.mp_size](const Launch& launch) {
+    const Tensor& whole = launch.outputs[0];
+    for (int rank = 0; rank < ranks; ++rank) {
+      const std::byte* part = input<std::byte>(launch, 0) + launch.inputs[0].bytes() / ranks * rank;
+      for_runs(Shard(whole.shape, split, ranks, rank), whole.dtype,
+               [&](int64_t from, int64_t to, int64_t bytes) {
+                 std::copy_n(part + from, bytes, output<std::byte>(launch) + to);
+               });
+    }
+  };
+}
+
+constexpr KernelType kKernels[] = {
+    {"copy", copy},
+    {"zeros", zeros},
+    {"shard_slice", shard_slice},
+    {"shard_pack", shard_pack},
+    {"shard_unpack", shard_unpack},
+};
+
+}  // namespace
+
+KernelTable copy_kernels() {
+  return kKernels;
+}
+
+}  // namespace sortie::cpu

@@ -1,0 +1,106 @@
+#include "runtime/cpu/cpu_device.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <system_error>
+
+#include "base/text.h"
+#include "runtime/cpu/blas.h"
+#include "runtime/cpu/kernels.h"
+#include "runtime/cpu/optimizers.h"
+#include "runtime/cpu/product.h"
+
+namespace sortie {
+namespace cpu {
+namespace {
+
+constexpr size_t kHugePage = size_t{2} << 20U;
+
+std::vector<KernelType> all_kernels() {
+  std::vector<KernelType> all;
+  for (const KernelTable family : {attention_kernels(), cast_kernels(), copy_kernels(),
+                                   elementwise_kernels(), embedding_kernels(), layer_norm_kernels(),
+                                   linear_kernels(), loss_kernels(), selection_kernels()}) {
+    all.insert(all.end(), family.begin(), family.end());
+  }
+  return all;
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : workers_(threads) {}
+
+  std::string description() const override {
+    return fmt::format("CPU, {} (Highway {}, OpenBLAS {})", counted(workers_.threads(), "thread"),
+                       vector_target(), Blas::get().core());
+  }
+
+  // Anonymous pages are zero, and cost nothing until they are touched.
+  DeviceMemory allocate(size_t bytes) override {
+    const size_t length = std::max<size_t>(bytes, 1);
+    void* memory =
+        mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+      const std::string cause = std::generic_category().message(errno);
+      throw RunError(
+          fmt::format("cannot allocate {}: {}. Use more micro-batches, or a larger pp or mp",
+                      format_bytes(static_cast<int64_t>(bytes)), cause));
+    }
+    // Only advice: where it is refused, small pages serve.
+    if (length >= kHugePage) madvise(memory, length, MADV_HUGEPAGE);
+    return {static_cast<std::byte*>(memory), [length](std::byte* start) { munmap(start, length); }};
+  }
+
+  Kernel make_kernel(const KernelSpec& spec) override {
+    for (const KernelType& type : kernels_) {
+      if (type.name == spec.type) return type.make(spec, workers_);
+    }
+    throw InputError(fmt::format("the CPU has no kernel {}.{}", quote(spec.type),
+                                 suggest(spec.type, cpu_kernel_types())));
+  }
+
+  Event record() override { return {}; }
+  bool wait(const Event& event) override { return event.done(); }
+
+  void fill(void* memory, std::byte value, size_t bytes) override {
+    if (bytes > 0) std::memset(memory, static_cast<int>(value), bytes);
+  }
+  void upload(void* memory, const void* host, size_t bytes) override {
+    if (bytes > 0) std::memcpy(memory, host, bytes);
+  }
+  void download(void* host, const void* memory, size_t bytes) override {
+    if (bytes > 0) std::memcpy(host, memory, bytes);
+  }
+
+  void add_squares(const float* values, std::span<const Range> ranges, double* sum) override {
+    for (const Range range : ranges) *sum += sum_squares(values, range, workers_);
+  }
+  void update(const Update& update) override { apply_update(update, workers_); }
+
+ private:
+  Workers workers_;
+  std::vector<KernelType> kernels_ = all_kernels();
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Device> make_cpu_device(int threads) {
+  if (threads < 1) {
+    throw InputError(fmt::format("threads is {}, but a rank needs at least 1", threads));
+  }
+  return std::make_unique<cpu::CpuDevice>(threads);
+}
+
+std::vector<std::string> cpu_kernel_types() {
+  std::vector<std::string> names;
+  for (const cpu::KernelType& type : cpu::all_kernels()) names.emplace_back(type.name);
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+}  // namespace sortie

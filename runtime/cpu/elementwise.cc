@@ -1,0 +1,246 @@
+// Activations, dropout, broadcast arithmetic, and their gradients.
+#include <algorithm>
+#include <cmath>
+
+#include "base/types.h"
+#include "runtime/cpu/broadcast.h"
+#include "runtime/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/elementwise.cc"
+#include "runtime/cpu/targets.h"
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include "runtime/cpu/dropout-inl.h"
+#include "runtime/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sortie::cpu::HWY_NAMESPACE {
+namespace {
+
+HWY_INLINE Floats relu(Floats x) {
+  return hn::IfThenZeroElse(x < all(0), x);
+}
+
+HWY_INLINE Floats relu_grad(Floats dy, Floats y) {
+  return hn::IfThenZeroElse(y <= all(0), dy);
+}
+
+HWY_INLINE Floats tanh(Floats x) {
+  // Highway's Tanh is not defined for NaN, nor for infinities. It is 1 long before 20.
+  const auto is_nan = hn::IsNaN(x);
+  const Floats bounded = hn::Clamp(hn::IfThenZeroElse(is_nan, x), all(-20), all(20));
+  return hn::IfThenElse(is_nan, x, hn::Tanh(kF32, bounded));
+}
+
+HWY_INLINE Floats tanh_grad(Floats dy, Floats y) {
+  return dy * hn::NegMulAdd(y, y, all(1));
+}
+
+HWY_INLINE Floats sigmoid(Floats x) {
+  const Floats small = exp_nonpositive(hn::Or(x, hn::SignBit(kF32)));
+  return hn::IfThenElse(x < all(0), small, all(1)) / (all(1) + small);
+}
+
+HWY_INLINE Floats sigmoid_grad(Floats dy, Floats y) {
+  return dy * hn::NegMulAdd(y, y, y);
+}
+
+// gelu(x) = x (1 + tanh(u)) / 2 = x sigmoid(2u), where 2u = kLinear x + kCubic x^3.
+constexpr float kLinear = 1.5957691216F;  // 2 sqrt(2 / pi)
+constexpr float kCubic = 0.044715F * kLinear;
+
+HWY_INLINE Floats gelu_gate(Floats x) {
+  return sigmoid(x * hn::MulAdd(x * x, all(kCubic), all(kLinear)));
+}
+
+HWY_INLINE Floats gelu(Floats x) {
+  return x * gelu_gate(x);
+}
+
+HWY_INLINE Floats gelu_grad(Floats dy, Floats x) {
+  const Floats gate = gelu_gate(x);
+  const Floats slope = x * hn::MulAdd(x * x, all(3 * kCubic), all(kLinear));
+  return dy * hn::MulAdd(slope, hn::NegMulAdd(gate, gate, gate), gate);
+}
+
+HWY_INLINE Floats plus(Floats a, Floats b) {
+  return a + b;
+}
+
+HWY_INLINE Floats times(Floats a, Floats b) {
+  return a * b;
+}
+
+template <auto kFunction, typename... Arrays>
+void map(Range range, float* y, Arrays... x) {
+  for_vectors(range, [&](auto place) HWY_ATTR { place.write(kFunction(place.read(x)...), y); });
+}
+
+template <auto kFunction>
+void map_with_scalar(Range range, float* y, const float* x, float scalar) {
+  for_vectors(range,
+              [&](auto place) HWY_ATTR { place.write(kFunction(place.read(x), all(scalar)), y); });
+}
+
+// `kFunction` of the given inputs, which all have the output's shape.
+template <auto kFunction, size_t... kInputs>
+Kernel mapping(const KernelSpec&, Workers& workers) {
+  return [&workers](const Launch& launch) {
+    workers.split(launch.outputs[0].shape.elements(), 2, [&](Part part) {
+      map<kFunction>(part, output(launch), input(launch, kInputs)...);
+    });
+  };
+}
+
+Kernel scale(const KernelSpec& spec, Workers& workers) {
+  const auto factor = static_cast<float>(spec.attributes.number("factor"));
+  return [&workers, factor](const Launch& launch) {
+    workers.split(launch.outputs[0].shape.elements(), 1, [&](Part part) {
+      map_with_scalar<times>(part, output(launch), input(launch, 0), factor);
+    });
+  };
+}
+
+// `kFunction` must commute.
+template <auto kFunction>
+Kernel broadcast_floats(Workers& workers) {
+  return [&workers](const Launch& launch) {
+    const Shape& shape = launch.outputs[0].shape;
+    workers.split(shape.elements(), 1, [&](Part part) {
+      const Broadcast<2> walk(shape, {&launch.inputs[0].shape, &launch.inputs[1].shape});
+      const size_t dense = walk.step(0) == 1 ? 0 : 1;
+      walk.for_runs(part, [&](Range run, const auto& offsets) {
+        const float* a = input(launch, dense) + offsets[dense];
+        const float* b = input(launch, 1 - dense) + offsets[1 - dense];
+        if (walk.step(1 - dense) == 1) {
+          map<kFunction>({0, run.size}, output(launch) + run.begin, a, b);
+        } else {
+          map_with_scalar<kFunction>({0, run.size}, output(launch) + run.begin, a, *b);
+        }
+      });
+    });
+  };
+}
+
+// Unsigned, so that an overflow wraps.
+template <typename Function>
+void broadcast_integers(const Launch& launch) {
+  const Shape& shape = launch.outputs[0].shape;
+  if (shape.elements() == 0) return;
+  const Broadcast<2> walk(shape, {&launch.inputs[0].shape, &launch.inputs[1].shape});
+  walk.for_runs({0, shape.elements()}, [&](Range run, const auto& offsets) {
+    const uint64_t* a = input<uint64_t>(launch, 0) + offsets[0];
+    const uint64_t* b = input<uint64_t>(launch, 1) + offsets[1];
+    uint64_t* y = output<uint64_t>(launch) + run.begin;
+    for (int64_t i = 0; i < run.size; ++i) {
+      y[i] = Function()(a[i * walk.step(0)], b[i * walk.step(1)]);
+    }
+  });
+}
+
+Kernel add(const KernelSpec& spec, Workers& workers) {
+  return takes_integers(spec) ? broadcast_integers<std::plus<>> : broadcast_floats<plus>(workers);
+}
+
+Kernel mul(const KernelSpec& spec, Workers& workers) {
+  return takes_integers(spec) ? broadcast_integers<std::multiplies<>>
+                              : broadcast_floats<times>(workers);
+}
+
+void add_columns(const float* x, int64_t rows, int64_t width, Range columns, float* y) {
+  add_rows(rows, columns, y,
+           [&](int64_t row, auto place) HWY_ATTR { return place.read(x + row * width); });
+}
+
+void add_run(const float* x, int64_t size, float* y, int64_t y_step) {
+  if (y_step == 1) {
+    map<plus>({0, size}, y, y, x);
+  } else {
+    *y +=
+        static_cast<float>(sum_over({0, size}, [&](auto place) HWY_ATTR { return place.read(x); }));
+  }
+}
+
+Kernel sum_to(const KernelSpec& spec, Workers& workers) {
+  return [&workers, accumulate = spec.accumulate](const Launch& launch) {
+    const float* x = input(launch, 0);
+    float* y = output(launch);
+    const int64_t elements = launch.inputs[0].shape.elements();
+    const int64_t sums = launch.outputs[0].shape.elements();
+    if (!accumulate) std::fill_n(y, sums, 0.0F);
+    if (elements == 0) return;
+
+    const Broadcast<1> walk(launch.inputs[0].shape, {&launch.outputs[0].shape});
+    if (walk.rank() == 2 && walk.step(0) == 1) {
+      const int64_t rows = elements / sums;
+      workers.split(sums, rows, [&](Part part) { add_columns(x, rows, sums, part, y); });
+      return;
+    }
+    walk.for_runs({0, elements}, [&](Range run, const auto& offsets) {
+      add_run(x + run.begin, run.size, y + offsets[0], walk.step(0));
+    });
+  };
+}
+
+void drop(Dropout dropout, uint64_t stream, Range places, const float* x, float* y) {
+  for_vectors({0, places.size}, [&](auto place) HWY_ATTR {
+    place.write(place.read(x) * dropout.factors(stream, places.begin + place.at), y);
+  });
+}
+
+Kernel dropout(const KernelSpec& spec, Workers& workers) {
+  return [&workers, dropout = Dropout(spec.attributes),
+          shard = spec.inputs[0].shard](const Launch& launch) {
+    // A tensor without rows is the same in every micro-batch, and so is what is dropped from it.
+    const bool by_row = has_rows(shard.whole());
+    const Shape& shape = launch.inputs[0].shape;
+    const int64_t width = shape.elements(by_row ? 1 : 0);
+    workers.split(shape.elements(), 2, [&](Part part) {
+      for (int64_t at = part.begin; at < part.end();) {
+        const int64_t row = by_row ? launch.first_row + at / width : 0;
+        const Range places =
+            shard.locate(at % width, std::min(width - at % width, part.end() - at));
+        drop(dropout, dropout.stream(launch.step, row), places, input(launch, 0) + at,
+             output(launch) + at);
+        at += places.size;
+      }
+    });
+  };
+}
+
+KernelTable kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"add", add},
+      {"mul", mul},
+      {"sum_to", sum_to},
+      {"scale", scale},
+      {"dropout", dropout},
+      {"relu", mapping<relu, 0>},
+      {"relu_grad", mapping<relu_grad, 0, 1>},
+      {"tanh", mapping<tanh, 0>},
+      {"tanh_grad", mapping<tanh_grad, 0, 1>},
+      {"sigmoid", mapping<sigmoid, 0>},
+      {"sigmoid_grad", mapping<sigmoid_grad, 0, 1>},
+      {"gelu", mapping<gelu, 0>},
+      {"gelu_grad", mapping<gelu_grad, 0, 1>},
+  };
+  return kKernels;
+}
+
+}  // namespace
+}  // namespace sortie::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sortie::cpu {
+
+HWY_EXPORT(kernels);
+
+KernelTable elementwise_kernels() {
+  return HWY_DYNAMIC_DISPATCH(kernels)();
+}
+
+}  // namespace sortie::cpu
+#endif

@@ -1,0 +1,94 @@
+// Looking rows up in a table.
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/cpu/kernels.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/embedding.cc"
+#include "runtime/cpu/targets.h"
+#include "runtime/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sortie::cpu::HWY_NAMESPACE {
+namespace {
+
+IndexedAxis rows_of(const KernelSpec::Operand& table) {
+  return {table.shard, 0, "id", "the table's rows"};
+}
+
+Kernel embedding(const KernelSpec& spec, Workers& workers) {
+  return [&workers, rows = rows_of(spec.inputs[1])](const Launch& launch) {
+    const Tensor& ids = launch.inputs[0];
+    const int64_t width = launch.inputs[1].shape.elements(1);
+    workers.split(ids.shape.elements(), width, [&](Part items) {
+      for (int64_t item = items.begin; item < items.end(); ++item) {
+        const int64_t row = rows.find(ids, item);
+        float* y = output(launch) + item * width;
+        if (row == IndexedAxis::kElsewhere) {
+          std::fill_n(y, width, 0.0F);
+        } else {
+          std::copy_n(input(launch, 1) + row * width, width, y);
+        }
+      }
+    });
+  };
+}
+
+void add_to(float* sums, const float* terms, Range columns) {
+  for_vectors(columns, [&](auto place)
+                           HWY_ATTR { place.write(place.read(sums) + place.read(terms), sums); });
+}
+
+Kernel embedding_grad(const KernelSpec& spec, Workers& workers) {
+  return [&workers, rows = rows_of(spec.outputs[0]),
+          accumulate = spec.accumulate](const Launch& launch) {
+    const Tensor& ids = launch.inputs[1];
+    const int64_t items = ids.shape.elements();
+    const int64_t width = launch.outputs[0].shape.elements(1);
+    if (!accumulate) std::fill_n(output(launch), launch.outputs[0].shape.elements(), 0.0F);
+    // Ids repeat, so threads share out the columns.
+    workers.split(width, items, [&](Part columns) {
+      for (int64_t item = 0; item < items; ++item) {
+        const int64_t row = rows.find(ids, item);
+        if (row == IndexedAxis::kElsewhere) continue;
+        add_to(output(launch) + row * width, input(launch, 0) + item * width, columns);
+      }
+    });
+  };
+}
+
+Kernel positions(const KernelSpec&, Workers&) {
+  return [](const Launch& launch) {
+    const Shape& shape = launch.outputs[0].shape;
+    for (int64_t row = 0; row < leading_elements(shape); ++row) {
+      int64_t* first = output<int64_t>(launch) + row * shape.back();
+      std::iota(first, first + shape.back(), int64_t{0});
+    }
+  };
+}
+
+KernelTable kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"embedding", embedding},
+      {"embedding_grad", embedding_grad},
+      {"positions", positions},
+  };
+  return kKernels;
+}
+
+}  // namespace
+}  // namespace sortie::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sortie::cpu {
+
+HWY_EXPORT(kernels);
+
+KernelTable embedding_kernels() {
+  return HWY_DYNAMIC_DISPATCH(kernels)();
+}
+
+}  // namespace sortie::cpu
+#endif

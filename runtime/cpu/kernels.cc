@@ -1,0 +1,32 @@
+#include "runtime/cpu/kernels.h"
+
+#include <fmt/core.h>
+
+#include "base/types.h"
+
+namespace sortie::cpu {
+
+bool takes_integers(const KernelSpec& spec) {
+  const DType dtype = spec.inputs[0].dtype;
+  if (dtype != DType::kF32 && dtype != DType::kI64) {
+    throw InputError(
+        fmt::format("the kernel {} takes F32 or I64, but was given {}", spec.type, name_of(dtype)));
+  }
+  return dtype == DType::kI64;
+}
+
+IndexedAxis::IndexedAxis(const Shard& shard, int axis, std::string_view noun,
+                         std::string_view entries)
+    : size_(shard.whole()[axis]), extent_(size_), held_{0, size_}, noun_(noun), entries_(entries) {
+  if (shard.split().axis != axis) return;
+  extent_ = shard.extent();
+  held_ = shard.range();
+}
+
+void IndexedAxis::refuse(const Tensor& indices, int64_t at) const {
+  throw BadIndex(fmt::format("{} {} is out of range: {} are numbered 0 to {}", noun_,
+                             indices.values<int64_t>()[at], entries_, size_ - 1),
+                 at / indices.shape.elements(1));
+}
+
+}  // namespace sortie::cpu

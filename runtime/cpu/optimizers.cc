@@ -1,0 +1,128 @@
+#include "runtime/cpu/optimizers.h"
+
+#include <cmath>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/optimizers.cc"
+#include "runtime/cpu/targets.h"
+#include "runtime/cpu/vectors-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace sortie::cpu::HWY_NAMESPACE {
+namespace {
+
+HWY_INLINE Floats rounded(double value) {
+  return all(static_cast<float>(value));
+}
+
+double squares(const float* values, Range range) {
+  return sum_over(range, [&](auto place) HWY_ATTR {
+    const Floats value = place.read(values);
+    return value * value;
+  });
+}
+
+// Sets each weight to `rule(place, weight, scaled gradient)`, and zeroes its gradient. A rule that
+// is `still_at_zero` changes nothing for a gradient of 0, as most rows of a large table have: then
+// only the gradient is read.
+template <typename Rule>
+HWY_INLINE void step(const Update& update, Range range, bool still_at_zero, const Rule& rule) {
+  float* weights = update.weights;
+  float* gradients = update.gradients;
+  const Floats scale = rounded(update.gradient_scale);
+  const bool skips = still_at_zero && std::isfinite(update.gradient_scale);
+  for_vectors(range, [&](auto place) HWY_ATTR {
+    const Floats gradient = place.read(gradients);
+    if (skips && hn::AllTrue(kF32, gradient == all(0))) return;
+    place.write(rule(place, place.read(weights), gradient * scale), weights);
+    place.write(all(0), gradients);
+  });
+}
+
+void sgd(const Update& update, Range range, double lr, float decay) {
+  float* velocities = update.first_state;
+  const Floats rate = rounded(lr);
+  const Floats momentum = rounded(update.momentum);
+  step(update, range, decay == 0 && velocities == nullptr,
+       [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
+         if (decay != 0) gradient = hn::MulAdd(all(decay), weight, gradient);
+         if (velocities != nullptr) {
+           gradient = hn::MulAdd(momentum, place.read(velocities), gradient);
+           place.write(gradient, velocities);
+         }
+         return hn::NegMulAdd(rate, gradient, weight);
+       });
+}
+
+void adamw(const Update& update, Range range, double lr, float decay) {
+  float* means = update.first_state;
+  float* mean_squares = update.second_state;
+  const Floats kept = rounded(1 - lr * decay);
+  const Floats rate = rounded(lr / (1 - std::pow(update.beta1, update.step)));
+  const Floats unbias = rounded(1 / std::sqrt(1 - std::pow(update.beta2, update.step)));
+  const Floats new_mean = rounded(1 - update.beta1);
+  const Floats old_square = rounded(update.beta2);
+  const Floats new_square = rounded(1 - update.beta2);
+  const Floats eps = rounded(update.eps);
+  step(update, range, false, [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
+    const Floats mean = hn::MulAdd(new_mean, gradient - place.read(means), place.read(means));
+    const Floats square =
+        hn::MulAdd(new_square * gradient, gradient, old_square * place.read(mean_squares));
+    place.write(mean, means);
+    place.write(square, mean_squares);
+    return hn::NegMulAdd(rate, mean / hn::MulAdd(hn::Sqrt(square), unbias, eps), weight * kept);
+  });
+}
+
+void adagrad(const Update& update, Range range, double lr, float decay) {
+  float* sums = update.first_state;
+  const Floats rate = rounded(lr);
+  const Floats eps = rounded(update.eps);
+  step(update, range, decay == 0 && update.eps > 0,
+       [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
+         if (decay != 0) gradient = hn::MulAdd(all(decay), weight, gradient);
+         const Floats sum = hn::MulAdd(gradient, gradient, place.read(sums));
+         place.write(sum, sums);
+         return hn::NegMulAdd(rate, gradient / (hn::Sqrt(sum) + eps), weight);
+       });
+}
+
+void update_range(const Update& update, Range range, double lr, float decay) {
+  switch (update.rule) {
+    case Update::Rule::kSgd:
+      return sgd(update, range, lr, decay);
+    case Update::Rule::kAdamW:
+      return adamw(update, range, lr, decay);
+    case Update::Rule::kAdagrad:
+      return adagrad(update, range, lr, decay);
+  }
+}
+
+}  // namespace
+}  // namespace sortie::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace sortie::cpu {
+
+HWY_EXPORT(squares);
+HWY_EXPORT(update_range);
+
+double sum_squares(const float* values, Range range, Workers& workers) {
+  return workers.sum(range.size, 1, [&](Part part) {
+    return HWY_DYNAMIC_DISPATCH(squares)(values, {range.begin + part.begin, part.size});
+  });
+}
+
+void apply_update(const Update& update, Workers& workers) {
+  for (const Update::Segment& segment : update.segments) {
+    workers.split(segment.elements.size, 4, [&](Part part) {
+      const Range range{segment.elements.begin + part.begin, part.size};
+      const double lr = update.lr * segment.lr_scale;
+      HWY_DYNAMIC_DISPATCH(update_range)(update, range, lr, segment.weight_decay);
+    });
+  }
+}
+
+}  // namespace sortie::cpu
+#endif

@@ -1,0 +1,93 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/shard.h"
+
+namespace sortie::cpu {
+
+// One thread's share of a kernel.
+struct Part : Range {
+  int index = 0;             // below the number of threads
+  float* scratch = nullptr;  // the running thread's own; aligned to a cache line
+};
+
+// A device's threads, of which the caller is the first, and their scratch memory. One caller at a
+// time.
+class Workers {
+ public:
+  explicit Workers(int threads);
+  ~Workers();
+
+  int threads() const { return static_cast<int>(scratch_.size()); }
+
+  // Kernels run one after another, so all share the scratch of the one that needs most.
+  void reserve_scratch(int64_t floats);
+
+  // Cuts `items` into parts, and returns when `body` has run on each. The cuts depend only on the
+  // arguments and the number of threads. `item_cost` is about the floats that an item touches.
+  // Rethrows the error of the first part that has one.
+  template <typename Body>
+  void split(int64_t items, int64_t item_cost, const Body& body) {
+    const int64_t parts = std::min({items * item_cost / kLeastCost, items, int64_t{threads()}});
+    if (parts > 1) {
+      run({items, static_cast<int>(parts), &body,
+           [](const void* erased, Part part) { (*static_cast<const Body*>(erased))(part); }});
+    } else if (items > 0) {
+      body(Part{{0, items}, 0, scratch_of(0)});
+    }
+  }
+
+  // The same, for a body that returns its part of a sum.
+  template <typename Body>
+  double sum(int64_t items, int64_t item_cost, const Body& body) {
+    std::fill(sums_.begin(), sums_.end(), 0);
+    split(items, item_cost, [&](Part part) { sums_[part.index] = body(part); });
+    double total = 0;
+    for (const double part : sums_) total += part;
+    return total;
+  }
+
+ private:
+  // Several microseconds of work: less is done sooner than handed over.
+  static constexpr int64_t kLeastCost = 1 << 15;
+
+  struct Job {
+    int64_t items = 0;
+    int parts = 0;
+    const void* body = nullptr;
+    void (*call)(const void* body, Part part) = nullptr;
+  };
+  struct alignas(64) CacheLine {
+    std::array<float, 16> floats;
+  };
+
+  float* scratch_of(int thread) { return reinterpret_cast<float*>(scratch_[thread].data()); }
+  void run(const Job& job);
+  void take_parts(int thread);
+  void serve(int thread);
+  void stop();
+  void wake(std::condition_variable& sleepers);
+  template <typename Ready>
+  void await(std::condition_variable& sleepers, Ready ready);
+
+  std::vector<std::vector<CacheLine>> scratch_;  // by thread
+  std::vector<double> sums_;                     // by part
+  std::vector<std::exception_ptr> errors_;       // by part
+  Job job_;
+  std::atomic<int> unclaimed_ = 0;
+  std::atomic<int> unfinished_ = 0;
+  std::atomic<bool> stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable job_posted_;
+  std::condition_variable job_finished_;
+  std::vector<std::thread> others_;
+};
+
+}  // namespace sortie::cpu
