@@ -1,0 +1,62 @@
+#include "graph/models/model.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "base/text.h"
+#include "graph/loader/text_file.h"
+#include "graph/models/architectures.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+struct Architecture {
+  std::string_view model_type;
+  Program (*write)(const ModelConfig&, ModelWriter&);
+};
+
+constexpr std::array kArchitectures{
+    Architecture{"gpt2", write_gpt2},
+};
+
+const Architecture& find_architecture(const ModelConfig& config) {
+  const std::string model_type = config.text("model_type", "");
+  std::vector<std::string> known;
+  for (const Architecture& architecture : kArchitectures) {
+    if (architecture.model_type == model_type) return architecture;
+    known.push_back(quote(architecture.model_type));
+  }
+  config.fail(
+      "model_type",
+      fmt::format("is {}, and Sortie can build only {}.",
+                  model_type.empty() ? "missing" : quote(shortened(model_type)), join(known)));
+}
+
+}  // namespace
+
+Program build_model(const ModelRequest& request) {
+  const ModelConfig config(request.folder);
+  const Architecture& architecture = find_architecture(config);
+  config.refuse_if_on("quantization_config", "quantized weights");
+  if (request.sequence_length < 1) {
+    throw InputError(fmt::format("{}: a model needs a data.sequence_length of 1 or more, not {}.",
+                                 printable(request.folder), request.sequence_length));
+  }
+  ModelWriter writer(request, config);
+  return architecture.write(config, writer);
+}
+
+bool has_tokenizer(const std::string& folder) {
+  constexpr std::array kFiles{"tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+                              "vocab.json",     "merges.txt",      "spiece.model"};
+  return std::ranges::any_of(kFiles, [&](const char* name) {
+    std::error_code error;
+    return std::filesystem::exists(std::filesystem::path(folder) / name, error);
+  });
+}
+
+}  // namespace sortie

@@ -1,0 +1,126 @@
+#include "graph/models/model_config.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "graph/loader/text_file.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+using Json = nlohmann::json;
+
+void require_folder(const std::string& folder) {
+  std::error_code error;
+  if (std::filesystem::is_directory(folder, error)) return;
+  throw InputError(fmt::format(
+      "{}: {}. A model is a folder with a config.json; Sortie downloads nothing.",
+      printable(folder), error ? "cannot open the model: " + error.message() : "this is a file"));
+}
+
+Json parse_object(const std::string& path) {
+  const std::string text = decode_text(read_small_file(path, "model configuration"), path);
+  const auto invalid = [&](const std::string& line, const Json::exception& error) {
+    return fmt::format("{}{}: this is not valid JSON: {}.", printable(path), line,
+                       json_error_cause(error.what()));
+  };
+  try {
+    Json json = Json::parse(text);
+    if (json.is_object()) return json;
+  } catch (const Json::parse_error& error) {
+    const int line = LineCounter(text).line_at(std::max<size_t>(error.byte, 1) - 1);
+    throw InputError(invalid(fmt::format(":{}", line), error) + explain_lookalike(text, line));
+  } catch (const Json::exception& error) {
+    throw InputError(invalid("", error));
+  }
+  throw InputError(
+      fmt::format(R"({}: expected one object, which starts with "{{".)", printable(path)));
+}
+
+}  // namespace
+
+ModelConfig::ModelConfig(const std::string& folder)
+    : path_(std::filesystem::path(folder) / "config.json") {
+  require_folder(folder);
+  const Json json = parse_object(path_);
+  for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
+    Entry& entry = entries_[key];
+    if (value.is_boolean()) {
+      entry = {value.get<bool>(), value.get<bool>() ? "true" : "false", value.get<bool>()};
+    } else if (value.is_number()) {
+      const auto number = value.get<double>();
+      entry = {number, fmt::format("{}", number), number != 0};
+    } else if (value.is_string()) {
+      const auto& text = value.get_ref<const std::string&>();
+      entry = {text, "the string " + quote(shortened(text)), !text.empty()};
+    } else {
+      const char* shown = value.is_null() ? "null" : value.is_array() ? "a list" : "an object";
+      entry = {{}, shown, !value.empty()};
+    }
+  }
+}
+
+std::string ModelConfig::aliased(const std::string& key, const std::string& alias) const {
+  return find(alias) != nullptr ? alias : key;
+}
+
+bool ModelConfig::is_set(const std::string& key) const {
+  const Entry* entry = find(key);
+  return entry != nullptr && entry->shown != "null";
+}
+
+bool ModelConfig::flag(const std::string& key, bool fallback) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr) return fallback;
+  if (const auto* value = std::get_if<bool>(&entry->value)) return *value;
+  fail(key, fmt::format("must be true or false, not {}.", entry->shown));
+}
+
+std::string ModelConfig::text(const std::string& key, const std::string& fallback) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr) return fallback;
+  if (const auto* value = std::get_if<std::string>(&entry->value)) return *value;
+  fail(key, fmt::format("must be a string, not {}.", entry->shown));
+}
+
+int64_t ModelConfig::size(const std::string& key, int64_t fallback, int64_t most) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr) return fallback;
+  const auto* value = std::get_if<double>(&entry->value);
+  if (value == nullptr || *value < 1 || *value > static_cast<double>(most) ||
+      *value != std::trunc(*value)) {
+    fail(key, fmt::format("must be a whole number from 1 to {}, not {}.", most, entry->shown));
+  }
+  return static_cast<int64_t>(*value);
+}
+
+double ModelConfig::number(const std::string& key, double fallback, double most) const {
+  const Entry* entry = find(key);
+  if (entry == nullptr) return fallback;
+  const auto* value = std::get_if<double>(&entry->value);
+  if (value == nullptr || *value < 0 || *value > most) {
+    fail(key, fmt::format("must be a number from 0 to {}, not {}.", most, entry->shown));
+  }
+  return *value;
+}
+
+void ModelConfig::refuse_if_on(const std::string& key, std::string_view what) const {
+  const Entry* entry = find(key);
+  if (entry != nullptr && entry->on) fail(key, fmt::format("is set, and Sortie has no {}.", what));
+}
+
+void ModelConfig::fail(const std::string& key, const std::string& cause) const {
+  throw InputError(fmt::format("{}: {} {}", printable(path_), quote(key), cause));
+}
+
+const ModelConfig::Entry* ModelConfig::find(const std::string& key) const {
+  const auto entry = entries_.find(key);
+  return entry == entries_.end() ? nullptr : &entry->second;
+}
+
+}  // namespace sortie

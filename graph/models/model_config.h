@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <string_view>
+#include <variant>
+
+namespace sortie {
+
+// The top-level keys of a Hugging Face config.json. A getter gives its fallback for an absent key,
+// and throws InputError that names the file and the key for a value of another type or range.
+class ModelConfig {
+ public:
+  explicit ModelConfig(const std::string& folder);
+
+  // Which of two names for one setting to read. As in transformers, the alias wins.
+  std::string aliased(const std::string& key, const std::string& alias) const;
+
+  bool is_set(const std::string& key) const;  // there, and not null
+  bool flag(const std::string& key, bool fallback) const;
+  std::string text(const std::string& key, const std::string& fallback) const;
+  int64_t size(const std::string& key, int64_t fallback, int64_t most) const;  // from 1
+  double number(const std::string& key, double fallback, double most) const;   // from 0
+
+  // Refuses a key that is set to anything but false, zero or an empty value.
+  void refuse_if_on(const std::string& key, std::string_view what) const;
+
+  const std::string& path() const { return path_; }
+  // Throws InputError(`config.json: "key" ` + cause).
+  [[noreturn]] void fail(const std::string& key, const std::string& cause) const;
+
+ private:
+  struct Entry {
+    std::variant<std::monostate, bool, double, std::string> value;  // nothing: null, list or object
+    std::string shown;
+    bool on = false;
+  };
+
+  const Entry* find(const std::string& key) const;
+
+  std::string path_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace sortie

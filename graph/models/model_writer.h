@@ -1,0 +1,52 @@
+#pragma once
+
+#include <functional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/shard.h"
+#include "graph/models/model.h"
+#include "graph/models/model_config.h"
+#include "sortie/operator.h"
+
+namespace sortie {
+
+Init constant_init(double value);
+Init normal_init(double deviation);
+
+// Writes an architecture as a Program, and holds its parameters against the stored weights. The
+// methods that add a tensor return its name.
+class ModelWriter {
+ public:
+  static constexpr const char* kIds = "input_ids";
+
+  ModelWriter(const ModelRequest& request, const ModelConfig& config);
+
+  int64_t sequence_length() const { return sequence_length_; }
+  bool is_stored(const std::string& name) const { return stored_.contains(name); }
+
+  // Throws InputError if there are stored weights, and they lack `name`.
+  std::string param(const std::string& name, const Shape& shape, const Init& init,
+                    const Split& split = {});
+
+  // Later ops belong to this task.
+  void task(const std::string& name);
+  std::string op(const std::string& type, const std::vector<std::string>& inputs,
+                 const std::string& output, const Attributes& attributes = {});
+
+  // Adds `logits` and the loss to the last task. Throws InputError for a stored tensor that is
+  // neither a parameter nor `ignored`.
+  Program finish(const std::string& hidden, const std::string& output_table,
+                 const std::function<bool(std::string_view)>& ignored);
+
+ private:
+  Program program_;
+  const ModelConfig& config_;
+  int64_t sequence_length_;
+  bool fresh_;
+  std::set<std::string> stored_;
+};
+
+}  // namespace sortie
