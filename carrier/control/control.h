@@ -30,7 +30,7 @@ struct ControlOptions {
   // Called from any thread once check() would throw.
   std::function<void()> wake;
   // Rank 0 only: gets each send_result() of every rank, one at a time and in each rank's order.
-  // What it throws fails the job.
+  // What it throws fails the job. It has a thread of its own, which ends with the Control.
   std::function<void(const std::string&)> on_result;
 };
 
@@ -38,7 +38,8 @@ struct ControlOptions {
 // thread, so a long kernel does not silence it.
 class Control : public Store {
  public:
-  // Throws if some rank has failed, died or frozen. Costs one atomic load.
+  // Throws if some rank has failed, died or frozen, with the same text on all ranks: RunError if
+  // this rank failed ("rank 3 failed: CAUSE"), else PeerFailure. Costs one atomic load.
   virtual void check() const = 0;
 
   // Stops the job because this rank failed. Throws PeerFailure if another failure came first, as

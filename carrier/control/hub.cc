@@ -1,0 +1,328 @@
+// Rank 0's side of the star: it seats the ranks, keeps the store, and decides how the job ends.
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <list>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+
+#include "base/text.h"
+#include "carrier/control/greeting.h"
+#include "carrier/control/line.h"
+
+namespace sortie {
+namespace {
+
+using namespace std::chrono_literals;
+using wire::ControlFrame;
+using wire::Verdict;
+
+// A dying rank breaks its peers' connections, and their complaints can overtake the news of its
+// death. So a reported failure waits this long for a death to outrank it.
+constexpr auto kGraceForADeath = 50ms;
+// How long the hub stays for ranks to take the outcome, and for late ones to hear a refusal.
+constexpr auto kLinger = 500ms;
+constexpr auto kLingerAfterRefusal = 3s;
+
+// "rank 2 is", "ranks 1, 3-7 are".
+std::string ranks_are(const std::vector<int>& ranks) {
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
+    runs.push_back(first == last ? std::to_string(ranks[first])
+                                 : fmt::format("{}-{}", ranks[first], ranks[last]));
+  }
+  return ranks.size() == 1 ? "rank " + runs[0] + " is" : "ranks " + join(runs) + " are";
+}
+
+template <typename Map>
+std::string describe(const Map& fingerprint, const std::string& name) {
+  const auto found = fingerprint.find(name);
+  return found == fingerprint.end() ? "none" : quote(found->second);
+}
+
+// Empty if the rank belongs to the same job as rank 0.
+std::string difference(const ControlOptions& own, const wire::Hello& hello) {
+  if (hello.world_size() != own.world_size || hello.rank() < 0 || hello.rank() >= own.world_size) {
+    return fmt::format(
+        "rank {} was started in a world size of {}, but rank 0 in one of {}. Start all ranks with "
+        "the same job and mesh.",
+        hello.rank(), hello.world_size(), own.world_size);
+  }
+  std::set<std::string> names;
+  for (const auto& entry : own.fingerprint) names.insert(entry.first);
+  for (const auto& entry : hello.fingerprint()) names.insert(entry.first);
+  std::vector<std::string> parts;
+  for (const std::string& name : names) {
+    const std::string theirs = describe(hello.fingerprint(), name);
+    const std::string ours = describe(own.fingerprint, name);
+    if (theirs == ours) continue;
+    parts.push_back(fmt::format("its {} ({} against {})", printable(name), theirs, ours));
+  }
+  if (parts.empty()) return "";
+  return fmt::format(
+      "rank {} differs from rank 0 in {}. Start all ranks with the same program, job, flags and "
+      "files.",
+      hello.rank(), join(parts, " and "));
+}
+
+class Hub final : public Line {
+ public:
+  Hub(const ControlOptions& options, Socket listener, Receiver receiver)
+      : options_(options),
+        receiver_(std::move(receiver)),
+        seats_(options.world_size),
+        expected_(options.world_size),
+        rendezvous_ends_(options.rendezvous_timeout) {
+    if (listener) gate_.emplace(std::move(listener), options.token);
+    count_in();
+  }
+
+  void send(ControlFrame frame) override { handle(0, std::move(frame)); }
+
+  AwakeTime watch(Poller& poller) const override {
+    if (gate_) gate_->watch(poller);
+    for (const Guest& guest : guests_) guest.channel.watch(poller);
+    if (outcome_) return AwakeTime::max();
+    if (reported_) return grace_ends_ - now_;
+    return started() ? AwakeTime::max() : rendezvous_ends_ - now_;
+  }
+
+  void serve(const Poller& poller, AwakeTime now) override {
+    now_ = now;
+    for (Guest& guest : guests_) hear(guest, poller);
+    guests_.remove_if([](const Guest& guest) { return !guest.channel.is_open(); });
+    if (gate_) {
+      for (Socket& socket : gate_->admit(poller)) welcome(std::move(socket));
+    }
+    if (reported_ && now_ >= grace_ends_) end_with(*reported_);
+    if (!outcome_ && !started() && now_ >= rendezvous_ends_) end_with(missing());
+    if (outcome_ && !awaits_latecomers()) gate_.reset();
+  }
+
+  bool has_last_words() const override {
+    if (!outcome_) return reported_.has_value();
+    if (now_ >= linger_ends_) return false;
+    const Verdict& verdict = outcome_->verdict();
+    return awaits_latecomers() || std::ranges::any_of(guests_, [&](const Guest& guest) {
+             return verdict.kind() != Verdict::LOST || guest.rank != verdict.rank();
+           });
+  }
+
+  std::string local_address() const override { return address_.host; }
+
+ private:
+  static constexpr int kUnseated = -1;
+  // A connection that knows the secret.
+  struct Guest {
+    Channel channel;
+    int rank = kUnseated;
+  };
+  struct Seat {
+    Channel* channel = nullptr;  // none for rank 0
+    bool reported_failure = false;
+  };
+  struct Getter {
+    int rank;
+    int64_t request;
+  };
+
+  bool started() const { return seated_ == options_.world_size; }
+
+  bool awaits_latecomers() const {
+    return outcome_->verdict().kind() == Verdict::REFUSED && arrivals_ < expected_;
+  }
+
+  void welcome(Socket socket) {
+    // The master may be a wildcard, so ask a connection which address it came to.
+    if (!started() && address_.is_loopback()) address_ = socket.local_endpoint();
+    guests_.push_back({Channel(std::move(socket), now_)});
+  }
+
+  void hear(Guest& guest, const Poller& poller) {
+    for (ControlFrame& frame : guest.channel.exchange(poller, now_)) {
+      if (guest.rank != kUnseated) {
+        handle(guest.rank, std::move(frame));
+      } else if (frame.has_hello()) {
+        seat(guest, frame.hello());
+      }
+    }
+    const bool silent = guest.channel.silence(now_) > options_.heartbeat_timeout;
+    if (guest.rank == kUnseated) {
+      if (silent) guest.channel.close();
+    } else if (!guest.channel.is_open()) {
+      seats_[guest.rank].channel = nullptr;
+      if (!seats_[guest.rank].reported_failure) end_with(died(guest.rank));
+    } else if (silent) {
+      end_with(frozen(guest.rank, options_.heartbeat_timeout));
+    }
+  }
+
+  void seat(Guest& guest, const wire::Hello& hello) {
+    ++arrivals_;
+    expected_ = std::max(expected_, hello.world_size());
+    std::string problem = difference(options_, hello);
+    if (problem.empty() && (hello.rank() == 0 || seats_[hello.rank()].channel != nullptr)) {
+      problem = fmt::format("two processes were started as rank {}. Give each its own rank.",
+                            hello.rank());
+    }
+    if (problem.empty() && !outcome_) {
+      guest.rank = hello.rank();
+      seats_[guest.rank].channel = &guest.channel;
+      // The hub gives up for the first rank that would, so that all hear who is missing.
+      const std::chrono::milliseconds patience(
+          std::clamp<int64_t>(hello.patience_ms(), 0, options_.rendezvous_timeout.count()));
+      rendezvous_ends_ = std::min(rendezvous_ends_, now_ + patience);
+      return count_in();
+    }
+    // A job that has started is not stopped by a process that it does not need.
+    const ControlFrame refusal = verdict_frame(Verdict::REFUSED, hello.rank(), problem);
+    if (!started()) end_with(refusal);
+    guest.channel.send(outcome_.value_or(refusal));
+  }
+
+  void count_in() {
+    if (++seated_ == options_.world_size) tell_all(signal_frame(ControlFrame::ALL_JOINED));
+  }
+
+  ControlFrame missing() const {
+    std::vector<int> ranks;
+    for (int rank = 1; rank < options_.world_size; ++rank) {
+      if (seats_[rank].channel == nullptr) ranks.push_back(rank);
+    }
+    return verdict_frame(
+        Verdict::LOST, ranks.front(),
+        fmt::format("{} missing after {}. Check that all {} ranks started, and can reach {}.",
+                    ranks_are(ranks), format_seconds(options_.rendezvous_timeout),
+                    options_.world_size, printable(options_.master)));
+  }
+
+  void handle(int rank, ControlFrame frame) {
+    if (outcome_) return;
+    switch (frame.kind_case()) {
+      case ControlFrame::kVerdict:
+        return weigh(rank, std::move(frame));
+      case ControlFrame::kHeartbeat:
+        return hear_heartbeat(rank, std::move(frame));
+      case ControlFrame::kSignal:
+        return advance(frame.signal());
+      case ControlFrame::kStoreSet:
+        return set(frame.store_set());
+      case ControlFrame::kStoreGet:
+        return get(frame.store_get().key(), {rank, frame.store_get().request()});
+      case ControlFrame::kParcel:
+        frame.mutable_parcel()->set_rank(rank);
+        return tell(0, std::move(frame));
+      case ControlFrame::kReceipt:
+        if (rank == 0) tell(frame.receipt().rank(), frame);
+        return;
+      default:
+        return;
+    }
+  }
+
+  void weigh(int rank, ControlFrame proposal) {
+    seats_[rank].reported_failure = true;
+    if (proposal.verdict().kind() != Verdict::FAILED || options_.world_size == 1) {
+      end_with(proposal);
+    } else if (!reported_) {
+      reported_ = std::move(proposal);
+      grace_ends_ = now_ + kGraceForADeath;
+    }
+  }
+
+  // The hub's own heartbeats keep time with rank 0's.
+  void hear_heartbeat(int rank, ControlFrame frame) {
+    if (frame.heartbeat().progressed() || !started()) last_progress_ = now_;
+    if (rank != 0) return;
+    frame.mutable_heartbeat()->set_idle_ms((now_ - last_progress_) / 1ms);
+    tell_all(frame);
+  }
+
+  void advance(ControlFrame::Signal signal) {
+    if (reported_) return;
+    if (signal == ControlFrame::CONCLUDED) {
+      end_with(signal_frame(ControlFrame::RELEASED));
+    } else if (signal == ControlFrame::FINISHED && ++finished_ == options_.world_size) {
+      tell(0, signal_frame(ControlFrame::ALL_FINISHED));
+    }
+  }
+
+  void set(const wire::StoreEntry& entry) {
+    store_[entry.key()] = entry.value();
+    if (const auto waiting = getters_.extract(entry.key())) {
+      for (const Getter& getter : waiting.mapped()) get(entry.key(), getter);
+    }
+  }
+
+  void get(const std::string& key, Getter getter) {
+    const auto found = store_.find(key);
+    if (found == store_.end()) return getters_[key].push_back(getter);
+    ControlFrame answer;
+    answer.mutable_store_answer()->set_request(getter.request);
+    answer.mutable_store_answer()->set_value(found->second);
+    tell(getter.rank, std::move(answer));
+  }
+
+  void end_with(const ControlFrame& outcome) {
+    if (outcome_) return;
+    outcome_ = outcome;
+    const bool refused = outcome.verdict().kind() == Verdict::REFUSED;
+    linger_ends_ = now_ + (refused ? kLingerAfterRefusal : kLinger);
+    tell_all(outcome);
+  }
+
+  void tell(int rank, ControlFrame frame) {
+    if (rank == 0) {
+      receiver_(std::move(frame));
+    } else if (seats_[rank].channel != nullptr) {
+      seats_[rank].channel->send(frame);
+    }
+  }
+
+  // Rank 0 hears last, so that it does not act before the others have been told.
+  void tell_all(const ControlFrame& frame) {
+    for (int rank = options_.world_size - 1; rank >= 0; --rank) tell(rank, frame);
+  }
+
+  const ControlOptions& options_;
+  Receiver receiver_;
+  AwakeTime now_{};
+
+  std::optional<Gate> gate_;
+  Endpoint address_{"127.0.0.1"};
+  std::list<Guest> guests_;
+  std::vector<Seat> seats_;
+  int seated_ = 0;
+  int arrivals_ = 1;  // seated or not, and rank 0
+  int expected_;      // the largest world size that any of them was given
+  AwakeTime rendezvous_ends_;
+
+  std::map<std::string, std::string> store_;
+  std::map<std::string, std::vector<Getter>> getters_;
+  AwakeTime last_progress_{};
+  int finished_ = 0;
+
+  std::optional<ControlFrame> reported_;  // the first failure that a rank reported
+  AwakeTime grace_ends_{};
+  std::optional<ControlFrame> outcome_;  // a verdict, or the release
+  AwakeTime linger_ends_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Line> open_hub(const ControlOptions& options, Line::Receiver receiver) {
+  Socket listener(options.listener);
+  if (options.world_size == 1) {
+    listener = {};
+  } else {
+    resolve_master(options);
+    if (!listener) listener = Socket::listen(Endpoint::parse(options.master));
+  }
+  return std::make_unique<Hub>(options, std::move(listener), std::move(receiver));
+}
+
+}  // namespace sortie
