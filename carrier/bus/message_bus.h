@@ -13,7 +13,8 @@
 namespace sortie {
 
 // Carries interceptors' messages to other ranks, in order for each pair. Only the rank's issuing
-// thread calls it, and no call blocks.
+// thread calls it, and no call blocks. Destroying it drops what is still on its way, so keep it
+// until all ranks have finished.
 class MessageBus {
  public:
   virtual ~MessageBus() = default;
@@ -37,7 +38,8 @@ struct BusOptions {
 
 // Both block until the peers have connected, with a deadline.
 std::unique_ptr<MessageBus> connect_shared_memory_bus(const BusOptions& options);
-// Through CAF's middleman, on sockets that are bound to `address` and greeted with `token`.
+// Through CAF's middleman, on sockets that are bound to `address` and greeted with `token`. The
+// host must be networked, must outlive the bus, and must be run for messages to arrive.
 std::unique_ptr<MessageBus> connect_tcp_bus(const BusOptions& options, ActorHost& host,
                                             const std::string& address, const std::string& token);
 
