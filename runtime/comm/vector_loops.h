@@ -8,7 +8,9 @@
 
 namespace sortie {
 
-// A copy for memory that another core has just written, or will read next. `bytes` may be 0.
+// A copy to or from shared memory; `bytes` may be 0. On AMD Zen, glibc's memcpy is as fast, except
+// that it slows 13-fold when `to` lies a few bytes further into its page than `from`. A queue's
+// framing makes that common.
 void copy_across_cores(std::byte* to, const std::byte* from, size_t bytes);
 
 // output = (inputs[0] + inputs[1]) + ..., of F32 or F64. The output may be one of the inputs.
