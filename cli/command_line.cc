@@ -1,0 +1,164 @@
+// The only file that includes CLI11, which is slow to compile.
+#include "cli/command_line.h"
+
+#include <fmt/core.h>
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <array>
+
+#include "base/text.h"
+#include "cli/number.h"
+
+namespace sortie {
+namespace {
+
+struct CommandEntry {
+  Command command;
+  const char* name;
+  const char* help;
+};
+
+constexpr auto kCommands = std::to_array<CommandEntry>({
+    {Command::kRun, "run", "Start one process per rank on this host, and supervise them"},
+    {Command::kCarrier, "carrier", "Run one rank"},
+    {Command::kCheck, "check", "Validate, plan and verify a job; run nothing"},
+    {Command::kGraph, "graph", "Print the runtime graph"},
+    {Command::kVerify, "verify", "Run a job on its mesh and on one rank, and compare the results"},
+});
+
+constexpr size_t kHelpColumn = 32;
+
+// Values arrive as text: CLI11 would read 010 as octal, and its errors do not say what to try.
+CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string& value_name,
+                       const std::string& help,
+                       const std::function<void(const std::string&)>& take) {
+  return app.add_option_function<std::string>(name, take, help)->type_name(value_name)->take_last();
+}
+
+void add_run_options(CLI::App& app, Invocation& asked) {
+  add_value(app, "--out", "DIR", "A new or empty folder for the results", [&](const auto& text) {
+    if (text.empty()) throw InputError("--out: the folder's name is empty.");
+    asked.out = text;
+  });
+  app.add_flag_callback(
+      "--overwrite", [&] { asked.overwrite = true; }, "Replace earlier results in --out");
+  app.add_flag_callback(
+      "--quiet", [&] { asked.quiet = true; }, "Show no progress");
+}
+
+void add_own_options(CLI::App& app, Command command, Invocation& asked) {
+  if (command == Command::kCarrier) {
+    add_value(app, "--rank", "R", "This process's rank; default: $RANK",
+              [&](const auto& text) { asked.rank = parse_number<int>("--rank", text); });
+    add_value(app, "--master", "HOST:PORT", "Rank 0's address; default: $MASTER_ADDR:$MASTER_PORT",
+              [&](const auto& text) { asked.master = text; });
+  }
+  if (command == Command::kRun || command == Command::kCarrier) add_run_options(app, asked);
+  if (command == Command::kGraph) {
+    add_value(app, "--format", "NAME", "text (the default), dot or json",
+              [&](const auto& text) { asked.format = text; });
+  }
+  if (command == Command::kVerify) {
+    const std::string help =
+        fmt::format("The relative difference that counts as rounding; default {}", asked.tolerance);
+    add_value(app, "--tolerance", "X", help, [&](const auto& text) {
+      asked.tolerance = parse_number<double>("--tolerance", text);
+      if (asked.tolerance < 0)
+        throw InputError("--tolerance: must be 0 or more, not " + text + '.');
+    });
+  }
+}
+
+void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked) {
+  CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
+  app.footer("");
+  add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
+    asked.job = text;
+  })->required();
+  add_own_options(app, entry.command, asked);
+  add_value(app, "--v", "LEVEL", "3 traces the derivation, and every message, firing and wait",
+            [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
+  for (const JobFlag& flag : job_flags()) {
+    add_value(app, flag.name, flag.value_name, flag.help, [&asked, &flag](const auto& text) {
+      asked.flags[flag.name] = text;
+    })->group("Flags that override the job");
+  }
+}
+
+std::vector<std::string> command_names() {
+  std::vector<std::string> names(kCommands.size());
+  std::ranges::transform(kCommands, names.begin(), &CommandEntry::name);
+  return names;
+}
+
+[[noreturn]] void refuse_word(const CLI::App& app, const CLI::App& command,
+                              const std::string& word) {
+  if (!word.starts_with('-')) {
+    throw InputError(fmt::format("{} takes one job, but {} follows it. See `{} {} --help`.",
+                                 command.get_name(), quote(word), app.get_name(),
+                                 command.get_name()));
+  }
+  const std::string flag = word.substr(0, word.find('='));
+  std::vector<std::string> takers;
+  for (const std::string& name : command_names()) {
+    if (app.get_subcommand(name)->get_option_no_throw(flag) != nullptr) takers.push_back(name);
+  }
+  std::vector<std::string> flags;
+  for (const CLI::Option* option : command.get_options()) {
+    if (option->nonpositional()) flags.push_back(option->get_name());
+  }
+  throw InputError(fmt::format(
+      "{} has no flag {}.{}", command.get_name(), quote(flag),
+      takers.empty() ? suggest(flag, flags) : " It belongs to " + join(takers, " and ") + '.'));
+}
+
+// The first word, unless it asks for help or the version.
+const CommandEntry* find_command(const CLI::App& app, int argc, const char* const* argv) {
+  if (argc < 2) throw InputError("name a command.\n\n" + app.help());
+  const std::string word = argv[1];
+  if (app.get_option_no_throw(word) != nullptr) return nullptr;
+  for (const CommandEntry& entry : kCommands) {
+    if (word == entry.name) return &entry;
+  }
+  throw InputError(fmt::format("{} is not a command, and the command comes first.{}", quote(word),
+                               suggest(word, command_names())));
+}
+
+}  // namespace
+
+Invocation parse_command_line(int argc, const char* const* argv) {
+  const std::string path = argc > 0 ? argv[0] : "sortie";
+  CLI::App app("Sortie runs a task graph on a dp x pp x mp mesh of processes.",
+               printable(path.substr(path.rfind('/') + 1)));
+  app.set_version_flag("--version", "sortie " SORTIE_VERSION);
+  app.footer(
+      fmt::format("`{} SUBCOMMAND --help` lists its flags. The exit status is 0 for success, "
+                  "2 for bad input\nand 1 for a failed run.",
+                  app.get_name()));
+  app.get_formatter()->column_width(kHelpColumn);
+  app.allow_extras()->require_subcommand(0, 1);
+  Invocation asked;
+  for (const CommandEntry& entry : kCommands) add_command(app, entry, asked);
+
+  const CommandEntry* const entry = find_command(app, argc, argv);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return {.text = app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return {.text = version.what()};
+  } catch (const CLI::ParseError& error) {
+    throw InputError(fmt::format("{}. See `{} {} --help`.", printable(error.what()), app.get_name(),
+                                 printable(argv[1])));
+  }
+  for (const std::string& word : app.remaining(true)) {
+    if (word != "--") refuse_word(app, *app.get_subcommand(entry->name), word);
+  }
+  asked.command = entry->command;
+  return asked;
+}
+
+}  // namespace sortie

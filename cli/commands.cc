@@ -1,0 +1,175 @@
+// sortie::main, and what each command does.
+#include <fmt/core.h>
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+
+#include "base/text.h"
+#include "carrier/carrier.h"
+#include "carrier/control/control.h"
+#include "carrier/output/reporter.h"
+#include "cli/command_line.h"
+#include "cli/exit_status.h"
+#include "cli/last_words.h"
+#include "cli/launcher.h"
+#include "cli/rank_environment.h"
+#include "cli/say.h"
+#include "cli/verify.h"
+#include "graph/print/print.h"
+#include "proto/views.h"
+#include "sortie/sortie.h"
+
+namespace sortie {
+namespace {
+
+constexpr int kMostRanksExplained = 64;
+
+struct GraphFormat {
+  const char* name;
+  std::string (*print)(const plan::Plan&);
+};
+
+constexpr auto kGraphFormats = std::to_array<GraphFormat>(
+    {{"text", plan_to_text}, {"dot", plan_to_dot}, {"json", plan_to_json}});
+
+void print(std::string text) {
+  if (!text.ends_with('\n')) text += '\n';
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
+  }
+}
+
+void start_logging(const Invocation& asked) {
+  FLAGS_logtostderr = true;
+  if (asked.verbosity) FLAGS_v = *asked.verbosity;
+  if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("sortie");
+}
+
+JobSource job_of(const Invocation& asked) {
+  return apply_flags(read_job(asked.job), asked.flags);
+}
+
+std::vector<std::string> logging_flags(const Invocation& asked) {
+  if (!asked.verbosity) return {};
+  return {"--v", std::to_string(*asked.verbosity)};
+}
+
+std::vector<std::string> carrier_flags(const Invocation& asked) {
+  std::vector<std::string> flags = logging_flags(asked);
+  for (const auto& [name, value] : asked.flags) flags.insert(flags.end(), {name, value});
+  if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
+  if (asked.overwrite) flags.emplace_back("--overwrite");
+  if (asked.quiet) flags.emplace_back("--quiet");
+  return flags;
+}
+
+void run(const Invocation& asked, const Operators& operators) {
+  const PreparedJob prepared = prepare_job(job_of(asked), operators);
+  if (!std::filesystem::is_regular_file(asked.job)) {
+    throw InputError(
+        printable(asked.job) +
+        ": every rank reads the job, so it cannot come from a pipe. Save it to a file.");
+  }
+  check_local_ranks(prepared);
+  if (!asked.out.empty()) check_output_folder(asked.out, asked.overwrite);
+  SignalWatch signals;
+  launch(prepared, asked.job, carrier_flags(asked), signals);
+}
+
+void carrier(const Invocation& asked, const Operators& operators) {
+  const int listener = take_descriptor(kListenerVariable);
+  const PreparedJob prepared = prepare_job(job_of(asked), operators);
+  const RankAddress address = locate_rank(asked.rank, asked.master, mesh_of(prepared.plan).size());
+  run_rank(prepared,
+           {.options = {address.rank, address.master, asked.out, asked.overwrite},
+            .listener = listener,
+            .token = job_token(),
+            .quiet = asked.quiet},
+           operators);
+}
+
+void explain_ranks(const plan::Plan& plan) {
+  if (!VLOG_IS_ON(3)) return;
+  const int ranks = mesh_of(plan).size();
+  for (int rank = 0; rank < std::min(ranks, kMostRanksExplained); ++rank) {
+    for (const std::string& line : explain_rank(plan, rank)) VLOG(3) << line;
+  }
+  VLOG_IF(3, ranks > kMostRanksExplained)
+      << "only the first " << kMostRanksExplained << " of " << ranks << " ranks are shown";
+}
+
+void check(const Invocation& asked, const Operators& operators) {
+  const PreparedJob prepared = prepare_job(job_of(asked), operators);
+  explain_ranks(prepared.plan);
+  print(plan_summary(prepared.plan));
+}
+
+void graph(const Invocation& asked, const Operators& operators) {
+  std::vector<std::string> names(kGraphFormats.size());
+  std::ranges::transform(kGraphFormats, names.begin(), &GraphFormat::name);
+  const auto name = std::ranges::find(names, asked.format);
+  if (name == names.end()) {
+    throw InputError(fmt::format("--format: there is no format {}.{}", quote(asked.format),
+                                 suggest(asked.format, names)));
+  }
+  const PreparedJob prepared = prepare_job(job_of(asked), operators);
+  explain_ranks(prepared.plan);
+  print(kGraphFormats.at(name - names.begin()).print(prepared.plan));
+}
+
+void verify(const Invocation& asked, const Operators& operators) {
+  print(verify_job(job_of(asked),
+                   {.tolerance = asked.tolerance,
+                    .all_steps = asked.flags.contains("--steps"),
+                    .carrier_flags = logging_flags(asked)},
+                   operators));
+}
+
+void perform(const Invocation& asked, const Operators& operators) {
+  switch (asked.command) {
+    case Command::kPrint:
+      return print(asked.text);
+    case Command::kRun:
+      return run(asked, operators);
+    case Command::kCarrier:
+      return carrier(asked, operators);
+    case Command::kCheck:
+      return check(asked, operators);
+    case Command::kGraph:
+      return graph(asked, operators);
+    case Command::kVerify:
+      return verify(asked, operators);
+  }
+}
+
+}  // namespace
+
+int main(int argc, char** argv, const Operators& operators) {
+  using Reason = LastWords::Reason;
+  Invocation asked;
+  int launcher = -1;
+  const auto stop = [&](Reason reason, const std::string& message) {
+    say(message);
+    if (launcher >= 0) LastWords(asked.rank.value_or(0), reason, message).send(launcher);
+    return reason == Reason::kBadInput ? kBadInput : kRunFailed;
+  };
+  try {
+    asked = parse_command_line(argc, argv);
+    if (asked.command == Command::kCarrier) launcher = take_descriptor(kLastWordsVariable);
+    start_logging(asked);
+    perform(asked, operators);
+    return kSuccess;
+  } catch (const InputError& error) {
+    return stop(Reason::kBadInput, error.what());
+  } catch (const PeerFailure& error) {
+    return stop(Reason::kFollowed, error.what());
+  } catch (const std::bad_alloc&) {
+    return stop(Reason::kFailed, "out of memory.");
+  } catch (const std::exception& error) {
+    return stop(Reason::kFailed, error.what());
+  }
+}
+
+}  // namespace sortie

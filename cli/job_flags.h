@@ -1,0 +1,28 @@
+// The flags that override a job's fields.
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+
+#include "graph/loader/job_loader.h"
+
+namespace sortie {
+
+struct JobFlag {
+  const char* name;
+  const char* field;  // as SourceMap names it; a repeated one takes a comma list
+  const char* value_name;
+  const char* help;
+};
+
+std::span<const JobFlag> job_flags();
+
+// By flag name, as typed, so that the launcher can hand them on unchanged.
+using FlagValues = std::map<std::string, std::string>;
+
+// Folds the flags into the job, and moves its pins to the new number of stages. The builder judges
+// the values, and blames the flag for a bad one. Throws InputError.
+JobSource apply_flags(JobSource source, const FlagValues& values);
+
+}  // namespace sortie

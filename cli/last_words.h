@@ -1,0 +1,29 @@
+// How a rank tells its launcher why it stops.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+namespace sortie {
+
+struct LastWords {
+  enum class Reason {
+    kFailed,
+    kBadInput,
+    kFollowed,  // another rank failed first, and the text names it
+  };
+
+  LastWords() = default;
+  LastWords(int rank, Reason reason, std::string_view message);  // keeps its first line
+
+  // Safe between fork and exec. Words that do not fit in the pipe are lost: the first ones count.
+  void send(int pipe) const;
+  static std::optional<LastWords> receive(int pipe);
+
+  int rank = 0;
+  Reason reason = Reason::kFailed;
+  std::array<char, 1016> text{};  // ends in NUL
+};
+
+}  // namespace sortie

@@ -1,0 +1,86 @@
+#include "cli/signal_watch.h"
+
+#include <poll.h>
+
+#include <algorithm>
+#include <atomic>
+#include <climits>
+#include <cstring>
+
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+// A handler has no other way to its watch. A signalfd would need none, but needs the signals
+// blocked in every thread, and the user's main may have started some.
+std::atomic<int> watch_descriptor = -1;
+
+void note_signal(int signal) {
+  const int saved = errno;
+  const auto byte = static_cast<unsigned char>(signal);
+  [[maybe_unused]] const ssize_t written = write(watch_descriptor, &byte, 1);
+  errno = saved;
+}
+
+bool interrupts(int signal) {
+  return signal != SIGCHLD && signal != SIGCONT;
+}
+
+}  // namespace
+
+std::string signal_name(int signal) {
+  const char* const name = sigabbrev_np(signal);
+  return name != nullptr ? std::string("SIG") + name : "signal " + std::to_string(signal);
+}
+
+SignalWatch::SignalWatch() {
+  watch_descriptor = pipe_.writer();
+  struct sigaction noting {};
+  noting.sa_handler = note_signal;
+  noting.sa_flags = SA_RESTART;
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGCHLD, SIGCONT}) {
+    struct sigaction before {};
+    sigaction(signal, nullptr, &before);
+    if (interrupts(signal) && before.sa_handler == SIG_IGN) continue;  // as under nohup
+    sigaction(signal, &noting, nullptr);
+    replaced_.emplace_back(signal, before);
+  }
+}
+
+SignalWatch::~SignalWatch() {
+  for (const auto& [signal, before] : replaced_) sigaction(signal, &before, nullptr);
+  watch_descriptor = -1;
+}
+
+bool SignalWatch::wait(int descriptor, std::optional<Clock::time_point> deadline) {
+  int timeout_ms = -1;
+  if (deadline) {
+    const auto left = std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now());
+    timeout_ms = std::clamp<int64_t>(left.count(), 0, INT_MAX);
+  }
+  std::array<pollfd, 2> watched{{{pipe_.reader(), POLLIN}, {descriptor, POLLIN}}};
+  if (poll(watched.data(), watched.size(), timeout_ms) < 0 && errno != EINTR) {
+    throw std::system_error(errno, std::generic_category(), "cannot wait for the ranks");
+  }
+  take_signals();
+  return std::exchange(continued_, false);
+}
+
+bool SignalWatch::interrupted() {
+  take_signals();
+  return interrupt_ != 0;
+}
+
+void SignalWatch::throw_if_interrupted() {
+  if (interrupted()) throw RunError("stopped by " + signal_name(interrupt_) + '.');
+}
+
+void SignalWatch::take_signals() {
+  for (unsigned char signal = 0; read(pipe_.reader(), &signal, 1) == 1;) {
+    if (signal == SIGCONT) continued_ = true;
+    if (interrupts(signal) && interrupt_ == 0) interrupt_ = signal;
+  }
+}
+
+}  // namespace sortie
