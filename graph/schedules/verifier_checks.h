@@ -1,0 +1,71 @@
+// The parts of verify_plan. Each throws PlanError, and relies on those above it having passed.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "sortie/plan.pb.h"
+
+namespace sortie::verifier {
+
+// Two steps show whatever the end of one does to the start of the next.
+inline constexpr int kSteps = 2;
+
+// One graph of a Plan, with what every check looks up and the words that errors use.
+struct Subject {
+  const plan::Plan& plan;
+  const plan::Graph& graph;
+  std::vector<std::vector<int>> edges_in = {};  // by node
+  std::vector<std::vector<int>> edges_out = {};
+
+  int storage_of(int value) const { return graph.values(value).storage(); }
+  int tokens_of(const plan::Edge& edge) const;  // per step
+  int64_t bytes_of(const plan::Value& value) const;
+
+  std::string node_name(int node) const;        // "forward" on stage 1
+  std::string edge_name(int edge) const;        // edge 3 ("forward" on stage 0 -> ...)
+  std::string storage_name(int storage) const;  // storage 7 ("h")
+  std::string entry_name(const plan::Lane::Entry& entry) const;
+  std::string collective_name(const plan::Instruction& instruction) const;
+
+  [[noreturn]] void fail(const std::string& cause) const;
+};
+
+[[noreturn]] void refuse(const std::string& cause);
+
+int64_t largest_shard(const plan::Param& param, const plan::Plan& plan);  // in elements
+
+inline bool in_arena(const plan::Storage& storage) {
+  return storage.region() == plan::Storage::SCRATCH || storage.region() == plan::Storage::SLOTS;
+}
+
+inline bool runs_instructions(const plan::Node& node, int firing) {
+  return firing % node.run_per_steps() == node.run_at_offset();
+}
+
+inline bool runs(const plan::Instruction& instruction, const plan::Node& node, int firing) {
+  return runs_instructions(node, firing) &&
+         (instruction.kind() != plan::Instruction::REDUCE_BUCKET || firing == node.firings() - 1);
+}
+
+inline bool joins_stages(const plan::Instruction& instruction, const plan::Plan& plan) {
+  return instruction.has_ring() && plan.rings(instruction.ring()).stages_size() > 1;
+}
+
+// Rings, parameters and their layout, which all graphs share.
+void check_layout(const plan::Plan& plan);
+// Every index is in range, every size fits, and the lanes hold each piece of work once.
+void check_structure(const Subject& subject);
+// Whatever a node reads or passes on has reached it.
+void check_dataflow(const Subject& subject);
+// Transfers and collectives pair up by position, as untagged ones do.
+void check_matching(const Subject& subject);
+// Every lane reaches its end, even if each transfer and collective blocks all its members.
+void check_progress(const Subject& subject);
+// No memory is written while an earlier value in it is still needed.
+void check_memory(const Subject& subject);
+// Each gradient is complete when it is reduced, and reduced once before it is used.
+void check_gradients(const Subject& subject);
+
+}  // namespace sortie::verifier
