@@ -1,0 +1,60 @@
+#include <fmt/core.h>
+
+#include "base/text.h"
+#include "graph/print/print.h"
+#include "graph/print/words.h"
+#include "proto/views.h"
+
+namespace sortie {
+namespace {
+
+constexpr size_t kMostTasks = 6;
+constexpr int64_t kElementBytes = sizeof(float);
+
+// How many numbers the optimizer keeps for each trained element.
+int state_per_element(const Optimizer& optimizer) {
+  if (optimizer.name() == "adamw") return 2;
+  return optimizer.name() == "sgd" && optimizer.momentum() == 0 ? 0 : 1;
+}
+
+std::string describe_bytes(const plan::Plan& plan, int index) {
+  const plan::Stage& stage = plan.stages(index);
+  std::string text = "weights " + format_bytes(stage.elements() * kElementBytes);
+  if (plan.has_optimizer()) {
+    const int64_t gradients = stage.trained_elements() * kElementBytes;
+    text += fmt::format(", gradients {}, optimizer state {}", format_bytes(gradients),
+                        format_bytes(gradients * state_per_element(plan.optimizer())));
+  }
+  for (const plan::Graph& graph : plan.graphs()) {
+    const std::string bytes = format_bytes(graph.lanes(index).arena_bytes());
+    text += &graph == &plan.graphs(0) ? ", activations " + bytes
+                                      : fmt::format(" ({} in {})", bytes, printable(graph.name()));
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string plan_summary(const plan::Plan& plan) {
+  const Mesh& mesh = plan.mesh();
+  std::string text =
+      fmt::format("mesh: {}, dp={} pp={} sharding={} mp={}, in the order {}\n",
+                  counted(mesh_of(plan).size(), "rank"), mesh.dp(), mesh.pp(), mesh.sharding(),
+                  mesh.mp(), join({mesh.order().begin(), mesh.order().end()}));
+  text +=
+      fmt::format("schedule: {}, batches of {}, {} of at most {} on each replica\n",
+                  printable(plan.schedule()), plan.batch_size(),
+                  counted(plan.micro_batches(), "micro-batch"), counted(plan.max_rows(), "row"));
+  std::vector<std::vector<int>> tasks(plan.stages_size());
+  for (int task = 0; task < plan.tasks_size(); ++task) {
+    tasks[plan.tasks(task).stage()].push_back(task);
+  }
+  for (int stage = 0; stage < plan.stages_size(); ++stage) {
+    text += fmt::format("stage {}: {}{}{}\n  each rank: {}\n", stage,
+                        counted(std::ssize(tasks[stage]), "task"), tasks[stage].empty() ? "" : ": ",
+                        list_tasks(plan, tasks[stage], kMostTasks), describe_bytes(plan, stage));
+  }
+  return text;
+}
+
+}  // namespace sortie

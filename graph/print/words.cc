@@ -1,0 +1,53 @@
+#include "graph/print/words.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "base/text.h"
+
+namespace sortie {
+
+std::string lower_case(std::string text) {
+  std::ranges::transform(text, text.begin(),
+                         [](unsigned char letter) { return std::tolower(letter); });
+  return text;
+}
+
+std::string list_tasks(const plan::Plan& plan, const std::vector<int>& tasks, size_t most) {
+  std::vector<std::string> names;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    if (tasks.size() <= most || i < most / 2 || i >= tasks.size() - most / 2) {
+      names.push_back(quote(plan.tasks(tasks[i]).name()));
+    } else if (i == most / 2) {
+      names.emplace_back("...");
+    }
+  }
+  return join(names);
+}
+
+std::string describe_kind(const plan::Node& node) {
+  std::string text = fmt::format("{}, {}", lower_case(Task::Type_Name(node.type())),
+                                 counted(node.firings(), "firing"));
+  if (node.run_per_steps() > 1) {
+    text += fmt::format(", run_per_steps={}, run_at_offset={}", node.run_per_steps(),
+                        node.run_at_offset());
+  }
+  if (node.send_down_per_steps() > 1) {
+    text += fmt::format(", send_down_per_steps={}", node.send_down_per_steps());
+  }
+  if (node.reply_up_per_steps() > 1) {
+    text += fmt::format(", reply_up_per_steps={}", node.reply_up_per_steps());
+  }
+  return text;
+}
+
+std::string describe_split(const plan::Split& split) {
+  std::string text = fmt::format("split {}", split.axis());
+  if (split.groups() > 1) text += fmt::format(" in {} groups", split.groups());
+  if (split.unit() > 1) text += fmt::format(" at multiples of {}", split.unit());
+  return text;
+}
+
+}  // namespace sortie

@@ -1,0 +1,19 @@
+// The wording that the Plan's printed forms share.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "sortie/plan.pb.h"
+
+namespace sortie {
+
+std::string lower_case(std::string text);
+
+// Quoted. Of more than `most`, only the first and the last few are shown.
+std::string list_tasks(const plan::Plan& plan, const std::vector<int>& tasks, size_t most);
+
+std::string describe_kind(const plan::Node& node);     // amplifier, 4 firings, run_per_steps=4, ...
+std::string describe_split(const plan::Split& split);  // split 1 in 3 groups at multiples of 4
+
+}  // namespace sortie
