@@ -1,0 +1,175 @@
+#include "graph/models/model.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+
+#include "base/temporary_folder.h"
+#include "proto/views.h"
+#include "sortie/errors.h"
+#include "tests/support/checks.h"
+
+namespace sortie {
+namespace {
+
+using Names = std::vector<std::string>;
+
+const Param& param_named(const Program& program, const std::string& name) {
+  for (const Param& param : program.param()) {
+    if (param.name() == name) return param;
+  }
+  throw std::out_of_range(name);
+}
+
+std::vector<Op> ops_of_type(const Program& program, const std::string& type) {
+  std::vector<Op> ops;
+  for (const Task& task : program.task()) {
+    for (const Op& op : task.op()) {
+      if (op.type() == type) ops.push_back(op);
+    }
+  }
+  return ops;
+}
+
+Names param_names(const Program& program) {
+  Names names;
+  for (const Param& param : program.param()) names.push_back(param.name());
+  return names;
+}
+
+class Gpt2 : public testing::Test {
+ protected:
+  Program build_from(const std::string& config, const Names& stored = {}) const {
+    folder_.write("config.json", config);
+    return build_model({folder_.path(), 8, stored});
+  }
+
+  // A later key replaces an earlier one, as it does in Python.
+  Program build(const std::string& more_keys = "", const Names& stored = {}) const {
+    return build_from(R"({"model_type": "gpt2", "n_layer": 2, "n_embd": 16, "n_head": 4)" +
+                          (more_keys.empty() ? "" : ", " + more_keys) + "}",
+                      stored);
+  }
+
+  TemporaryFolder folder_;
+};
+
+TEST_F(Gpt2, TheDefaultsGiveThePublishedSmallModel) {
+  const Program program = build_from(R"({"model_type": "gpt2"})");
+  int64_t elements = 0;
+  for (const Param& param : program.param()) elements += shape_from(param.shape()).elements();
+  EXPECT_EQ(elements, 124'439'808);
+  ASSERT_EQ(program.task_size(), 26);
+  EXPECT_EQ(program.task(0).name(), "embed");
+  EXPECT_EQ(program.task(23).name(), "h.11.attn");
+  EXPECT_EQ(program.task(24).name(), "h.11.mlp");
+  EXPECT_EQ(program.task(25).name(), "head");
+  EXPECT_EQ(ops_of_type(program, "dropout").size(), 25);
+  EXPECT_EQ(attributes_of(ops_of_type(program, "causal_attention")[0].attr()).entries(),
+            (Attributes::Map{{"heads", int64_t{12}}, {"dropout", 0.1}}));
+  EXPECT_EQ(ops_of_type(program, "linear").back().inputs(1), "transformer.wte.weight");
+}
+
+TEST_F(Gpt2, SplitsByHeadAndStartsAsTransformersDoes) {
+  const Program program = build(R"("initializer_range": 0.5)");
+  const auto described = [&](const std::string& name) {
+    Param param = param_named(program, "transformer." + name);
+    param.clear_name();
+    param.clear_shape();
+    return param.ShortDebugString();
+  };
+  EXPECT_EQ(described("wte.weight"), "split: 0 init { normal: 0.5 }");
+  EXPECT_EQ(described("wpe.weight"), "init { normal: 0.5 }");
+  EXPECT_EQ(described("h.1.attn.c_attn.weight"),
+            "split: 1 split_groups: 3 split_unit: 4 init { normal: 0.5 }");
+  EXPECT_EQ(described("h.1.attn.c_attn.bias"),
+            "split: 0 split_groups: 3 split_unit: 4 init { constant: 0 }");
+  EXPECT_EQ(described("h.1.attn.c_proj.weight"), "split: 0 split_unit: 4 init { normal: 0.25 }");
+  EXPECT_EQ(described("h.1.attn.c_proj.bias"), "init { constant: 0 }");
+  EXPECT_EQ(described("h.1.mlp.c_fc.weight"), "split: 1 init { normal: 0.5 }");
+  EXPECT_EQ(described("h.1.mlp.c_proj.weight"), "split: 0 init { normal: 0.25 }");
+  EXPECT_EQ(described("ln_f.weight"), "init { constant: 1 }");
+}
+
+TEST_F(Gpt2, HonoursTheSettingsThatChangeTheMaths) {
+  const Program program = build(R"("hidden_size": 32, "num_attention_heads": 2, "n_inner": 10,
+      "layer_norm_epsilon": 0.001, "activation_function": "relu", "tie_word_embeddings": false,
+      "scale_attn_by_inverse_layer_idx": true, "attn_pdrop": 0, "resid_pdrop": 0.0)");
+  EXPECT_EQ(shape_from(param_named(program, "transformer.h.0.mlp.c_fc.weight").shape()),
+            (Shape{32, 10}));
+  EXPECT_EQ(ops_of_type(program, "relu").size(), 2);
+  EXPECT_EQ(ops_of_type(program, "dropout").size(), 1);
+  EXPECT_EQ(attributes_of(ops_of_type(program, "layer_norm")[0].attr()).number("eps"), 0.001);
+  EXPECT_EQ(attributes_of(ops_of_type(program, "causal_attention")[1].attr()).entries(),
+            (Attributes::Map{{"heads", int64_t{2}}, {"scale", 0.125}}));
+  EXPECT_EQ(ops_of_type(program, "linear").back().inputs(1), "lm_head.weight");
+
+  const Program unscaled = build(R"("scale_attn_weights": false)");
+  EXPECT_EQ(attributes_of(ops_of_type(unscaled, "causal_attention")[1].attr()).number("scale"), 1);
+}
+
+TEST_F(Gpt2, ParametersTakeTheirStoredNames) {
+  const Names prefixed = param_names(build());
+  Names bare = prefixed;
+  for (std::string& name : bare) name.erase(0, name.find('.') + 1);
+  Names head_only = prefixed;
+  head_only[0] = "lm_head.weight";
+  for (const Names& names : {prefixed, bare, head_only}) {
+    Names stored = names;
+    stored.insert(stored.end(), {"h.0.attn.bias", "h.0.attn.masked_bias", "lm_head.weight"});
+    const Program program = build("", stored);
+    EXPECT_EQ(param_names(program), names);
+    EXPECT_TRUE(std::none_of(program.param().begin(), program.param().end(),
+                             [](const Param& param) { return param.has_init(); }));
+  }
+}
+
+TEST_F(Gpt2, RefusesWeightsOfAnotherArchitecture) {
+  const Names stored = param_names(build());
+  const auto refuses = [&](const std::string& keys, std::string_view message) {
+    return throws_with<InputError>([&] { build(keys, stored); }, {"config.json", message});
+  };
+  EXPECT_TRUE(refuses(R"("n_layer": 1)", R"("transformer.h.1.attn.c_attn.bias" and 11 other)"));
+  EXPECT_TRUE(refuses(R"("n_layer": 3)", R"(parameter "transformer.h.2.ln_1.weight")"));
+  EXPECT_TRUE(refuses(R"("tie_word_embeddings": false)", R"(parameter "lm_head.weight")"));
+}
+
+TEST_F(Gpt2, ErrorsNameTheFileAndTheKey) {
+  for (const auto& test : std::vector<std::pair<std::string, std::string>>{
+           {R"("model_type": "llama")", R"("model_type" is "llama", and Sortie can build only)"},
+           {R"("activation_function": "gelu")", R"("activation_function" is "gelu", the exact)"},
+           {R"("activation_function": "silu")", R"("activation_function" is "silu")"},
+           {R"("activation_function": null)", R"("activation_function" must be a string)"},
+           {R"("add_cross_attention": true)", R"("add_cross_attention" is set)"},
+           {R"("pruned_heads": {"0": [1]})", R"("pruned_heads" is set)"},
+           {R"("quantization_config": {"bits": 4})", R"("quantization_config" is set)"},
+           {R"("n_layer": "2")", R"("n_layer" must be a whole number)"},
+           {R"("n_layer": 1e9)", R"("n_layer" must be a whole number)"},
+           {R"("n_embd": 16.5)", R"("n_embd" must be a whole number)"},
+           {R"("n_head": 0)", R"("n_head" must be a whole number)"},
+           {R"("n_head": 3)", R"("n_head" is 3, which does not divide "n_embd", 16)"},
+           {R"("resid_pdrop": 1.5)", R"("resid_pdrop" must be a number from 0 to 1)"},
+           {R"("tie_word_embeddings": "no")", R"("tie_word_embeddings" must be true or false)"},
+           {R"("n_positions": 7)", R"("n_positions" is 7, so data.sequence_length cannot be 8)"},
+           {"\n,", "config.json:2: this is not valid JSON"},
+           {R"("n_layer": 1e999)", "this is not valid JSON"}}) {
+    EXPECT_TRUE(throws_with<InputError>([&] { build(test.first); }, {"config.json", test.second}));
+  }
+  EXPECT_TRUE(throws_with<InputError>([&] { build_from("{}"); }, {R"("model_type" is missing)"}));
+  EXPECT_TRUE(throws_with<InputError>([&] { build_from("[]"); }, {"one object"}));
+  EXPECT_TRUE(throws_with<InputError>(
+      [&] {
+        build_model({folder_.path("gpt2"), 8});
+      },
+      {"A model is a folder"}));
+}
+
+TEST_F(Gpt2, ATokenizerIsFoundByItsFiles) {
+  build();
+  EXPECT_FALSE(has_tokenizer(folder_.path()));
+  folder_.write("merges.txt", "");
+  EXPECT_TRUE(has_tokenizer(folder_.path()));
+}
+
+}  // namespace
+}  // namespace sortie
