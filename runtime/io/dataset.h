@@ -26,7 +26,8 @@ struct DataRequest {
   bool language_model = false;
 };
 
-// Rows of equal shape, read on demand: the data need not fit in memory.
+// Rows of equal shape, read on demand: the data need not fit in memory. One thread at a time may
+// read a Dataset.
 class Dataset {
  public:
   virtual ~Dataset() = default;

@@ -24,7 +24,7 @@ class WeightFiles {
   bool contains(const std::string& name) const;
   // Throws unless `name` is there, with this shape and a floating-point type.
   void check(const std::string& name, const Shape& shape) const;
-  // Reads only the shard's part, as F32.
+  // Reads only the shard's part, as F32. A file that has changed since is a RunError.
   void read(const std::string& name, const Shard& shard, float* out) const;
 
  private:

@@ -1,0 +1,31 @@
+// One file of a dataset, whatever its format, as arrays of rows.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "runtime/io/array_reader.h"
+#include "runtime/io/dataset.h"
+
+namespace sortie {
+
+// The columns of DataRequest::language_model.
+inline constexpr int kIdsColumn = 0;
+inline constexpr int kTargetsColumn = 1;
+
+struct DataFile {
+  enum class Kind { kTensors, kTokens, kText };
+
+  InputFile file;
+  Kind kind = Kind::kTensors;
+  int64_t rows = 0;
+  std::vector<StoredArray> columns;
+  int64_t sequence_length = 0;      // of tokens, text, and a language model's tensors
+  std::optional<StoredArray> mask;  // a language model's attention_mask: 0 marks padding
+};
+
+// Finds the file's format and checks it against the request. Throws InputError.
+DataFile open_data_file(const std::string& path, const DataRequest& request);
+
+}  // namespace sortie

@@ -1,0 +1,209 @@
+#include "runtime/io/weights.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <map>
+
+#include "base/text.h"
+#include "base/types.h"
+#include "runtime/io/array_reader.h"
+#include "runtime/io/safetensors.h"
+#include "runtime/io/safetensors_json.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kWeightsNames{"model.safetensors", "model.safetensors.index.json"};
+constexpr int64_t kLargestIndex = 100'000'000;
+constexpr int64_t kWindowBytes = 256 << 10;
+
+std::map<std::string, std::string> read_index(const std::string& path) {
+  const InputFile file(path);
+  if (file.size() > kLargestIndex) {
+    throw InputError(about_file(path, fmt::format("at {}, this is too large for an index of "
+                                                  "weights.",
+                                                  format_bytes(file.size()))));
+  }
+  std::string text(file.size(), ' ');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return parse_weight_map(path, text);
+}
+
+bool is_plain_name(std::string_view name) {
+  constexpr std::string_view kForbidden("/\\\0", 3);
+  return !name.empty() && name != "." && name != ".." &&
+         name.find_first_of(kForbidden) == std::string_view::npos;
+}
+
+// Why a file that may hold weights cannot serve as the model's; empty for any other file.
+std::string_view unusable_weights(std::string_view name) {
+  const auto ends_with_any = [&](std::initializer_list<std::string_view> endings) {
+    return std::ranges::any_of(endings, [&](std::string_view end) { return name.ends_with(end); });
+  };
+  // Token files and datasets may lie beside config.json, so .bin alone proves nothing.
+  const bool named_like_weights = name.find("model") != std::string_view::npos ||
+                                  name.find("weights") != std::string_view::npos;
+  if (ends_with_any({".pt", ".pth", ".ckpt", ".pkl", ".bin.index.json"}) ||
+      (name.ends_with(".bin") && named_like_weights)) {
+    return "are pickled, and loading a pickle runs code. Convert them: load the model with "
+           "transformers, and call save_pretrained";
+  }
+  if (ends_with_any({".h5", ".keras", ".msgpack", ".gguf", ".ggml", ".onnx", ".ot", ".tflite",
+                     ".npz", ".pdparams", ".ckpt.index", ".h5.index.json",
+                     ".msgpack.index.json"})) {
+    return "are in a format that Sortie does not read. Convert them to model.safetensors";
+  }
+  if (name.find(".safetensors") != std::string_view::npos) {
+    return "are not named model.safetensors, nor listed in model.safetensors.index.json. Rename "
+           "the file, fetch the index, or name the file in the job's `weights`";
+  }
+  return {};
+}
+
+// Whether this is a model's data or a forward run's result, rather than its weights.
+bool holds_rows(const fs::path& path) {
+  if (path.filename() == "outputs.safetensors") return true;
+  try {
+    return SafetensorsReader(path).find("input_ids") != nullptr;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+// Training from scratch when the user meant to fine-tune would go unnoticed for hours.
+void refuse_unusable_weights(const std::string& folder) {
+  std::error_code error;
+  std::vector<fs::path> paths;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (error) {
+    throw InputError(
+        about_file(folder, fmt::format("cannot read this model folder: {}.", error.message())));
+  }
+  std::ranges::sort(paths);
+  for (const fs::path& path : paths) {
+    const std::string name = path.filename();
+    if (name.starts_with('.') || !StagedFile::target_of(name).empty()) continue;
+    const std::string_view cause = unusable_weights(name);
+    if (cause.empty() || holds_rows(path)) continue;
+    throw InputError(about_file(
+        path.native(),
+        fmt::format("these weights {}. For fresh weights, move the file out of the folder.",
+                    cause)));
+  }
+}
+
+}  // namespace
+
+struct WeightFiles::State {
+  std::string path;
+  std::map<std::string, SafetensorsReader> files;  // by path
+  std::map<std::string, const SafetensorsReader*> homes;
+
+  const SafetensorsReader& open(const std::string& file) {
+    const auto [entry, added] = files.try_emplace(file, file);
+    if (added && files.size() > kMostOpenFiles) entry->second.file().release();
+    return entry->second;
+  }
+
+  void open_shards() {
+    for (const auto& [tensor, name] : read_index(path)) {
+      if (!is_plain_name(name)) {
+        throw InputError(about_file(path, fmt::format("it puts tensor {} in {}, which is not the "
+                                                      "name of a file in the same folder.",
+                                                      quote(tensor), quote(name))));
+      }
+      const SafetensorsReader& file = open(fs::path(path).replace_filename(name));
+      if (file.find(tensor) == nullptr) {
+        throw InputError(about_file(path, fmt::format("it puts tensor {} in {}, which does not "
+                                                      "have it. Fetch both files again.",
+                                                      quote(tensor), quote(name))));
+      }
+      homes[tensor] = &file;
+    }
+  }
+};
+
+WeightFiles::WeightFiles(const std::string& path) : state_(std::make_unique<State>()) {
+  state_->path = path;
+  if (path.ends_with(".json")) {
+    state_->open_shards();
+  } else {
+    const SafetensorsReader& file = state_->open(path);
+    for (const StoredTensor& tensor : file.tensors()) state_->homes[tensor.name] = &file;
+  }
+}
+
+WeightFiles::~WeightFiles() = default;
+
+std::unique_ptr<WeightFiles> WeightFiles::in_folder(const std::string& folder) {
+  for (const char* name : kWeightsNames) {
+    const fs::path path = fs::path(folder) / name;
+    std::error_code error;
+    if (fs::exists(fs::symlink_status(path, error))) return std::make_unique<WeightFiles>(path);
+  }
+  refuse_unusable_weights(folder);
+  return nullptr;
+}
+
+std::vector<std::string> WeightFiles::names() const {
+  std::vector<std::string> names;
+  names.reserve(state_->homes.size());
+  for (const auto& [name, file] : state_->homes) names.push_back(name);
+  return names;
+}
+
+bool WeightFiles::contains(const std::string& name) const {
+  return state_->homes.contains(name);
+}
+
+void WeightFiles::check(const std::string& name, const Shape& shape) const {
+  if (!contains(name)) {
+    throw InputError(about_file(state_->path, fmt::format("there is no tensor {}.{}", quote(name),
+                                                          suggest(name, names()))));
+  }
+  const SafetensorsReader& file = *state_->homes.at(name);
+  const StoredTensor& tensor = file.at(name);
+  const auto refuse = [&](std::string_view cause) {
+    return InputError(
+        about_file(file.file().path(),
+                   fmt::format("tensor {} is {}, but {}", quote(name), tensor.describe(), cause)));
+  };
+  const std::optional encoding = encoding_named(tensor.dtype);
+  if (!encoding || !is_floating(*encoding)) throw refuse("weights must be F32, F16, BF16 or F64.");
+  if (!std::ranges::equal(tensor.shape, shape)) {
+    const bool transposed = shape.rank() == 2 && tensor.shape == std::vector{shape[1], shape[0]};
+    throw refuse(fmt::format("the parameter has shape {}.{}", to_string(shape),
+                             transposed ? " Is it transposed?" : ""));
+  }
+}
+
+void WeightFiles::read(const std::string& name, const Shard& shard, float* out) const {
+  check(name, shard.whole());
+  const int64_t count = shard.local().elements();
+  if (count == 0) return;
+  const SafetensorsReader& file = *state_->homes.at(name);
+  const StoredTensor& tensor = file.at(name);
+
+  // From the shard's first element to its last: the reader looks no further ahead than that.
+  const Encoding encoding = *encoding_named(tensor.dtype);
+  const int64_t first = shard.locate(0, 1).begin;
+  const StoredArray array{encoding, tensor.offset + first * size_of(encoding),
+                          shard.locate(count - 1, 1).end() - first};
+  ArrayReader reader(std::min(kWindowBytes, array.elements * size_of(encoding)));
+  for (int64_t done = 0; done < count;) {
+    const Range run = shard.locate(done, count - done);
+    reader.read(file.file(), array, {run.begin - first, run.size}, DType::kF32,
+                reinterpret_cast<std::byte*>(out + done));
+    done += run.size;
+  }
+}
+
+}  // namespace sortie
