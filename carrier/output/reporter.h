@@ -1,22 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <string>
 
+#include "carrier/output/metrics.h"
 #include "carrier/prepare.h"
 
 namespace sortie {
-
-struct StepMetrics {
-  int64_t step = 0;  // from 1
-  std::optional<double> loss;
-  std::optional<double> grad_norm;
-  std::optional<double> lr;
-  std::optional<double> validation_loss;
-  std::optional<int64_t> tokens;  // in this step's batch
-  double step_ms = 0;
-};
 
 // Throws InputError unless a run may write to `folder`: it is new or empty, or `overwrite` is set.
 // Changes nothing.
@@ -25,7 +15,8 @@ void check_output_folder(const std::string& folder, bool overwrite);
 // Rank 0's account of a run: the output folder, and progress on standard error.
 class Reporter {
  public:
-  // With an empty `folder` it writes no files. Touches nothing until start().
+  // With an empty `folder` it writes no files. Touches nothing until start(). `prepared` must
+  // outlive it. When `quiet`, it prints only warnings.
   Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet);
   // Unless finish() ran, leaves metrics.jsonl and job.pbtxt, and no partial file.
   ~Reporter();

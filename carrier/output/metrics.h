@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace sortie {
+
+struct StepMetrics {
+  int64_t step = 0;  // from 1
+  std::optional<double> loss;
+  std::optional<double> grad_norm;
+  std::optional<double> lr;
+  std::optional<double> validation_loss;
+  std::optional<int64_t> tokens;  // in this step's batch
+  double step_ms = 0;
+};
+
+// Replaces `line` with the step's line of metrics.jsonl, reusing its memory. Numbers read back
+// exactly. JSON has no NaN or infinity, so those become null.
+void format_metrics(const StepMetrics& metrics, std::string& line);
+
+}  // namespace sortie

@@ -1,0 +1,185 @@
+#include "carrier/output/output_folder.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <filesystem>
+
+#include "base/text.h"
+#include "carrier/output/reporter.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::array kOwnFiles{kJobFile, kMetricsFile, kModelFile, kOutputsFile};
+constexpr std::string_view kAside = ".replaced-";
+// Tells a job.pbtxt that may be deleted from one that a person wrote.
+constexpr std::string_view kJobMark = "# Written by Sortie";
+constexpr std::string_view kTaken = "another run is writing to it";
+
+[[noreturn]] void refuse(const std::string& folder, std::string_view cause) {
+  throw InputError(about_file(
+      folder, fmt::format("cannot be the output folder: {}. Choose another --out.", cause)));
+}
+
+std::string last_error() {
+  return std::generic_category().message(errno);
+}
+
+bool is_there(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+std::vector<std::string> names_in(const std::string& folder, std::error_code& error) {
+  std::vector<std::string> names;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    names.push_back(entry->path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+// Checks the folder itself, or else the one that it would be made in.
+void check_writable(const std::string& folder) {
+  std::error_code error;
+  if (fs::symlink_status(folder, error).type() == fs::file_type::none) {
+    refuse(folder, error.message());
+  }
+  fs::path nearest = folder;
+  while (!nearest.empty() && !is_there(nearest)) nearest = nearest.parent_path();
+  if (nearest.empty()) nearest = ".";
+  const std::string subject = nearest == folder ? "it" : printable(nearest.native());
+  if (!fs::exists(nearest, error)) refuse(folder, subject + " is a link to nothing");
+  if (!fs::is_directory(nearest, error)) refuse(folder, subject + " is a file");
+  if (faccessat(AT_FDCWD, nearest.c_str(), W_OK | X_OK, AT_EACCESS) != 0) {
+    const std::string cause = last_error();
+    refuse(folder, fmt::format("{} is not writable ({})", subject, cause));
+  }
+}
+
+bool was_moved_aside(std::string_view name, std::string_view original) {
+  const std::string prefix = fmt::format("{}{}", original, kAside);
+  return name.size() > prefix.size() && name.starts_with(prefix) &&
+         name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
+}
+
+bool has_job_mark(const std::string& path) {
+  try {
+    return InputFile(path).head().starts_with(kJobMark);
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+}  // namespace
+
+void check_output_folder(const std::string& folder, bool overwrite) {
+  if (folder.empty()) return;
+  check_writable(folder);
+  if (!is_there(folder)) return;
+
+  std::error_code error;
+  std::vector<std::string> names = names_in(folder, error);
+  if (error) refuse(folder, error.message());
+  std::erase(names, "lost+found");  // a new volume counts as empty
+  if (!overwrite && !names.empty()) {
+    throw InputError(about_file(
+        folder,
+        fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
+                    "add --overwrite to replace an earlier run's files.",
+                    quote(names[0]),
+                    names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "")));
+  }
+  for (const std::string_view name : kOwnFiles) {
+    if (fs::is_directory(fs::path(folder) / name, error)) {
+      refuse(folder, fmt::format("it has a folder named {}", name));
+    }
+  }
+}
+
+OutputFolder::OutputFolder(std::string path, bool overwrite, std::string_view job_text)
+    : path_(std::move(path)) {
+  check_writable(path_);
+  std::error_code error;
+  fs::create_directories(path_, error);
+  if (error) refuse(path_, error.message());
+  lock();
+  check_output_folder(path_, overwrite);
+
+  StagedFile job(this->path(kJobFile));
+  const std::string text =
+      fmt::format("{}: the job, with all flags folded in.\n{}", kJobMark, job_text);
+  job.file().write(0, std::as_bytes(std::span(text)));
+
+  if (overwrite) move_aside(kMetricsFile);
+  const std::string metrics = this->path(kMetricsFile);
+  // O_EXCL also settles a race on a file system that has no locks.
+  const int descriptor = open(metrics.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0) refuse(path_, errno == EEXIST ? std::string(kTaken) : last_error());
+  metrics_ = File(descriptor, metrics);
+
+  const std::string earlier_job = move_aside(kJobFile);
+  if (!earlier_job.empty() && !has_job_mark(earlier_job)) kept_job_ = earlier_job;
+  job.publish();
+}
+
+std::string OutputFolder::path(std::string_view name) const {
+  return fs::path(path_) / name;
+}
+
+void OutputFolder::append_metrics(std::string_view line) {
+  metrics_.write(metrics_bytes_, std::as_bytes(std::span(line)));
+  metrics_bytes_ += std::ssize(line);
+}
+
+void OutputFolder::conclude(std::string_view result, const std::vector<std::string>& inputs) {
+  metrics_.sync();
+  std::error_code ignored;  // a stale file that stays is no reason to fail a finished run
+  for (const std::string& name : names_in(path_, ignored)) {
+    const auto is_this_file = [&](const std::string& input) {
+      return fs::equivalent(input, path(name), ignored);
+    };
+    if (is_stale(name, result) && std::ranges::none_of(inputs, is_this_file)) {
+      fs::remove(path(name), ignored);
+    }
+  }
+  lock_.close();
+}
+
+// The kernel drops the lock when the process dies, so a killed run leaves no claim behind.
+void OutputFolder::lock() {
+  const int descriptor = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) refuse(path_, last_error());
+  lock_ = File(descriptor, path_);
+  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) refuse(path_, kTaken);
+}
+
+// Returns the file's new path; empty if there is no such file.
+std::string OutputFolder::move_aside(std::string_view name) const {
+  const std::string original = path(name);
+  if (!is_there(original)) return "";
+  for (int number = 1;; ++number) {
+    std::string aside = fmt::format("{}{}{}", original, kAside, number);
+    if (is_there(aside)) continue;
+    if (rename(original.c_str(), aside.c_str()) != 0) refuse(path_, last_error());
+    return aside;
+  }
+}
+
+bool OutputFolder::is_stale(const std::string& name, std::string_view result) const {
+  if (name == kModelFile || name == kOutputsFile) return name != result;
+  if (was_moved_aside(name, kJobFile)) return has_job_mark(path(name));
+  return was_moved_aside(name, kMetricsFile) ||
+         std::ranges::count(kOwnFiles, StagedFile::target_of(name)) > 0;
+}
+
+}  // namespace sortie

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/io/file.h"
+
+namespace sortie {
+
+inline constexpr std::string_view kJobFile = "job.pbtxt";
+inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
+inline constexpr std::string_view kModelFile = "model.safetensors";
+inline constexpr std::string_view kOutputsFile = "outputs.safetensors";
+
+// One run's sole claim on an output folder.
+//
+// Overwriting destroys nothing until the run has succeeded. An earlier job.pbtxt and metrics.jsonl
+// move aside to NAME.replaced-N, and an earlier result stays until the new one takes its place.
+class OutputFolder {
+ public:
+  // Makes the folder, and writes job.pbtxt and an empty metrics.jsonl. Throws InputError if the
+  // folder is not to be had, and RunError if a write fails.
+  OutputFolder(std::string path, bool overwrite, std::string_view job_text);
+
+  std::string path(std::string_view name) const;
+  void append_metrics(std::string_view line);
+
+  // Call once `result` is published. Removes what earlier runs wrote, except for the files in
+  // `inputs`, and gives up the claim.
+  void conclude(std::string_view result, const std::vector<std::string>& inputs);
+
+  // Where a job.pbtxt that Sortie did not write has been moved, for good; else empty.
+  const std::string& kept_job() const { return kept_job_; }
+
+ private:
+  void lock();
+  std::string move_aside(std::string_view name) const;
+  bool is_stale(const std::string& name, std::string_view result) const;
+
+  std::string path_;
+  File lock_;
+  File metrics_;
+  int64_t metrics_bytes_ = 0;
+  std::string kept_job_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,154 @@
+#include "carrier/output/reporter.h"
+
+#include <fmt/core.h>
+#include <glog/logging.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <filesystem>
+
+#include "base/text.h"
+#include "carrier/output/output_folder.h"
+#include "carrier/output/progress.h"
+#include "carrier/output/result_file.h"
+#include "proto/views.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+constexpr int kUsualColumns = 80;
+
+int terminal_columns() {
+  winsize size{};
+  const bool known = ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0;
+  return known ? size.ws_col : kUsualColumns;
+}
+
+// Traces share standard error, and would tear a line that is redrawn.
+bool can_redraw() {
+  const char* terminal = std::getenv("TERM");
+  const bool dumb = terminal != nullptr && std::string_view(terminal) == "dumb";
+  return isatty(STDERR_FILENO) == 1 && !dumb && FLAGS_v <= 0;
+}
+
+// One write, so that other ranks' lines cannot land inside it.
+void print(const std::string& text) {
+  if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stderr);
+}
+
+std::string opening_line(const PreparedJob& prepared) {
+  const plan::Plan& plan = prepared.plan;
+  const Mesh& mesh = plan.mesh();
+  return fmt::format(
+      "{} {} on {} (dp {}, pp {}, {}mp {}), {}{}.",
+      plan.has_optimizer() ? "Training for" : "Running",
+      prepared.steps ? counted(*prepared.steps, "step") : "a stream",
+      counted(mesh_of(plan).size(), "rank"), mesh.dp(), mesh.pp(),
+      mesh.sharding() > 1 ? fmt::format("sharding {}, ", mesh.sharding()) : "", mesh.mp(),
+      plan.has_optimizer() ? printable(plan.schedule()) + " with " : "forward only, with ",
+      counted(plan.micro_batches(), "micro-batch"));
+}
+
+// The files that the job reads and that a run might also have written.
+std::vector<std::string> inputs_of(const Job& job) {
+  std::vector<std::string> paths(job.data().path().begin(), job.data().path().end());
+  paths.insert(paths.end(), job.validation().path().begin(), job.validation().path().end());
+  if (job.has_weights()) paths.push_back(job.weights());
+  if (job.has_model()) paths.push_back(fmt::format("{}/{}", job.model().path(), kModelFile));
+  return paths;
+}
+
+}  // namespace
+
+struct Reporter::State {
+  const PreparedJob& prepared;
+  std::string path;
+  bool overwrite;
+  bool quiet;
+  Progress progress;
+  std::optional<OutputFolder> folder;
+  std::string metrics_line;
+
+  // Only take_result() uses these while the job runs, so it needs no lock.
+  std::unique_ptr<ResultFile> result;
+  wire::Result piece;
+
+  bool training() const { return prepared.plan.has_optimizer(); }
+  bool has_result() const { return training() || prepared.plan.fetches_size() > 0; }
+  std::string_view result_name() const { return training() ? kModelFile : kOutputsFile; }
+  std::string result_path() const { return std::filesystem::path(path) / result_name(); }
+
+  void say(std::string_view line) const {
+    if (!quiet) print(progress.message(line));
+  }
+};
+
+Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet)
+    : state_(std::make_unique<State>(
+          State{prepared, std::move(folder), overwrite, quiet,
+                Progress(prepared.steps, can_redraw() ? terminal_columns : nullptr)})) {
+  // Made here, before any other thread can call take_result().
+  if (state_->path.empty()) return;
+  state_->result = state_->training() ? make_model_file(prepared.plan, state_->result_path())
+                                      : make_outputs_file(prepared.plan, state_->result_path());
+}
+
+Reporter::~Reporter() {
+  print(state_->progress.close());
+}
+
+void Reporter::start() {
+  State& state = *state_;
+  if (!state.path.empty()) {
+    state.folder.emplace(state.path, state.overwrite, job_to_text(state.prepared.job));
+  }
+  state.say(opening_line(state.prepared));
+  if (!state.folder && state.has_result()) {
+    state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",
+                          state.training() ? "model" : "outputs"));
+  }
+  if (state.folder && !state.folder->kept_job().empty()) {
+    warn(fmt::format("the folder's own {} is kept as {}.", kJobFile,
+                     printable(state.folder->kept_job())));
+  }
+}
+
+void Reporter::step_ended(const StepMetrics& metrics) {
+  State& state = *state_;
+  if (state.folder) {
+    format_metrics(metrics, state.metrics_line);
+    state.folder->append_metrics(state.metrics_line);
+  }
+  if (!state.quiet) print(state.progress.step_ended(metrics));
+}
+
+void Reporter::warn(const std::string& message) {
+  print(state_->progress.message("warning: " + printable(message)));
+}
+
+void Reporter::take_result(const std::string& result) {
+  if (!state_->result) return;
+  if (!state_->piece.ParseFromString(result)) {
+    throw RunError(about_file(state_->result_path(), "a rank sent a piece that cannot be read."));
+  }
+  state_->result->take(state_->piece);
+}
+
+void Reporter::finish() {
+  State& state = *state_;
+  print(state.progress.close());
+  std::string saved;
+  if (state.folder) {
+    state.result->publish();
+    state.folder->conclude(state.result_name(), inputs_of(state.prepared.job));
+    saved = " Wrote " +
+            printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
+  }
+  state.say(fmt::format("{} {}.{}", state.training() ? "Trained for" : "Ran",
+                        state.progress.summary(), saved));
+}
+
+}  // namespace sortie
