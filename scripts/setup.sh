@@ -76,6 +76,6 @@ need_python_tools() {
 sources() {
   local pattern names=(-false)
   for pattern; do names+=(-o -name "$pattern"); done
-  find "$root" -mindepth 1 -type d \( -name '.*' -o -name 'build*' -o -name out \) -prune \
-    -o -type f \( "${names[@]}" \) -printf '%P\0' | LC_ALL=C sort -z
+  (cd "$root" && find . -type d \( -path './.*' -o -path './build*' -o -path ./out \) -prune \
+    -o -type f \( "${names[@]}" \) -printf '%P\0') | LC_ALL=C sort -z
 }

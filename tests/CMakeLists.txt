@@ -17,3 +17,7 @@ foreach(folder ${folders})
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
+
+# Driven by the Python tests in cli/.
+add_executable(faulty_sortie cli/faulty_sortie.cc)
+target_link_libraries(faulty_sortie PRIVATE sortie::sortie)

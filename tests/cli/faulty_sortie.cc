@@ -1,0 +1,65 @@
+// The command line with operators that misbehave, for the tests of supervision and of `verify`.
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "sortie/sortie.h"
+
+namespace {
+
+using sortie::GradientCall;
+using sortie::KernelCall;
+using sortie::TensorType;
+
+std::vector<TensorType> like_input(std::span<const TensorType> inputs, const sortie::Attributes&) {
+  return {inputs[0]};
+}
+
+void copy(const sortie::Tensor& from, const sortie::Tensor& to) {
+  std::ranges::copy(from.values<std::byte>(), to.values<std::byte>().begin());
+}
+
+void pass_on(KernelCall& call) {
+  copy(call.inputs[0], call.outputs[0]);
+}
+
+void pass_back(const GradientCall& call) {
+  copy(call.output_gradients[0], call.input_gradients[0]);
+}
+
+void fail_in_step_two(KernelCall& call) {
+  pass_on(call);
+  if (call.step < 2) return;
+  const std::string how = call.attributes.text("how");
+  if (how == "signal") std::raise(SIGUSR1);
+  if (how == "exit") std::_Exit(static_cast<int>(call.attributes.integer("status")));
+  throw std::runtime_error("the operator gave up");
+}
+
+// Depends on how the batch is cut, so it differs from mesh to mesh.
+void add_rows(KernelCall& call) {
+  pass_on(call);
+  const sortie::Tensor& output = call.outputs[0];
+  if (output.dtype == sortie::DType::kI64) {
+    for (int64_t& value : output.values<int64_t>()) value += call.rows;
+  } else {
+    for (float& value : output.values<float>()) value += static_cast<float>(call.rows);
+  }
+}
+
+// Keeps the gradient's norm, so that only the weights can show the fault.
+void negate_unless_whole(const GradientCall& call) {
+  pass_back(call);
+  if (call.inputs[0].shape[0] == call.attributes.integer("batch_size")) return;
+  for (float& value : call.input_gradients[0].values<float>()) value = -value;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  return sortie::main(argc, argv,
+                      {{"fail_in_step_two", like_input, fail_in_step_two, pass_back},
+                       {"add_rows", like_input, add_rows, pass_back},
+                       {"wrong_gradient", like_input, pass_on, negate_unless_whole}});
+}

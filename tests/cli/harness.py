@@ -1,0 +1,131 @@
+"""Starts the binaries under test, and watches what they leave behind."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CASES = ROOT / "tests/cases"
+BUILD = Path(os.environ.get("SORTIE_BUILD", ROOT / "build")).resolve()
+SORTIE = BUILD / "sortie"
+FAULTY_SORTIE = BUILD / "tests/faulty_sortie"
+
+DEADLINE_S = 120  # only ever reached by a hang
+FOREVER = ("--steps", 10**9)
+OUTER_SETTINGS = re.compile(r"RANK|WORLD_SIZE|MASTER_.*|TORCHELASTIC_.*|GLOG_.*|SORTIE_TOKEN")
+
+
+def case_job(name: str) -> Path:
+    return CASES / name / "job.pbtxt"
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + DEADLINE_S
+    while not condition():
+        assert time.monotonic() < deadline, f"timed out waiting until {what}"
+        time.sleep(0.005)
+
+
+@dataclass
+class Ended:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def last_line(self) -> str:
+        return self.stderr.splitlines()[-1]
+
+    def expect(self, status: int, *mentions: str) -> "Ended":
+        assert self.status == status, self.stderr
+        # A sanitizer's exit status is also that of a failed run.
+        assert "Sanitizer" not in self.stderr, self.stderr
+        assert ": runtime error: " not in self.stderr, self.stderr
+        for mention in mentions:
+            assert mention in self.stderr
+        return self
+
+
+class Process:
+    """A command in a session of its own, which tells its descendants from all other processes."""
+
+    def __init__(self, *args: object, binary: Path = SORTIE, env: dict | None = None, **options):
+        inherited = {k: v for k, v in os.environ.items() if not OUTER_SETTINGS.fullmatch(k)}
+        self._files = contextlib.ExitStack()
+        self._streams = {name: self._new_file() for name in ("stdout", "stderr")}
+        self._popen = subprocess.Popen(
+            [binary, *map(str, args)],
+            env=inherited | {name: str(value) for name, value in (env or {}).items()},
+            start_new_session=True,
+            **({"stdin": subprocess.DEVNULL} | self._streams | options),
+        )
+        self.pid = self._popen.pid
+
+    def _new_file(self):
+        return self._files.enter_context(tempfile.TemporaryFile())
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *_) -> None:
+        for pid in self.living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self._popen.wait(DEADLINE_S)
+        self._files.close()
+
+    def _text(self, name: str) -> str:
+        descriptor = self._streams[name].fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def living(self) -> list[int]:
+        pids = []
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if os.getsid(pid) == self.pid and state_of(pid) not in "ZX":
+                    pids.append(pid)
+        return pids
+
+    def ranks(self) -> dict[int, int]:
+        """The carriers' process ids, by rank."""
+        commands = {pid: arguments_of(pid) for pid in self.living()}
+        return {
+            int(words[words.index("--rank") + 1]): pid
+            for pid, words in commands.items()
+            if "--rank" in words
+        }
+
+    def wait_for_first_step(self, folder: Path) -> None:
+        def has_metrics() -> bool:
+            assert self._popen.poll() is None, self._text("stderr")
+            return any(path.stat().st_size > 0 for path in folder.glob("**/metrics.jsonl"))
+
+        wait_until(has_metrics, "a step has ended")
+
+    def end(self) -> Ended:
+        """Waits for the command, which must take all its processes with it."""
+        status = self._popen.wait(DEADLINE_S)
+        if status == -signal.SIGKILL:
+            wait_until(lambda: not self.living(), "the orphans have ended")
+        assert self.living() == []
+        return Ended(status, self._text("stdout"), self._text("stderr"))
+
+
+def state_of(pid: int) -> str:
+    return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()[0]
+
+
+def arguments_of(pid: int) -> list[str]:
+    return Path(f"/proc/{pid}/cmdline").read_text().split("\0")[:-1]
+
+
+def sortie(*args: object, **options) -> Ended:
+    with Process(*args, **options) as process:
+        return process.end()
