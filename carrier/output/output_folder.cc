@@ -137,7 +137,13 @@ std::string OutputFolder::path(std::string_view name) const {
 }
 
 void OutputFolder::append_metrics(std::string_view line) {
-  metrics_.write(metrics_bytes_, std::as_bytes(std::span(line)));
+  try {
+    metrics_.write(metrics_bytes_, std::as_bytes(std::span(line)));
+  } catch (const RunError&) {
+    std::error_code ignored;  // half a line would spoil the file for its readers
+    fs::resize_file(metrics_.path(), metrics_bytes_, ignored);
+    throw;
+  }
   metrics_bytes_ += std::ssize(line);
 }
 
