@@ -1,6 +1,5 @@
 // Protobuf's JSON mapping, over nlohmann's event parser.
-#include <fmt/core.h>
-
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
@@ -64,8 +63,7 @@ class JsonReader final : public Json::json_sax_t {
 
   bool parse_error(size_t /*position*/, const std::string& /*token*/,
                    const Json::exception& error) override {
-    job_.fail(line(), fmt::format("this is not valid JSON: {}.{}", json_error_cause(error.what()),
-                                  explain_lookalike(text_, line())));
+    job_.fail(line(), explain_json_error(error.what(), text_, line()));
   }
 
  private:

@@ -195,12 +195,19 @@ std::string explain_lookalike(std::string_view text, int line) {
   return is_utf8(content) ? "" : " This line is not valid UTF-8: save the file as UTF-8.";
 }
 
-std::string json_error_cause(std::string_view error) {
+std::string explain_json_error(std::string_view error, std::string_view text, int line) {
   for (const std::string_view lead : {"] ", " - "}) {
     const size_t end = error.find(lead);
     if (end != std::string_view::npos) error.remove_prefix(end + lead.size());
   }
-  return printable(error.substr(0, std::min(error.find("; last read"), 2 * kLongestShown)));
+  error = error.substr(0, std::min(error.find("; last read"), 2 * kLongestShown));
+  std::string cause = fmt::format("this is not valid JSON: {}.", printable(error));
+  if (line == 0) return cause;
+  cause += explain_lookalike(text, line);
+  std::string_view content = line_of(text, line);
+  content.remove_prefix(std::min(content.find_first_not_of(" \t"), content.size()));
+  if (content.empty() || content.size() > kLongestShown) return cause;
+  return fmt::format("{} The line reads: {}", cause, printable(shortened(content)));
 }
 
 std::string shortened(std::string_view text) {

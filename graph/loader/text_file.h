@@ -36,8 +36,8 @@ class LineCounter {
 // place of a plain one, such as a curly quote. Otherwise empty.
 std::string explain_lookalike(std::string_view text, int line);
 
-// The cause in a JSON parser's error, without the parser's own position and token names.
-std::string json_error_cause(std::string_view error);
+// A JSON parser's error on that line (0 if it is unknown), reworded for people.
+std::string explain_json_error(std::string_view error, std::string_view text, int line);
 
 // The start of a value that may be too long to show.
 std::string shortened(std::string_view text);

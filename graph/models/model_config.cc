@@ -25,18 +25,16 @@ void require_folder(const std::string& folder) {
 
 Json parse_object(const std::string& path) {
   const std::string text = decode_text(read_small_file(path, "model configuration"), path);
-  const auto invalid = [&](const std::string& line, const Json::exception& error) {
-    return fmt::format("{}{}: this is not valid JSON: {}.", printable(path), line,
-                       json_error_cause(error.what()));
-  };
   try {
     Json json = Json::parse(text);
     if (json.is_object()) return json;
   } catch (const Json::parse_error& error) {
     const int line = LineCounter(text).line_at(std::max<size_t>(error.byte, 1) - 1);
-    throw InputError(invalid(fmt::format(":{}", line), error) + explain_lookalike(text, line));
+    throw InputError(fmt::format("{}:{}: {}", printable(path), line,
+                                 explain_json_error(error.what(), text, line)));
   } catch (const Json::exception& error) {
-    throw InputError(invalid("", error));
+    throw InputError(
+        fmt::format("{}: {}", printable(path), explain_json_error(error.what(), text, 0)));
   }
   throw InputError(
       fmt::format(R"({}: expected one object, which starts with "{{".)", printable(path)));

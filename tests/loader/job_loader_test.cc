@@ -208,6 +208,8 @@ TEST_F(JobLoader, JsonErrorsGiveTheLineTheCauseAndTheNearestName) {
            {"{\"steps\": 1}\n{}", ":2: this is not valid JSON"},
            {"{\n“steps”: 1}", "curly quotes"},
            {"{\"device\": \"\xe9\"}", "not valid UTF-8"},
+           {"{\n  // note\n}",
+            ":2: this is not valid JSON: invalid literal. The line reads: // note"},
            {"[1]", "one object"},
            {"{}", "this job is empty"}}) {
     EXPECT_TRUE(refuses("job.json", text, message));
