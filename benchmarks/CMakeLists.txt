@@ -1,0 +1,9 @@
+find_package(benchmark REQUIRED)
+
+# One binary for each file.
+file(GLOB sources CONFIGURE_DEPENDS *_benchmark.cc)
+foreach(source ${sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE sortie_runtime benchmark::benchmark_main)
+endforeach()

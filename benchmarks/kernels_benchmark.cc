@@ -1,0 +1,275 @@
+// The CPU kernels at the shapes of small GPTs, and Sortie's matrix product beside OpenBLAS's.
+// On a busy machine, compare the `min` lines of
+//   --benchmark_repetitions=20 --benchmark_min_time=0.005 --benchmark_enable_random_interleaving
+#include <benchmark/benchmark.h>
+
+#include <algorithm>
+#include <random>
+
+#include "runtime/cpu/blas.h"
+#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/product.h"
+
+namespace sortie {
+namespace {
+
+// Kernels that run one after another, and their tensors.
+class Program {
+ public:
+  Device& device() { return *device_; }
+
+  Tensor tensor(const Shape& shape, DType dtype = DType::kF32) {
+    Tensor made{nullptr, dtype, shape};
+    made.data = memory_.get() + used_;
+    used_ += (made.bytes() + 255) / 256 * 256;
+    if (dtype == DType::kF32) {
+      std::uniform_real_distribution<float> uniform(-0.1F, 0.1F);
+      for (float& value : made.values<float>()) value = uniform(generator_);
+    }
+    return made;
+  }
+
+  Tensor add(const std::string& type, const std::vector<Tensor>& inputs,
+             const std::vector<Tensor>& outputs, const Attributes& attributes = {}) {
+    const KernelSpec spec{type, attributes, operands(inputs), operands(outputs), true};
+    steps_.push_back({device_->make_kernel(spec), inputs, outputs});
+    return outputs[0];
+  }
+
+  void measure(benchmark::State& state) {
+    for ([[maybe_unused]] auto _ : state) {
+      for (const Step& step : steps_) step.kernel({step.inputs, step.outputs});
+    }
+  }
+
+ private:
+  struct Step {
+    Kernel kernel;
+    std::vector<Tensor> inputs;
+    std::vector<Tensor> outputs;
+  };
+
+  static std::vector<KernelSpec::Operand> operands(const std::vector<Tensor>& tensors) {
+    std::vector<KernelSpec::Operand> specs;
+    specs.reserve(tensors.size());
+    for (const Tensor& each : tensors) specs.push_back({each.dtype, Shard(each.shape, {}, 1, 0)});
+    return specs;
+  }
+
+  std::unique_ptr<Device> device_ = make_cpu_device(1);
+  DeviceMemory memory_ = device_->allocate(size_t{1} << 30U);
+  size_t used_ = 0;
+  std::minstd_rand generator_;
+  std::vector<Step> steps_;
+};
+
+void count_flops(benchmark::State& state, int64_t flops) {
+  state.counters["FLOPS"] = {static_cast<double>(flops),
+                             benchmark::Counter::kIsIterationInvariantRate};
+}
+
+// Forms 0, 1 and 2 are y = x w + b, dx = dy w' and dw += x' dy.
+void product(benchmark::State& state) {
+  const int64_t rows = state.range(0), in = state.range(1), out = state.range(2);
+  Program program;
+  const auto floats = [&](const Shape& shape) {
+    return static_cast<float*>(program.tensor(shape).data);
+  };
+  float *x = floats({rows, in}), *w = floats({in, out}), *y = floats({rows, out});
+  const std::array<cpu::Product, 3> forms{{
+      {rows, out, in, {x, in}, {w, out}, y, out, {floats({out}), 0}},
+      {rows, in, out, {y, out}, {w, 1, out}, x, in},
+      {in, out, rows, {x, 1, in}, {y, out}, w, out, {w, out}},
+  }};
+  const cpu::Product& form = forms.at(state.range(3));
+  const cpu::Blas* blas = state.range(4) == 1 ? &cpu::Blas::get() : nullptr;
+  float* scratch = floats({cpu::kProductScratch});
+  for ([[maybe_unused]] auto _ : state) {
+    if (blas != nullptr) {
+      blas->multiply(form);
+    } else {
+      cpu::multiply(form, scratch);
+    }
+  }
+  count_flops(state, 2 * rows * in * out);
+}
+
+// Rows, length, heads, their size, and whether backward.
+void attention(benchmark::State& state) {
+  const int64_t rows = state.range(0), length = state.range(1), heads = state.range(2);
+  const int64_t head_dim = state.range(3);
+  const Attributes attributes{{"head_dim", head_dim}};
+  Program program;
+  const Tensor qkv = program.tensor({rows, length, 3 * heads * head_dim});
+  const Tensor y = program.tensor({rows, length, heads * head_dim});
+  const Tensor lse = program.tensor({rows, length, heads});
+  if (state.range(4) == 0) {
+    program.add("causal_attention", {qkv}, {y, lse}, attributes);
+  } else {
+    program.add("causal_attention_grad", {program.tensor(y.shape), y, lse, qkv},
+                {program.tensor(qkv.shape)}, attributes);
+  }
+  program.measure(state);
+}
+
+void kernel(benchmark::State& state, const std::string& type, const std::vector<Shape>& inputs,
+            const std::vector<Shape>& outputs) {
+  Program program;
+  const auto tensors = [&](const std::vector<Shape>& shapes) {
+    std::vector<Tensor> made;
+    made.reserve(shapes.size());
+    for (const Shape& shape : shapes) made.push_back(program.tensor(shape));
+    return made;
+  };
+  program.add(type, tensors(inputs), tensors(outputs), {{"p", 0.1}});
+  program.measure(state);
+}
+
+// Builds a chain of layers forwards, and then their gradients backwards.
+class Network : public Program {
+ public:
+  Tensor linear(const Tensor& x, int64_t width, bool transposed) {
+    const Attributes layout{{"transposed", transposed}};
+    const Tensor w =
+        tensor(transposed ? Shape{x.shape.back(), width} : Shape{width, x.shape.back()});
+    backward_.emplace_back([=, this](const Tensor& dy) {
+      add("linear_grad_weight", {dy, x}, {tensor(w.shape)}, layout);
+      add("sum_to", {dy}, {tensor({width})});
+      return add("linear_grad_input", {dy, w}, {tensor(x.shape)}, layout);
+    });
+    return add("linear", {x, w, tensor({width})}, {like(x, width)}, layout);
+  }
+
+  Tensor activation(const std::string& type, const Tensor& x) {
+    backward_.emplace_back([=, this](const Tensor& dy) {
+      return add(type + "_grad", {dy, x}, {tensor(x.shape)});
+    });
+    return add(type, {x}, {tensor(x.shape)});
+  }
+
+  Tensor layer_norm(const Tensor& x) {
+    const Tensor gain = tensor({x.shape.back()}), stats = like(x, 2);
+    backward_.emplace_back([=, this](const Tensor& dy) {
+      add("layer_norm_grad_gain", {dy, x, stats}, {tensor(gain.shape)});
+      add("sum_to", {dy}, {tensor(gain.shape)});
+      return add("layer_norm_grad_input", {dy, x, gain, stats}, {tensor(x.shape)});
+    });
+    return add("layer_norm", {x, gain, gain}, {tensor(x.shape), stats});
+  }
+
+  Tensor attention(const Tensor& qkv, int64_t heads) {
+    const Tensor y = like(qkv, qkv.shape.back() / 3), lse = like(qkv, heads);
+    const Attributes attributes{{"head_dim", y.shape.back() / heads}};
+    backward_.emplace_back([=, this](const Tensor& dy) {
+      return add("causal_attention_grad", {dy, y, lse, qkv}, {tensor(qkv.shape)}, attributes);
+    });
+    return add("causal_attention", {qkv}, {y, lse}, attributes);
+  }
+
+  Tensor residual(const Tensor& x, const Tensor& branch) {
+    backward_.emplace_back([=, this](const Tensor& dy) {
+      return add("add", {dy, tensor(x.shape)}, {tensor(x.shape)});
+    });
+    return add("add", {x, branch}, {tensor(x.shape)});
+  }
+
+  void differentiate(const Tensor& y) {
+    Tensor gradient = tensor(y.shape);
+    for (; !backward_.empty(); backward_.pop_back()) gradient = backward_.back()(gradient);
+  }
+
+ private:
+  Tensor like(const Tensor& x, int64_t width) {
+    Shape shape = x.shape;
+    shape.back() = width;
+    return tensor(shape);
+  }
+
+  std::vector<std::function<Tensor(const Tensor&)>> backward_;
+};
+
+// One micro-batch of two sequences, forwards and backwards. The FLOPs are the linear layers'.
+void gpt_blocks(benchmark::State& state) {
+  const int64_t blocks = state.range(0), width = state.range(1), heads = state.range(2);
+  const int64_t length = state.range(3);
+  Network net;
+  Tensor x = net.tensor({2, length, width});
+  for (int64_t block = 0; block < blocks; ++block) {
+    const Tensor mixed = net.attention(net.linear(net.layer_norm(x), 3 * width, true), heads);
+    x = net.residual(x, net.linear(mixed, width, true));
+    const Tensor hidden = net.activation("gelu", net.linear(net.layer_norm(x), 4 * width, true));
+    x = net.residual(x, net.linear(hidden, width, true));
+  }
+  net.differentiate(x);
+  net.measure(state);
+  count_flops(state, blocks * 2 * length * 72 * width * width);
+}
+
+void small_layer(benchmark::State& state) {
+  Network net;
+  net.differentiate(net.activation("relu", net.linear(net.tensor({8, 64}), 64, false)));
+  net.measure(state);
+}
+
+void adamw(benchmark::State& state) {
+  Program program;
+  const int64_t size = state.range(0);
+  const auto floats = [&] { return static_cast<float*>(program.tensor({size}).data); };
+  const std::array<Update::Segment, 1> all{{{{0, size}, 1, 0.01F}}};
+  Update update{Update::Rule::kAdamW, all, floats(), floats(), floats(), floats()};
+  std::fill_n(update.second_state, size, 1.0F);
+  update.eps = 1e-8;
+  for ([[maybe_unused]] auto _ : state) program.device().update(update);
+}
+
+void microseconds(benchmark::internal::Benchmark* benchmark) {
+  benchmark->Unit(benchmark::kMicrosecond)->ComputeStatistics("min", [](const auto& times) {
+    return *std::min_element(times.begin(), times.end());
+  });
+}
+
+void product_shapes(benchmark::internal::Benchmark* benchmark) {
+  benchmark->ArgNames({"rows", "in", "out", "form", "blas"});
+  for (const Shape& size : std::initializer_list<Shape>{{8, 64, 64},
+                                                        {128, 128, 128},
+                                                        {128, 128, 384},
+                                                        {128, 128, 512},
+                                                        {128, 512, 128},
+                                                        {256, 384, 1536},
+                                                        {256, 1536, 384},
+                                                        {256, 256, 2000},
+                                                        {1, 768, 3072},
+                                                        {16, 768, 3072},
+                                                        {512, 768, 3072}}) {
+    benchmark->ArgsProduct({{size[0]}, {size[1]}, {size[2]}, {0, 1, 2}, {0, 1}});
+  }
+}
+
+const Shape kNarrow{128, 128};
+const Shape kWide{128, 512};
+const Shape kStats{128, 2};
+
+BENCHMARK(product)->Apply(product_shapes)->Apply(microseconds);
+BENCHMARK(attention)
+    ->ArgsProduct({{2}, {64}, {4}, {32}, {0, 1}})
+    ->ArgsProduct({{2}, {128, 1024}, {6}, {64}, {0, 1}})
+    ->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, gelu, "gelu", {kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, gelu_grad, "gelu_grad", {kWide, kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, dropout, "dropout", {kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, sum_to, "sum_to", {kWide}, {{512}})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, layer_norm, "layer_norm", {kNarrow, {128}, {128}}, {kNarrow, kStats})
+    ->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, layer_norm_grad_input, "layer_norm_grad_input",
+                  {kNarrow, kNarrow, {128}, kStats}, {kNarrow})
+    ->Apply(microseconds);
+BENCHMARK(gpt_blocks)
+    ->ArgNames({"blocks", "width", "heads", "length"})
+    ->Args({2, 128, 4, 64})
+    ->Args({4, 384, 6, 128})
+    ->Apply(microseconds);
+BENCHMARK(small_layer)->Apply(microseconds);
+BENCHMARK(adamw)->Arg(400'000)->Apply(microseconds);
+
+}  // namespace
+}  // namespace sortie

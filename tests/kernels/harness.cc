@@ -1,0 +1,207 @@
+#include "tests/kernels/harness.h"
+
+#include <hwy/targets.h>
+
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <new>
+
+#include "base/types.h"
+
+namespace {
+std::atomic<int64_t> allocations = 0;
+}
+
+void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
+  ++allocations;
+  return std::malloc(bytes);
+}
+void* operator new(size_t bytes) {
+  if (void* memory = operator new(bytes, std::nothrow)) return memory;
+  throw std::bad_alloc();
+}
+[[gnu::noinline]] void operator delete(void* memory) noexcept {
+  std::free(memory);
+}
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept {
+  std::free(memory);
+}
+
+namespace sortie {
+namespace {
+
+// The 16-bit floats are given as their bits.
+template <typename Action>
+void with_elements(const Tensor& tensor, const Action& action) {
+  switch (tensor.dtype) {
+    case DType::kF32:
+      return action(tensor.values<float>());
+    case DType::kF64:
+      return action(tensor.values<double>());
+    case DType::kI64:
+      return action(tensor.values<int64_t>());
+    case DType::kI32:
+      return action(tensor.values<int32_t>());
+    case DType::kF16:
+    case DType::kBF16:
+      return action(tensor.values<uint16_t>());
+    case DType::kBool:
+    case DType::kU8:
+      return action(tensor.values<uint8_t>());
+  }
+}
+
+// Each tensor ends where its allocation does, so that AddressSanitizer sees any overrun.
+struct Operands {
+  Operands(const std::vector<Array>& arrays, int misalignment) {
+    for (const Array& array : arrays) {
+      const size_t size = size_of(array.dtype);
+      memory.emplace_back((misalignment + array.size()) * size, std::byte{0xff});
+      tensors.push_back({memory.back().data() + misalignment * size, array.dtype, array.shape});
+      with_elements(tensors.back(), [&](auto elements) {
+        std::copy(array.values.begin(), array.values.end(), elements.begin());
+      });
+      const bool has_shard = array.shard.whole().rank() > 0;
+      specs.push_back({array.dtype, has_shard ? array.shard : Shard(array.shape, {}, 1, 0)});
+    }
+  }
+
+  std::vector<std::vector<std::byte>> memory;
+  std::vector<Tensor> tensors;
+  std::vector<KernelSpec::Operand> specs;
+};
+
+std::vector<Machine> machines() {
+  std::vector<Machine> all{{"Portable_3_threads", HWY_SCALAR | HWY_EMU128, 3}};
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON}) {
+    if ((hwy::SupportedTargets() & target) == 0) continue;
+    const std::string name = hwy::TargetName(target);
+    all.push_back({name + "_1_thread", target, 1});
+    all.push_back({name + "_3_threads", target, 3});
+  }
+  return all;
+}
+
+}  // namespace
+
+INSTANTIATE_TEST_SUITE_P(Cpu, Kernels, testing::ValuesIn(machines()),
+                         testing::PrintToStringParamName());
+
+Array zeros(const Shape& shape, DType dtype) {
+  return {shape, std::vector<double>(shape.elements()), dtype};
+}
+
+Array with_batch(Array array) {
+  Shape shape = array.shape;
+  shape[0] = kBatch;
+  array.shard = Shard(shape, {}, 1, 0);
+  return array;
+}
+
+Array rows_of(const Array& array, Range rows) {
+  Array part = array;
+  part.shape[0] = rows.size;
+  const auto first = array.values.begin() + rows.begin * array.shape.elements(1);
+  part.values.assign(first, first + part.size());
+  return part;
+}
+
+Array shard_of(const Array& whole, const Split& split, int mp_size, int mp_rank) {
+  const Shard shard(whole.shape, split, mp_size, mp_rank);
+  const Shape& declared = has_rows(whole.shard.whole()) ? whole.shard.whole() : whole.shape;
+  Array part{shard.local(), {}, whole.dtype, Shard(declared, split, mp_size, mp_rank)};
+  for (int64_t i = 0; i < std::ssize(whole.values); ++i) {
+    const int64_t place = i / shard.inner() % shard.extent();
+    if (place >= shard.range().begin && place < shard.range().end()) {
+      part.values.push_back(whole[i]);
+    }
+  }
+  return part;
+}
+
+testing::AssertionResult close(const Array& actual, const Array& expected, double tolerance) {
+  if (actual.values.size() != expected.values.size()) {
+    return testing::AssertionFailure()
+           << actual.values.size() << " values, not " << expected.values.size();
+  }
+  for (int64_t i = 0; i < std::ssize(actual.values); ++i) {
+    const double want = expected[i];
+    const bool same = std::isfinite(want)
+                          ? std::abs(actual[i] - want) <= tolerance * (1 + std::abs(want))
+                          : actual[i] == want || (std::isnan(want) && std::isnan(actual[i]));
+    if (!same) {
+      return testing::AssertionFailure() << "element " << i << " of " << to_string(actual.shape)
+                                         << " is " << actual[i] << ", not " << want;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+bool is_dropped(uint64_t stream, int64_t place, double p) {
+  auto bits = static_cast<uint32_t>(stream + place);
+  bits = ((bits ^ (bits >> 16U)) * 0x85ebca6bU) ^ static_cast<uint32_t>(stream >> 32U);
+  bits = (bits ^ (bits >> 13U)) * 0xc2b2ae35U;
+  return (bits >> 8U) < std::floor(p * 0x1p24);
+}
+
+Kernels::Kernels() {
+  hwy::SetSupportedTargetsForTest(GetParam().highway_targets);
+  device_ = make_cpu_device(GetParam().threads);
+}
+
+Kernels::~Kernels() {
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+std::vector<Array> Kernels::run_all(const Call& call) {
+  const Operands inputs(call.inputs, call.misalignment);
+  const Operands outputs(call.outputs, call.misalignment);
+  const Shape& first = (call.inputs.empty() ? call.outputs : call.inputs)[0].shape;
+  const Kernel kernel =
+      device_->make_kernel({call.type, call.attributes, inputs.specs, outputs.specs,
+                            call.accumulate, first[0], call.mp_size, call.mp_rank});
+  const int64_t before = allocations;
+  kernel({inputs.tensors, outputs.tensors, call.step, call.first_row});
+  EXPECT_EQ(allocations - before, 0) << call.type << " allocates";
+
+  std::vector<Array> results = call.outputs;
+  for (size_t i = 0; i < results.size(); ++i) {
+    with_elements(outputs.tensors[i], [&](auto elements) {
+      results[i].values.assign(elements.begin(), elements.end());
+    });
+  }
+  return results;
+}
+
+Array Kernels::random(const Shape& shape, double deviation) {
+  Array array = zeros(shape);
+  std::uniform_real_distribution<float> uniform(-std::sqrt(3.0F), std::sqrt(3.0F));
+  for (double& value : array.values) value = static_cast<float>(uniform(generator_) * deviation);
+  return array;
+}
+
+Array Kernels::random_integers(const Shape& shape, int64_t limit, DType dtype) {
+  Array array = zeros(shape, dtype);
+  for (double& value : array.values) value = static_cast<double>(generator_() % limit);
+  return array;
+}
+
+testing::AssertionResult Kernels::is_gradient(const Array& gradient, const Array& dy, Array x,
+                                              const std::function<Array(const Array&)>& function) {
+  // Balances the rounding of F32 against the curvature: each costs about 1e-4.
+  constexpr double kStep = 1.0 / 128;
+  Array differences = zeros(x.shape);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    const double middle = x[i];
+    for (const double step : {kStep, -kStep}) {
+      x[i] = middle + step;
+      const Array y = function(x);
+      for (int64_t j = 0; j < y.size(); ++j) differences[i] += dy[j] * y[j] / (2 * step);
+    }
+    x[i] = middle;
+  }
+  return close(gradient, differences, 1e-3);
+}
+
+}  // namespace sortie

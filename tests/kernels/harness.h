@@ -1,0 +1,92 @@
+// Runs one kernel at a time on arrays of doubles, which is what the references compute with.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <limits>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "runtime/cpu/cpu_device.h"
+
+namespace sortie {
+
+inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+// As an output, it may lack values: its memory then starts as NaN.
+struct Array {
+  Shape shape;
+  std::vector<double> values = {};
+  DType dtype = DType::kF32;
+  Shard shard = {};  // replicated and without rows, unless set
+
+  int64_t size() const { return shape.elements(); }
+  double operator[](int64_t index) const { return values[index]; }
+  double& operator[](int64_t index) { return values[index]; }
+};
+
+Array zeros(const Shape& shape, DType dtype = DType::kF32);
+Array with_batch(Array array);  // marks the first axis as the batch
+Array rows_of(const Array& array, Range rows);
+Array shard_of(const Array& whole, const Split& split, int mp_size, int mp_rank);
+
+struct Call {
+  std::string type;
+  std::vector<Array> inputs;
+  std::vector<Array> outputs;
+  Attributes attributes = {};
+  bool accumulate = false;
+  int64_t step = 1;
+  int64_t first_row = 0;
+  int mp_size = 1;
+  int mp_rank = 0;
+  int misalignment = 0;  // in elements
+};
+
+// Each element is within `tolerance` * (1 + |expected|), or is the same NaN or infinity.
+testing::AssertionResult close(const Array& actual, const Array& expected, double tolerance = 1e-5);
+
+// Dropout's choice, as docs/kernels.md defines it.
+bool is_dropped(uint64_t stream, int64_t place, double p);
+
+struct Machine {
+  std::string name;
+  int64_t highway_targets;
+  int threads;
+};
+
+inline std::ostream& operator<<(std::ostream& out, const Machine& machine) {
+  return out << machine.name;
+}
+
+// Runs with each instruction set that this CPU has, on one thread and on three.
+class Kernels : public testing::TestWithParam<Machine> {
+ protected:
+  Kernels();
+  ~Kernels() override;
+
+  Device& device() { return *device_; }
+
+  // Also fails the test if the launch allocates.
+  std::vector<Array> run_all(const Call& call);
+  Array run(const Call& call) { return run_all(call)[0]; }
+
+  Array random(const Shape& shape, double deviation = 1);
+  Array random_integers(const Shape& shape, int64_t limit, DType dtype = DType::kI64);
+
+  // Compares `gradient` with central differences of dy . function(x), at every element of x.
+  testing::AssertionResult is_gradient(const Array& gradient, const Array& dy, Array x,
+                                       const std::function<Array(const Array&)>& function);
+
+ private:
+  static constexpr int kSeed = 20;
+
+  testing::ScopedTrace trace_{__FILE__, __LINE__, "seed " + std::to_string(kSeed)};
+  std::mt19937 generator_{kSeed};
+  std::unique_ptr<Device> device_;
+};
+
+}  // namespace sortie
