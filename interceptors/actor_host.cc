@@ -149,15 +149,16 @@ struct Config : caf::actor_system_config {
 
 }  // namespace
 
+SpawnScope::~SpawnScope() {
+  caf::logger::set_current_actor_system(nullptr);
+}
+
 struct ActorHost::State {
   State(std::function<void()> wake, bool networked)
       : config(std::move(wake), networked),
         system(config),
         scheduler(static_cast<CallerScheduler&>(system.scheduler())) {
     system.await_actors_before_shutdown(false);
-    // CAF has given this thread a reference to its silent logger. That costs two locks for each
-    // message, and a shutdown on any other thread would wait for it forever.
-    caf::logger::set_current_actor_system(nullptr);
   }
 
   // CAF would turn an exception into the actor's exit reason, and lose its type.
@@ -178,8 +179,10 @@ struct ActorHost::State {
   std::vector<caf::actor> actors;
 };
 
-ActorHost::ActorHost(std::function<void()> wake, bool networked)
-    : state_(std::make_unique<State>(std::move(wake), networked)) {}
+ActorHost::ActorHost(std::function<void()> wake, bool networked) {
+  const SpawnScope scope;
+  state_ = std::make_unique<State>(std::move(wake), networked);
+}
 
 ActorHost::~ActorHost() {
   // What the callbacks refer to may be gone already, so pending mail is dropped.
@@ -188,6 +191,7 @@ ActorHost::~ActorHost() {
 }
 
 int ActorHost::spawn(std::function<void(const Message&)> behavior) {
+  const SpawnScope scope;
   auto handler = [state = state_.get(), behavior = std::move(behavior)](const Message& message) {
     state->handle(behavior, message);
   };

@@ -11,6 +11,13 @@ class actor_system;
 
 namespace sortie {
 
+// Hold one while spawning through ActorHost::system(). CAF leaves a spawning thread with a
+// reference to its logger, which costs two locks for each message and hangs a shutdown on any other
+// thread.
+struct SpawnScope {
+  ~SpawnScope();
+};
+
 // A CAF actor system whose actors all run on the thread that calls run(). Waking another thread
 // costs more than a whole micro-batch, and a device wants one issuing thread anyway.
 class ActorHost {
@@ -27,6 +34,7 @@ class ActorHost {
   void deliver(int actor, const Message& message);
 
   // Runs actors until none has mail, and returns whether any ran. Rethrows what a behavior threw.
+  // Actors take turns of one message each, in the order in which they got mail.
   bool run();
 
   caf::actor_system& system();

@@ -270,6 +270,7 @@ class TcpBus final : public MessageBus {
 
 std::unique_ptr<MessageBus> connect_tcp_bus(const BusOptions& options, ActorHost& host,
                                             const std::string& address, const std::string& token) {
+  const SpawnScope scope;
   return std::make_unique<TcpBus>(options, host.system(), address, token);
 }
 
