@@ -15,6 +15,7 @@ namespace sortie {
 namespace {
 
 constexpr int64_t kWindowBytes = 64 << 10;
+constexpr int64_t kLargestHeldColumn = 4 << 20;
 // How much of a dataset's masks is checked on opening. The rest is checked as it is read.
 constexpr int64_t kMaskElementsChecked = 1 << 18;
 
@@ -44,7 +45,7 @@ class FileDataset final : public Dataset {
       const TensorType type{DType::kI64, {kBatch, files_[0].sequence_length}};
       columns_ = {{"input_ids", type}, {"targets", type}};
     }
-    readers_.assign(columns_.size(), ArrayReader(kWindowBytes));
+    for (size_t i = 0; i < columns_.size(); ++i) readers_.emplace_back(window_bytes(i));
     if (std::ranges::any_of(files_, [](const DataFile& file) { return file.mask.has_value(); })) {
       mask_reader_.emplace(kWindowBytes);
       mask_row_.resize(files_[0].sequence_length);
@@ -109,6 +110,13 @@ class FileDataset final : public Dataset {
     if (files_.size() >= kMostOpenFiles) file.file.release();
     starts_.push_back(starts_.back() + file.rows);
     files_.push_back(std::move(file));
+  }
+
+  // A small column fits its window whole, so that even shuffled rows cost no system calls.
+  int64_t window_bytes(size_t column) const {
+    const StoredArray& array = files_[0].columns[column];
+    const int64_t bytes = array.elements * size_of(array.encoding);
+    return files_.size() == 1 && bytes <= kLargestHeldColumn ? bytes : kWindowBytes;
   }
 
   Place locate(int64_t row) const {

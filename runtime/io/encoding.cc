@@ -57,6 +57,7 @@ void convert_each(const std::byte* in, int64_t count, std::byte* out, Decode dec
   for (int64_t i = 0; i < count; ++i) {
     From stored;
     std::memcpy(&stored, in + i * sizeof(From), sizeof(From));
+    // NOLINTNEXTLINE(bugprone-signed-char-misuse): I8 is a number, and keeps its sign.
     const auto value = static_cast<To>(decode(stored));
     std::memcpy(out + i * sizeof(To), &value, sizeof(To));
   }
