@@ -9,17 +9,21 @@
 namespace sortie::cpu {
 namespace {
 
+// Where OpenBLAS overtakes Sortie's own product: docs/kernels.md has the measurements.
+constexpr int64_t kLargestOwnWeight = 1 << 20;
+constexpr int64_t kLargestOwnGradient = 1 << 18;
+constexpr int64_t kFewRows = 6;
+constexpr int64_t kFewestOwnLanes = 8;
+
 // Multiplies for one layer, on all threads.
 class Multiplier {
  public:
-  Multiplier(const KernelSpec::Operand& weight, Workers& workers) : workers_(&workers) {
-    // docs/kernels.md has the measurements behind this.
-    constexpr int64_t kLargestCachedWeight = 1 << 20;
-    if (weight.shard.local().elements() > kLargestCachedWeight || vector_lanes() < 8) {
-      blas_ = &Blas::get();
-    } else {
-      workers.reserve_scratch(kProductScratch);
-    }
+  Multiplier(const KernelSpec::Operand& weight, int64_t largest_own, Workers& workers)
+      : workers_(&workers) {
+    const bool narrow = vector_lanes() < kFewestOwnLanes;
+    if (narrow || weight.shard.local().elements() > largest_own) blas_ = &Blas::get();
+    most_own_rows_ = narrow ? 0 : kFewRows;
+    workers.reserve_scratch(kProductScratch);
   }
 
   void operator()(const Product& product) const {
@@ -38,7 +42,7 @@ class Multiplier {
       const Range cut{begin, std::min(strips.end() * kStrip, length) - begin};
       const Product block =
           by_rows ? product.block(cut, {0, breadth}) : product.block({0, breadth}, cut);
-      if (blas_ != nullptr) {
+      if (blas_ != nullptr && product.rows > most_own_rows_) {
         blas_->multiply(block);
       } else {
         multiply(block, strips.scratch);
@@ -57,6 +61,7 @@ class Multiplier {
 
   Workers* workers_;
   const Blas* blas_ = nullptr;
+  int64_t most_own_rows_;  // even with blas_
 };
 
 Matrix matrix_of(const Tensor& tensor) {
@@ -65,7 +70,8 @@ Matrix matrix_of(const Tensor& tensor) {
 
 // The first input times the weight or its transpose, plus the bias if there is one.
 Kernel times_weight(const KernelSpec& spec, Workers& workers, bool transpose) {
-  return [transpose, multiply = Multiplier(spec.inputs[1], workers)](const Launch& launch) {
+  return [transpose,
+          multiply = Multiplier(spec.inputs[1], kLargestOwnWeight, workers)](const Launch& launch) {
     const Tensor& x = launch.inputs[0];
     const Matrix weight = matrix_of(launch.inputs[1]);
     const int64_t columns = launch.outputs[0].shape.back();
@@ -84,20 +90,21 @@ Kernel linear_grad_input(const KernelSpec& spec, Workers& workers) {
 }
 
 Kernel linear_grad_weight(const KernelSpec& spec, Workers& workers) {
-  return [transposed = spec.attributes.flag("transposed"), accumulate = spec.accumulate,
-          multiply = Multiplier(spec.outputs[0], workers)](const Launch& launch) {
-    const Tensor& left = launch.inputs[transposed ? 1 : 0];
-    const Tensor& right = launch.inputs[transposed ? 0 : 1];
-    const int64_t columns = right.shape.back();
-    const Product product{left.shape.back(),
-                          columns,
-                          leading_elements(left.shape),
-                          matrix_of(left).transposed(),
-                          matrix_of(right),
-                          output(launch),
-                          columns};
-    multiply(product.adding_to_c(accumulate));
-  };
+  return
+      [transposed = spec.attributes.flag("transposed"), accumulate = spec.accumulate,
+       multiply = Multiplier(spec.outputs[0], kLargestOwnGradient, workers)](const Launch& launch) {
+        const Tensor& left = launch.inputs[transposed ? 1 : 0];
+        const Tensor& right = launch.inputs[transposed ? 0 : 1];
+        const int64_t columns = right.shape.back();
+        const Product product{left.shape.back(),
+                              columns,
+                              leading_elements(left.shape),
+                              matrix_of(left).transposed(),
+                              matrix_of(right),
+                              output(launch),
+                              columns};
+        multiply(product.adding_to_c(accumulate));
+      };
 }
 
 constexpr KernelType kKernels[] = {

@@ -5,7 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <utility>
+
+#include "base/types.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/product.cc"
@@ -22,30 +23,43 @@ namespace {
 // Twelve sums, two vectors of b and one of a fill the sixteen registers of AVX2.
 constexpr int64_t kTileRows = 6;
 constexpr int64_t kPanelWidth = 2 * kLanes;
-constexpr int64_t kDepthBlock = 256;
+constexpr int64_t kDepthBlock = std::min<int64_t>(256, 4096 / kPanelWidth);  // 16 KiB a panel
 constexpr int64_t kRowBlock = 256;
 constexpr int64_t kLineFloats = 16;
 // Rows that span no more than this cannot crowd one another out of the first-level cache.
 constexpr int64_t kCompactFloats = 8 * 1024;
-static_assert(kDepthBlock * kPanelWidth + kRowBlock * (kDepthBlock + kLineFloats) <=
+static_assert((kDepthBlock + kRowBlock) * kPanelWidth + kDepthBlock * (kRowBlock + kLineFloats) <=
               kProductScratch);
 
 #if HWY_TARGET == HWY_SCALAR
-constexpr int64_t kSquare = 1;
+constexpr int64_t kPatchRows = 1;
+constexpr int64_t kPatchColumns = 1;
 
-HWY_INLINE void transpose_square(const float* from, int64_t, float* to, int64_t) {
+HWY_INLINE void transpose_patch(const float* from, int64_t, float* to, int64_t) {
   *to = *from;
 }
 #else
-constexpr int64_t kSquare = 4;
+constexpr int64_t kPatchRows = std::min<int64_t>(kLanes, 8);
+constexpr int64_t kPatchColumns = 4;
 
-HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* to,
-                                 int64_t to_stride) {
-  const hn::FixedTag<float, kSquare> tag;
-  const auto row0 = hn::LoadU(tag, from);
-  const auto row1 = hn::LoadU(tag, from + from_stride);
-  const auto row2 = hn::LoadU(tag, from + 2 * from_stride);
-  const auto row3 = hn::LoadU(tag, from + 3 * from_stride);
+// Interleaving works within each 128 bits, so a wider vector transposes two squares at once.
+template <typename Tag>
+HWY_INLINE auto load_patch_row(Tag tag, const float* from, int64_t stride) {
+  if constexpr (kPatchRows == kPatchColumns) {
+    return hn::LoadU(tag, from);
+  } else {
+    const hn::Half<Tag> half;
+    return hn::Combine(tag, hn::LoadU(half, from + 4 * stride), hn::LoadU(half, from));
+  }
+}
+
+HWY_INLINE void transpose_patch(const float* from, int64_t from_stride, float* to,
+                                int64_t to_stride) {
+  const hn::FixedTag<float, kPatchRows> tag;
+  const auto row0 = load_patch_row(tag, from, from_stride);
+  const auto row1 = load_patch_row(tag, from + from_stride, from_stride);
+  const auto row2 = load_patch_row(tag, from + 2 * from_stride, from_stride);
+  const auto row3 = load_patch_row(tag, from + 3 * from_stride, from_stride);
   const auto low_even = hn::InterleaveLower(tag, row0, row2);
   const auto low_odd = hn::InterleaveLower(tag, row1, row3);
   const auto high_even = hn::InterleaveUpper(tag, row0, row2);
@@ -60,16 +74,16 @@ HWY_INLINE void transpose_square(const float* from, int64_t from_stride, float* 
 // `from` is [rows, columns], and `to` [columns, rows].
 void transpose(const float* from, int64_t from_stride, int64_t rows, int64_t columns, float* to,
                int64_t to_stride) {
-  const int64_t square_rows = rows - rows % kSquare;
-  const int64_t square_columns = columns - columns % kSquare;
-  for (int64_t row = 0; row < square_rows; row += kSquare) {
-    for (int64_t column = 0; column < square_columns; column += kSquare) {
-      transpose_square(from + row * from_stride + column, from_stride,
-                       to + column * to_stride + row, to_stride);
+  const int64_t patched_rows = rows - rows % kPatchRows;
+  const int64_t patched_columns = columns - columns % kPatchColumns;
+  for (int64_t row = 0; row < patched_rows; row += kPatchRows) {
+    for (int64_t column = 0; column < patched_columns; column += kPatchColumns) {
+      transpose_patch(from + row * from_stride + column, from_stride, to + column * to_stride + row,
+                      to_stride);
     }
   }
-  for (int64_t row = square_columns < columns ? 0 : square_rows; row < rows; ++row) {
-    for (int64_t column = row < square_rows ? square_columns : 0; column < columns; ++column) {
+  for (int64_t row = patched_columns < columns ? 0 : patched_rows; row < rows; ++row) {
+    for (int64_t column = row < patched_rows ? patched_columns : 0; column < columns; ++column) {
       to[column * to_stride + row] = from[row * from_stride + column];
     }
   }
@@ -89,10 +103,57 @@ void copy_strided(const Matrix& source, int64_t rows, int64_t columns, float* ta
   }
 }
 
-// Computes kRows rows of a panel, from `first` on. The panel's b has kVectors whole vectors in each
-// row, even if c has fewer columns.
+// Copies `b` [depth, columns] into rows of kPanelWidth, which zeros fill up.
+void pack_panel(Matrix b, int64_t depth, int64_t columns, float* panel) {
+  if (columns < kPanelWidth) std::fill_n(panel, depth * kPanelWidth, 0.0F);
+  if (columns < kPanelWidth || b.column_stride != 1) {
+    copy_strided(b, depth, columns, panel, kPanelWidth);
+    return;
+  }
+  for (int64_t row = 0; row < depth; ++row, b.data += b.row_stride, panel += kPanelWidth) {
+    store(load(b.data), panel);
+    store(load(b.data + kLanes), panel + kLanes);
+  }
+}
+
+// Brings the next panel into the cache a few lines before each tile. The processor cannot foresee
+// reads that are so far apart, and packing would wait for each.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const Matrix& b, int64_t depth, int64_t columns, int64_t tiles)
+      : run_(b.data),
+        runs_(b.column_stride == 1 ? depth : columns),
+        length_(b.column_stride == 1 ? columns : depth),
+        stride_(b.column_stride == 1 ? b.row_stride : b.column_stride),
+        lines_(std::min(divide_up(runs_ * divide_up(length_, kLineFloats), tiles), kMostLines)) {}
+
+  HWY_INLINE void fetch_some() {
+    for (int64_t line = 0; line < lines_ && runs_ > 0; ++line) {
+      hwy::Prefetch(run_ + done_);
+      done_ += kLineFloats;
+      if (done_ < length_) continue;
+      done_ = 0;
+      run_ += stride_;
+      --runs_;
+    }
+  }
+
+ private:
+  static constexpr int64_t kMostLines = 32;  // about as many misses as can be outstanding
+
+  const float* run_ = nullptr;
+  int64_t runs_ = 0;
+  int64_t length_ = 0;
+  int64_t stride_ = 0;
+  int64_t lines_ = 0;
+  int64_t done_ = 0;
+};
+
+// Computes kRows rows of a panel that is kVectors wide, from `first` on. Loops over the tile are
+// unrolled so that the sums are registers.
 template <int kRows, int kVectors>
-void multiply_tile(const Product& panel, int64_t first) {
+HWY_INLINE void multiply_tile(const Product& panel, int64_t first) {
   const int64_t a_stride = panel.a.row_stride;
   const int64_t c_stride = panel.c_stride;
   float* c = panel.c + first * c_stride;
@@ -108,6 +169,7 @@ void multiply_tile(const Product& panel, int64_t first) {
   const float* b = panel.b.data;
   const int64_t a_step = panel.a.column_stride;
   const int64_t b_step = panel.b.row_stride;
+#pragma GCC unroll 4
   for (int64_t left = panel.depth; left > 0; --left, a += a_step, b += b_step) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
@@ -139,62 +201,81 @@ void multiply_tile(const Product& panel, int64_t first) {
   }
 }
 
-using Tile = void (*)(const Product& panel, int64_t first);
-
-template <int kVectors>
-constexpr std::array<Tile, kTileRows> kTiles{
-    multiply_tile<1, kVectors>, multiply_tile<2, kVectors>, multiply_tile<3, kVectors>,
-    multiply_tile<4, kVectors>, multiply_tile<5, kVectors>, multiply_tile<6, kVectors>};
-
-// A panel that ends inside a vector goes through a tile of whole ones.
-void multiply_ragged_tile(const Product& panel, Range rows, Tile tile) {
-  std::array<float, kTileRows * kPanelWidth> whole{};
-  Product padded = panel.block(rows, {0, panel.columns});
-  float* c = std::exchange(padded.c, whole.data());
-  padded.c_stride = kPanelWidth;
-  if (padded.addend.data != nullptr) {
-    copy_strided(padded.addend, rows.size, panel.columns, whole.data(), kPanelWidth);
-    padded = padded.adding_to_c();
+template <int kRows, int kVectors>
+void multiply_tiles(const Product& given, Range rows, Prefetcher& next) {
+  const Product panel = given;  // which no store to c can alias
+  for (int64_t first = rows.begin; first < rows.end(); first += kRows) {
+    next.fetch_some();
+    multiply_tile<kRows, kVectors>(panel, first);
   }
-  tile(padded, 0);
-  copy_strided({whole.data(), kPanelWidth}, rows.size, panel.columns, c, panel.c_stride);
 }
 
-void multiply_panel(const Product& panel) {
-  const auto& tiles = panel.columns > kLanes ? kTiles<2> : kTiles<1>;
-  for (int64_t first = 0; first < panel.rows;) {
-    // Fewer than four rows cannot hide the latency of a multiply-add, so the last two tiles share.
-    const int64_t left = panel.rows - first;
-    const int64_t rows = left <= kTileRows ? left : std::min(kTileRows, (left + 1) / 2);
-    if (panel.columns % kLanes == 0) {
-      tiles[rows - 1](panel, first);
-    } else {
-      multiply_ragged_tile(panel, {first, rows}, tiles[rows - 1]);
-    }
-    first += rows;
+template <int kVectors>
+constexpr std::array kTilesByRows{multiply_tiles<1, kVectors>, multiply_tiles<2, kVectors>,
+                                  multiply_tiles<3, kVectors>, multiply_tiles<4, kVectors>,
+                                  multiply_tiles<5, kVectors>, multiply_tiles<6, kVectors>};
+
+// Writes whole vectors of columns.
+void multiply_panel(const Product& panel, Prefetcher& next) {
+  const auto& tiles = panel.columns > kLanes ? kTilesByRows<2> : kTilesByRows<1>;
+  // Fewer than four rows cannot hide the latency of a multiply-add, so two tiles share them.
+  int64_t rest = panel.rows % kTileRows;
+  if (rest > 0 && rest < 4 && panel.rows > kTileRows) rest += kTileRows;
+  if (panel.rows > rest) tiles[kTileRows - 1](panel, {0, panel.rows - rest}, next);
+  while (rest > 0) {
+    const int64_t rows = rest > kTileRows ? rest / 2 : rest;
+    tiles[rows - 1](panel, {panel.rows - rest, rows}, next);
+    rest -= rows;
   }
+}
+
+// A panel that ends inside a vector is computed in `spare`, where there is room for all of it.
+void multiply_ragged_panel(const Product& panel, Prefetcher& next, float* spare) {
+  Product padded = panel;
+  padded.c = spare;
+  padded.c_stride = kPanelWidth;
+  if (panel.addend.data != nullptr) {
+    pack_panel(panel.addend, panel.rows, panel.columns, spare);
+    padded = padded.adding_to_c();
+  }
+  multiply_panel(padded, next);
+  copy_strided({spare, kPanelWidth}, panel.rows, panel.columns, panel.c, panel.c_stride);
 }
 
 void multiply_block(Product block, float* scratch) {
+  float* const packed_b = scratch;
+  float* const spare_c = packed_b + kDepthBlock * kPanelWidth;
+  float* const packed_a = spare_c + kRowBlock * kPanelWidth;
   if (block.a.column_stride != 1 && block.depth * block.a.column_stride > kCompactFloats &&
       block.columns > 2 * kPanelWidth) {
-    float* packed = scratch + kDepthBlock * kPanelWidth;
-    const int64_t stride = block.depth + kLineFloats;
-    copy_strided(block.a, block.rows, block.depth, packed, stride);
-    block.a = {packed, stride};
+    // An odd number of lines apart, a's columns fall into all sets of the cache.
+    const int64_t stride = round_up(block.rows, 2 * kLineFloats) + kLineFloats;
+    copy_strided(block.a.transposed(), block.depth, block.rows, packed_a, stride);
+    block.a = {packed_a, 1, stride};
   }
   const bool pack_b = block.b.column_stride != 1 ||
                       (block.rows > kTileRows && block.depth * block.b.row_stride > kCompactFloats);
+  const auto width_from = [&](int64_t first) {
+    return std::min(kPanelWidth, block.columns - first);
+  };
   for (int64_t first = 0; first < block.columns; first += kPanelWidth) {
-    Product panel =
-        block.block({0, block.rows}, {first, std::min(kPanelWidth, block.columns - first)});
+    Product panel = block.block({0, block.rows}, {first, width_from(first)});
     const bool ragged = panel.columns % kLanes != 0;
-    if (ragged) std::fill_n(scratch, panel.depth * kPanelWidth, 0.0F);
     if (pack_b || ragged) {
-      copy_strided(panel.b, panel.depth, panel.columns, scratch, kPanelWidth);
-      panel.b = {scratch, kPanelWidth};
+      pack_panel(panel.b, panel.depth, panel.columns, packed_b);
+      panel.b = {packed_b, kPanelWidth};
     }
-    multiply_panel(panel);
+    Prefetcher next;
+    const int64_t following = first + kPanelWidth;
+    if (pack_b && following < block.columns && block.depth * block.columns > kCompactFloats) {
+      next = {block.b.from(0, following), block.depth, width_from(following),
+              divide_up(block.rows, kTileRows)};
+    }
+    if (ragged) {
+      multiply_ragged_panel(panel, next, spare_c);
+    } else {
+      multiply_panel(panel, next);
+    }
   }
 }
 
