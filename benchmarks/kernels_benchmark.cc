@@ -231,6 +231,7 @@ void microseconds(benchmark::internal::Benchmark* benchmark) {
 void product_shapes(benchmark::internal::Benchmark* benchmark) {
   benchmark->ArgNames({"rows", "in", "out", "form", "blas"});
   for (const Shape& size : std::initializer_list<Shape>{{8, 64, 64},
+                                                        {64, 32, 16},
                                                         {128, 128, 128},
                                                         {128, 128, 384},
                                                         {128, 128, 512},

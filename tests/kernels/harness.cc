@@ -2,31 +2,10 @@
 
 #include <hwy/targets.h>
 
-#include <atomic>
 #include <cmath>
-#include <cstdlib>
-#include <new>
 
 #include "base/types.h"
-
-namespace {
-std::atomic<int64_t> allocations = 0;
-}
-
-void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
-  ++allocations;
-  return std::malloc(bytes);
-}
-void* operator new(size_t bytes) {
-  if (void* memory = operator new(bytes, std::nothrow)) return memory;
-  throw std::bad_alloc();
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept {
-  std::free(memory);
-}
-[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept {
-  std::free(memory);
-}
+#include "tests/kernels/allocations.h"
 
 namespace sortie {
 namespace {
@@ -161,9 +140,9 @@ std::vector<Array> Kernels::run_all(const Call& call) {
   const Kernel kernel =
       device_->make_kernel({call.type, call.attributes, inputs.specs, outputs.specs,
                             call.accumulate, first[0], call.mp_size, call.mp_rank});
-  const int64_t before = allocations;
+  const int64_t before = allocation_count();
   kernel({inputs.tensors, outputs.tensors, call.step, call.first_row});
-  EXPECT_EQ(allocations - before, 0) << call.type << " allocates";
+  EXPECT_EQ(allocation_count() - before, 0) << call.type << " allocates";
 
   std::vector<Array> results = call.outputs;
   for (size_t i = 0; i < results.size(); ++i) {
