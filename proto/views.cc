@@ -19,6 +19,17 @@ Attributes attributes_of(const google::protobuf::RepeatedPtrField<Attr>& attrs) 
   return attributes;
 }
 
+void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attributes& attributes) {
+  for (const auto& [name, value] : attributes.entries()) {
+    Attr& attr = *attrs.Add();
+    attr.set_name(name);
+    if (const auto* number = std::get_if<double>(&value)) attr.set_f(*number);
+    if (const auto* integer = std::get_if<int64_t>(&value)) attr.set_i(*integer);
+    if (const auto* text = std::get_if<std::string>(&value)) attr.set_s(*text);
+    if (const auto* flag = std::get_if<bool>(&value)) attr.set_b(*flag);
+  }
+}
+
 RankMesh mesh_of(const plan::Plan& plan) {
   const Mesh& mesh = plan.mesh();
   std::array<Axis, 4> order = kAxes;

@@ -16,6 +16,10 @@ inline DType dtype_of(ElementType type) {
   return static_cast<DType>(type);
 }
 
+inline ElementType element_type_of(DType dtype) {
+  return static_cast<ElementType>(dtype);
+}
+
 // Of a plan::Param or a plan::Value.
 template <typename Message>
 Shard shard_of(const Message& tensor, int mp_size, int mp_rank) {
@@ -24,7 +28,17 @@ Shard shard_of(const Message& tensor, int mp_size, int mp_rank) {
   return {shape_from(tensor.shape()), split, mp_size, mp_rank};
 }
 
+template <typename Message>
+void set_layout(Message& tensor, const Shape& shape, const Split& split) {
+  tensor.mutable_shape()->Assign(shape.begin(), shape.end());
+  if (split.replicated()) return;
+  tensor.mutable_split()->set_axis(split.axis);
+  tensor.mutable_split()->set_groups(split.groups);
+  tensor.mutable_split()->set_unit(split.unit);
+}
+
 Attributes attributes_of(const google::protobuf::RepeatedPtrField<Attr>& attrs);
+void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attributes& attributes);
 
 RankMesh mesh_of(const plan::Plan& plan);
 

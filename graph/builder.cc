@@ -1,0 +1,60 @@
+#include "graph/builder.h"
+
+#include "graph/passes/plan_passes.h"
+#include "graph/passes/program_passes.h"
+#include "graph/schedules/verifier.h"
+
+namespace sortie {
+namespace {
+
+ir::Program analyze(const Job& job, const OpRegistry& registry, const SourceMap& map) {
+  ir::Program program = read_program(job.program(), registry, map);
+  sort_tasks(program, map);
+  infer_types(program, map);
+  resolve_losses(program, map);
+  return program;
+}
+
+// Takes the program by value, as training and validation each lower their own.
+void add_graph(plan::Plan& plan, ir::Program program, const Settings& settings, bool training,
+               const SourceMap& map) {
+  split_over_mp(program, settings, training, map);
+  if (plan.graphs().empty()) declare_program(plan, program, settings);
+  ir::Nodes nodes{.forward = group_tasks(program)};
+  if (training) {
+    nodes.backward = differentiate(program, nodes.forward, settings, map);
+    nodes.counting = count_ahead(program, nodes.backward, map);
+  }
+  order_graph(plan, derive_graph(plan, program, nodes, training, map), map);
+  plan_memory(plan);
+}
+
+}  // namespace
+
+void check_program(const Job& job, const SourceMap& map, const Operators& operators) {
+  read_settings(job, map);
+  analyze(job, OpRegistry(operators), map);
+}
+
+plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& operators) {
+  plan::Plan plan;
+  Settings settings = read_settings(job, map);
+  const OpRegistry registry(operators);
+  ir::Program program = analyze(job, registry, map);
+  if (job.has_optimizer()) {
+    *plan.mutable_optimizer() = complete_optimizer(job, map);
+    apply_groups(program, plan.optimizer(), map);
+    program.fetches.clear();
+  }
+  derive_rates(program, settings, map);
+  place_tasks(program, settings, map);
+
+  add_graph(plan, program, settings, job.has_optimizer(), map);
+  if (job.has_validation()) add_graph(plan, program, settings, false, map);
+  lay_out_parameters(plan);
+  size_rings(plan);
+  verify_plan(plan);
+  return plan;
+}
+
+}  // namespace sortie

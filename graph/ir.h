@@ -1,0 +1,159 @@
+// A program as the passes see it, before it becomes a Plan. Every value has one producer.
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/shard.h"
+#include "base/types.h"
+#include "sortie/operator.h"
+
+namespace sortie {
+class Gradient;
+struct OpDefinition;
+}  // namespace sortie
+
+namespace sortie::ir {
+
+using ValueId = int;
+inline constexpr ValueId kNoValue = -1;
+
+struct Value {
+  enum class Kind { kComputed, kInput, kParam, kGradient, kTotal };
+  std::string name;
+  TensorType type;
+  Split split;
+  Kind kind = Kind::kComputed;
+  int index = 0;               // which input or parameter, or the place in the totals
+  bool variable_rows = false;  // its rows do not follow from the batch
+};
+
+using GradientRule = void (*)(Gradient&);
+
+// First an op of the job; after split_over_mp, a step of computing one.
+struct Op {
+  enum class Kind {
+    kKernel,
+    kView,    // the output is the input's memory
+    kSum,     // of partial sums over mp
+    kGather,  // of a split value over mp
+    kOperator,
+    kOperatorGradient,
+  };
+  Kind kind = Kind::kKernel;
+  std::string type;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  Attributes attributes;
+  GradientRule gradient = nullptr;
+  bool accumulate = false;
+  int loss = -1;  // the loss that it adds to
+  int task = -1;
+  std::string field;  // of the job, for errors
+  const OpDefinition* definition = nullptr;
+};
+
+struct Amplification {
+  int run_per_steps = 1;
+  int run_at_offset = 0;
+  int send_down_per_steps = 1;
+  int reply_up_per_steps = 1;
+
+  // It behaves like a compute node.
+  bool plain() const {
+    return run_per_steps == 1 && send_down_per_steps == 1 && reply_up_per_steps == 1;
+  }
+};
+
+enum class TaskType { kCompute, kSource, kAmplifier, kSink };
+
+struct Task {
+  std::string name;
+  std::string field;
+  TaskType type = TaskType::kCompute;
+  Amplification amplification;
+  std::optional<int> pin;
+  std::vector<Op> ops;
+  std::vector<int> upstream;  // tasks that it follows, by a tensor or by the job's edge
+  bool reads_data = false;
+  int firings = 0;  // per step
+  int64_t cost = 0;
+  int stage = 0;
+  int chunk = 0;
+};
+
+// An `edge` of the job.
+struct Link {
+  int from = 0;
+  int to = 0;
+  std::optional<int> buffer;
+  std::string field;
+};
+
+struct Initializer {
+  enum class Kind { kConstant, kNormal, kUniform };
+  Kind kind = Kind::kNormal;
+  double value = 0;
+};
+
+struct Param {
+  ValueId value = kNoValue;
+  std::optional<Initializer> init;
+  bool frozen = false;
+  double lr_scale = 1;
+  double weight_decay = 0;
+};
+
+// A tensor that the job names in `loss` or `fetch`.
+struct Mention {
+  std::string name;
+  ValueId value = kNoValue;
+  std::string field;
+};
+
+struct Loss {
+  std::string name;
+  double weight = 0;
+};
+
+struct Program {
+  std::deque<Value> values;  // a deque, so that adding one keeps references to the others
+  std::vector<ValueId> inputs;
+  std::vector<Param> params;
+  std::vector<Task> tasks;  // in the job's order
+  std::vector<int> order;   // of the tasks: each comes after its upstream
+  std::vector<Link> links;
+  std::vector<Mention> objectives;
+  std::vector<Loss> losses;  // the means whose weighted sum is that of the objectives
+  std::vector<Mention> fetches;
+
+  ValueId add(Value value) {
+    values.push_back(std::move(value));
+    return static_cast<ValueId>(values.size()) - 1;
+  }
+};
+
+// How many items a loss has in a step: on this replica, and on all.
+struct Count {
+  int loss = 0;
+  ValueId own = kNoValue;
+  ValueId global = kNoValue;
+};
+
+// The part of one or more tasks that an interceptor runs.
+struct Node {
+  std::vector<int> tasks;  // they agree on type, stage, chunk and rate
+  std::vector<Op> ops;
+  int forward = -1;           // of a backward node
+  std::vector<Count> counts;  // that a backward node needs, or a counting node makes
+};
+
+struct Nodes {
+  std::vector<Node> forward;
+  std::vector<Node> counting;
+  std::vector<Node> backward;
+};
+
+}  // namespace sortie::ir

@@ -1,0 +1,198 @@
+// Operators that work element by element, with PyTorch's broadcasting.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "graph/ops/op.h"
+
+namespace sortie {
+namespace {
+
+Shape broadcast(Types inputs) {
+  int rank = 0;
+  for (const TensorType& input : inputs) rank = std::max(rank, input.shape.rank());
+  Shape result;
+  for (int axis = 0; axis < rank; ++axis) result.push_back(1);
+  for (const TensorType& input : inputs) {
+    const int offset = rank - input.shape.rank();
+    if (offset > 0 && has_rows(input.shape)) {
+      throw InputError(fmt::format(
+          "shapes do not broadcast: they align at their ends, so the rows of {} would meet "
+          "another axis. Give all inputs with rows {} dimensions",
+          to_string(input.shape), rank));
+    }
+    for (int axis = 0; axis < input.shape.rank(); ++axis) {
+      int64_t& dim = result[offset + axis];
+      if (dim == 1) dim = input.shape[axis];
+      if (input.shape[axis] != 1 && input.shape[axis] != dim) {
+        throw InputError(fmt::format(
+            "shapes do not broadcast: axis {} is {} in one input and {} in another. They must be "
+            "equal, or one of them 1",
+            offset + axis, dim, input.shape[axis]));
+      }
+    }
+  }
+  return result;
+}
+
+std::vector<TensorType> arithmetic_shapes(Types in, const Attributes& /*attributes*/) {
+  expect(in[0].dtype == DType::kF32 || in[0].dtype == DType::kI64, "a", in[0],
+         "have dtype F32 or I64; the operator \"cast\" converts");
+  expect_dtype("b", in[1], in[0].dtype);
+  return {{in[0].dtype, broadcast(in)}};
+}
+
+std::vector<TensorType> comparison_shapes(Types in, const Attributes& attributes) {
+  return {{DType::kBool, arithmetic_shapes(in, attributes)[0].shape}};
+}
+
+std::vector<TensorType> where_shapes(Types in, const Attributes& /*attributes*/) {
+  expect_dtype("condition", in[0], DType::kBool);
+  expect_dtype("b", in[2], in[1].dtype);
+  return {{in[1].dtype, broadcast(in)}};
+}
+
+std::vector<TensorType> unary_shapes(Types in, const Attributes& /*attributes*/) {
+  expect_dtype("x", in[0], DType::kF32);
+  return {in[0]};
+}
+
+std::vector<TensorType> scale_shapes(Types in, const Attributes& attributes) {
+  attributes.number("factor");
+  return unary_shapes(in, attributes);
+}
+
+double dropout_rate(const Attributes& attributes) {
+  return probability(attributes, "p", 0.5);
+}
+
+std::vector<TensorType> dropout_shapes(Types in, const Attributes& attributes) {
+  dropout_rate(attributes);
+  return unary_shapes(in, attributes);
+}
+
+// The output is split like the first input that is split along an axis of the output.
+void emit_elementwise(Lowering& l, const Attributes& attributes, ir::GradientRule gradient) {
+  const Shape& shape = l.output_type().shape;
+  const auto offset = [&](int input) { return shape.rank() - l[l.input(input)].type.shape.rank(); };
+  const auto spans = [&](int input, int axis) {
+    return axis >= offset(input) &&
+           l[l.input(input)].type.shape[axis - offset(input)] == shape[axis];
+  };
+  Split split;
+  for (int i = 0; i < l.input_count() && split.replicated(); ++i) {
+    const Split& own = l.split_of(l.input(i));
+    if (!own.replicated() && spans(i, own.axis + offset(i))) {
+      split = {own.axis + offset(i), own.groups, own.unit};
+    }
+  }
+  std::vector<ir::ValueId> inputs;
+  for (int i = 0; i < l.input_count(); ++i) {
+    if (split.replicated()) {
+      inputs.push_back(l.whole(l.input(i)));
+    } else if (spans(i, split.axis)) {
+      inputs.push_back(l.cut(l.input(i), {split.axis - offset(i), split.groups, split.unit}));
+    } else {
+      inputs.push_back(l.shared(l.input(i)));
+    }
+  }
+  l.emit({.type = l.definition().name,
+          .inputs = inputs,
+          .outputs = {l.output(split)},
+          .attributes = attributes,
+          .gradient = gradient});
+}
+
+template <ir::GradientRule kGradient>
+void lower(Lowering& l) {
+  emit_elementwise(l, l.attributes(), kGradient);
+}
+
+// Gives an input the output of `op`, which is shaped like the forward output.
+void compute_unbroadcast(Gradient& g, int input, ir::Op op) {
+  if (!g.wants(input)) return;
+  const ir::ValueId full = g.like(g.output());
+  op.outputs = {full};
+  g.emit(std::move(op));
+  g.unbroadcast(input, full);
+}
+
+void mul_gradient(Gradient& g) {
+  compute_unbroadcast(g, 0, {.type = "mul", .inputs = {g.of_output(), g.input(1)}});
+  compute_unbroadcast(g, 1, {.type = "mul", .inputs = {g.of_output(), g.input(0)}});
+}
+
+void where_gradient(Gradient& g) {
+  for (const int input : {1, 2}) {
+    compute_unbroadcast(g, input,
+                        {.type = "where_grad",
+                         .inputs = {g.of_output(), g.input(0)},
+                         .attributes = {{"branch", input == 1}}});
+  }
+}
+
+// For an op that multiplies each element by a factor.
+void same_kernel_gradient(Gradient& g) {
+  g.compute(0,
+            {.type = g.definition().name, .inputs = {g.of_output()}, .attributes = g.attributes()});
+}
+
+void gradient_from_output(Gradient& g) {
+  g.compute(0, {.type = g.definition().name + "_grad", .inputs = {g.of_output(), g.output()}});
+}
+
+void gradient_from_input(Gradient& g) {
+  g.compute(0, {.type = g.definition().name + "_grad", .inputs = {g.of_output(), g.input(0)}});
+}
+
+void lower_dropout(Lowering& l) {
+  const double p = dropout_rate(l.attributes());
+  if (l.training() && p > 0) {
+    emit_elementwise(l, {{"p", p}, {"key", l.random_key()}}, same_kernel_gradient);
+  } else {
+    l.view(l.input(0), l.output(l.split_of(l.input(0))));
+  }
+}
+
+OpDefinition binary(const char* name, ShapeRule shapes, void (*lowering)(Lowering&)) {
+  return {.name = name, .inputs = {"a", "b"}, .shapes = std::move(shapes), .lower = lowering};
+}
+
+OpDefinition activation(const char* name, void (*lowering)(Lowering&)) {
+  return {.name = name, .inputs = {"x"}, .shapes = unary_shapes, .lower = lowering};
+}
+
+}  // namespace
+
+void add_gradient(Gradient& g) {
+  g.unbroadcast(0, g.of_output());
+  g.unbroadcast(1, g.of_output());
+}
+
+std::vector<OpDefinition> elementwise_ops() {
+  return {
+      binary("add", arithmetic_shapes, lower<add_gradient>),
+      binary("mul", arithmetic_shapes, lower<mul_gradient>),
+      binary("greater", comparison_shapes, lower<nullptr>),
+      activation("relu", lower<gradient_from_output>),
+      activation("tanh", lower<gradient_from_output>),
+      activation("sigmoid", lower<gradient_from_output>),
+      activation("gelu", lower<gradient_from_input>),
+      {.name = "where",
+       .inputs = {"condition", "a", "b"},
+       .shapes = where_shapes,
+       .lower = lower<where_gradient>},
+      {.name = "scale",
+       .inputs = {"x"},
+       .attributes = {"factor"},
+       .shapes = scale_shapes,
+       .lower = lower<same_kernel_gradient>},
+      {.name = "dropout",
+       .inputs = {"x"},
+       .attributes = {"p"},
+       .shapes = dropout_shapes,
+       .lower = lower_dropout},
+  };
+}
+
+}  // namespace sortie

@@ -1,0 +1,64 @@
+#include "graph/ops/op.h"
+
+namespace sortie {
+namespace {
+
+std::vector<TensorType> embedding_shapes(Types in, const Attributes& /*attributes*/) {
+  expect_dtype("ids", in[0], DType::kI64);
+  expect_dtype("table", in[1], DType::kF32);
+  expect_no_rows("table", in[1]);
+  expect(in[1].shape.rank() == 2, "table", in[1], "have shape [ids, width]");
+  Shape shape = in[0].shape;
+  shape.push_back(in[1].shape[1]);
+  return {{DType::kF32, shape}};
+}
+
+void gradient(Gradient& g) {
+  g.accumulate(1, {.type = "embedding_grad", .inputs = {g.of_output(), g.input(0)}});
+}
+
+void lower_embedding(Lowering& l) {
+  ir::ValueId table = l.input(1);
+  if (l.split_of(table).axis == 0 && l.split_of(table).groups > 1) table = l.whole(table);
+  Split split = l.split_of(table);
+  ir::Op lookup{.type = "embedding", .inputs = {l.whole(l.input(0)), table}, .gradient = gradient};
+  if (split.axis == 0) {
+    lookup.outputs = {l.temporary("partial", l.output_type())};
+    l.emit(lookup);
+    return l.sum(lookup.outputs[0], l.output());
+  }
+  if (!split.replicated()) split.axis = l.output_type().shape.rank() - 1;
+  lookup.outputs = {l.output(split)};
+  l.emit(lookup);
+}
+
+ir::Initializer initializer(int /*input*/, Types /*inputs*/) {
+  return {ir::Initializer::Kind::kNormal, 1};
+}
+
+std::vector<TensorType> positions_shapes(Types in, const Attributes& /*attributes*/) {
+  expect(in[0].shape.rank() == 2 && has_rows(in[0].shape), "ids", in[0], "have shape [-1, length]");
+  return {{DType::kI64, in[0].shape}};
+}
+
+void lower_positions(Lowering& l) {
+  l.emit({.type = "positions", .inputs = {l.whole(l.input(0))}, .outputs = {l.output()}});
+}
+
+}  // namespace
+
+std::vector<OpDefinition> embedding_ops() {
+  return {
+      {.name = "embedding",
+       .inputs = {"ids", "table"},
+       .shapes = embedding_shapes,
+       .lower = lower_embedding,
+       .initializer = initializer},
+      {.name = "positions",
+       .inputs = {"ids"},
+       .shapes = positions_shapes,
+       .lower = lower_positions},
+  };
+}
+
+}  // namespace sortie

@@ -1,0 +1,118 @@
+#include "graph/ops/lowering.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/random.h"
+#include "base/totals.h"
+#include "graph/ops/gradient.h"
+
+namespace sortie {
+namespace {
+
+using Kind = ir::Op::Kind;
+
+template <Kind kKind>
+void gradient_by(Gradient& g) {
+  g.compute(0, {.kind = kKind, .inputs = {g.of_output()}});
+}
+
+void gradient_by_slice(Gradient& g) {
+  g.compute(0, {.type = "shard_slice", .inputs = {g.of_output()}});
+}
+
+}  // namespace
+
+Split canonical_split(Split split, const Shape& shape, int mp) {
+  if (split.replicated() || mp == 1) return {};
+  const int64_t extent = shape[split.axis] / split.groups;
+  if (extent / split.unit % mp == 0) split.unit = extent / mp;
+  return split;
+}
+
+int64_t Lowering::random_key() const {
+  return static_cast<int64_t>(sortie::random_key(scope_.seed, (*this)[origin_.outputs[0]].name));
+}
+
+ir::ValueId Lowering::output(const Split& split, int index) {
+  ir::Value& value = program_.values[origin_.outputs[index]];
+  value.split = canonical_split(split, value.type.shape, mp());
+  return origin_.outputs[index];
+}
+
+ir::ValueId Lowering::temporary(std::string_view what, const TensorType& type, const Split& split) {
+  const auto is_variable = [&](ir::ValueId id) { return (*this)[id].variable_rows; };
+  return program_.add({.name = fmt::format("{}({})", what, (*this)[origin_.outputs[0]].name),
+                       .type = type,
+                       .split = canonical_split(split, type.shape, mp()),
+                       .variable_rows = std::ranges::any_of(origin_.inputs, is_variable)});
+}
+
+ir::ValueId Lowering::relayout(ir::ValueId id, const Split& split, std::string_view what,
+                               ir::Op op) {
+  const ir::Value& from = (*this)[id];
+  const ir::ValueId to = program_.add({.name = fmt::format("{}({})", what, from.name),
+                                       .type = from.type,
+                                       .split = split,
+                                       .variable_rows = from.variable_rows});
+  op.inputs = {id};
+  op.outputs = {to};
+  emit(std::move(op));
+  return to;
+}
+
+ir::ValueId Lowering::whole(ir::ValueId id) {
+  if (split_of(id).replicated()) return id;
+  const auto [entry, fresh] = scope_.gathered.try_emplace(id);
+  if (fresh) {
+    entry->second =
+        relayout(id, {}, "whole", {.kind = Kind::kGather, .gradient = gradient_by_slice});
+  }
+  return entry->second;
+}
+
+ir::ValueId Lowering::cut(ir::ValueId id, const Split& split) {
+  const Split wanted = canonical_split(split, (*this)[id].type.shape, mp());
+  if (split_of(id) == wanted) return id;
+  if (wanted.replicated()) return whole(id);
+  return relayout(whole(id), wanted, "shard",
+                  {.type = "shard_slice", .gradient = gradient_by<Kind::kGather>});
+}
+
+ir::ValueId Lowering::shared(ir::ValueId id) {
+  const auto [entry, fresh] = scope_.shared.try_emplace(id);
+  if (fresh) {
+    entry->second = relayout(whole(id), {}, "shared",
+                             {.kind = Kind::kView, .gradient = gradient_by<Kind::kSum>});
+  }
+  return entry->second;
+}
+
+void Lowering::sum(ir::ValueId partial, ir::ValueId total) {
+  emit({.kind = Kind::kSum,
+        .inputs = {partial},
+        .outputs = {total},
+        .gradient = gradient_by<Kind::kView>});
+}
+
+void Lowering::view(ir::ValueId from, ir::ValueId to) {
+  const bool lasts = scope_.may_view && (*this)[from].kind != ir::Value::Kind::kParam;
+  emit({.kind = lasts ? Kind::kView : Kind::kKernel,
+        .type = "copy",
+        .inputs = {from},
+        .outputs = {to},
+        .gradient = gradient_by<Kind::kView>});
+}
+
+void Lowering::add_to_loss(ir::Op op) {
+  op.outputs = {program_.add({.name = (*this)[origin_.outputs[0]].name,
+                              .type = {DType::kF64, {2}},
+                              .kind = ir::Value::Kind::kTotal,
+                              .index = totals::loss_sum(origin_.loss)})};
+  op.accumulate = true;
+  op.loss = origin_.loss;
+  emit(std::move(op));
+}
+
+}  // namespace sortie

@@ -1,0 +1,63 @@
+// What an operator means. A new one is a file in this folder and a line in registry.cc.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/ir.h"
+#include "graph/ops/gradient.h"
+#include "graph/ops/lowering.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+
+using Types = std::span<const TensorType>;
+
+struct OpDefinition {
+  std::string name;
+  std::vector<std::string> inputs;  // their names, for errors
+  int optional_inputs = 0;          // at the end
+  std::vector<std::string> attributes;
+  ShapeRule shapes;
+  // Emits the kernels that compute it over mp, each with its gradient rule.
+  void (*lower)(Lowering&) = nullptr;
+  // FLOPs, from types with actual rows. Without it, the op is taken to be bound by memory.
+  double (*flops)(Types inputs, Types outputs) = nullptr;
+  // How a parameter that is its input starts out, as in torch.nn.
+  ir::Initializer (*initializer)(int input, Types inputs) = nullptr;
+  // A mean over the global batch, which only `loss` may use.
+  bool is_loss = false;
+  const Operator* user = nullptr;  // which checks its own inputs and attributes
+};
+
+// The built-in operators and the user's. `operators` must outlive it.
+class OpRegistry {
+ public:
+  explicit OpRegistry(const Operators& operators);
+
+  const OpDefinition* find(const std::string& name) const;
+  std::vector<std::string> names() const;
+
+ private:
+  std::vector<OpDefinition> definitions_;
+};
+
+std::vector<OpDefinition> elementwise_ops();
+std::vector<OpDefinition> view_ops();
+std::vector<OpDefinition> embedding_ops();
+std::vector<OpDefinition> loss_ops();
+OpDefinition linear_op();
+OpDefinition layer_norm_op();
+OpDefinition attention_op();
+OpDefinition user_op(const Operator& user);
+
+void add_gradient(Gradient& g);
+
+// For shape rules. Each throws InputError, in which `role` names the input.
+void expect(bool holds, std::string_view role, const TensorType& found, std::string_view wanted);
+void expect_dtype(std::string_view role, const TensorType& found, DType dtype);
+void expect_no_rows(std::string_view role, const TensorType& found);
+double probability(const Attributes& attributes, std::string_view name, double fallback);
+
+}  // namespace sortie

@@ -1,0 +1,129 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.h"
+#include "base/totals.h"
+#include "graph/passes/program_passes.h"
+
+namespace sortie {
+namespace {
+
+// Builds one stage's counting node. Labels that tasks compute are computed again here.
+class Counter {
+ public:
+  Counter(ir::Program& program, const std::vector<const ir::Op*>& forward, const SourceMap& map)
+      : program_(program), forward_(forward), map_(map) {}
+
+  ir::Node build(std::vector<ir::Count> counts) {
+    for (const ir::Count& count : counts) {
+      const ir::Op& loss = op_of(count);
+      const ir::Value& items = program_.values[loss.inputs.back()];
+      if (items.variable_rows) refuse(loss, loss, "its rows are not known in advance");
+      if (items.type.dtype == DType::kI64) find_ops_behind(loss);
+    }
+    ir::Node node{.tasks = {op_of(counts[0]).task}};
+    for (const ir::Op* op : forward_) {
+      if (needed_.contains(op)) node.ops.push_back(copy_of(*op));
+    }
+    for (ir::Count& count : counts) {
+      count.own = program_.add({.name = "own_" + program_.values[count.global].name,
+                                .type = {DType::kF64, {1}},
+                                .kind = ir::Value::Kind::kTotal,
+                                .index = totals::early_count(count.loss)});
+      Emitter(program_, node.ops, op_of(count)).emit(counting_op(count));
+    }
+    node.counts = std::move(counts);
+    return node;
+  }
+
+ private:
+  const ir::Op& op_of(const ir::Count& count) const {
+    return **std::ranges::find(forward_, count.loss, &ir::Op::loss);
+  }
+
+  [[noreturn]] void refuse(const ir::Op& loss, const ir::Op& cause, std::string_view why) const {
+    map_.fail(cause.field,
+              fmt::format("with several losses, each is counted before the first backward. That "
+                          "fails for {} at {}: {}. Train with one loss, or read it from the data.",
+                          quote(program_.losses[loss.loss].name), describe(program_, cause), why));
+  }
+
+  void find_ops_behind(const ir::Op& loss) {
+    std::set<ir::ValueId> wanted{loss.inputs.back()};
+    for (auto op = forward_.rbegin(); op != forward_.rend(); ++op) {
+      const auto is_wanted = [&](ir::ValueId id) { return wanted.contains(id); };
+      if (std::ranges::none_of((*op)->outputs, is_wanted)) continue;
+      if ((*op)->kind == ir::Op::Kind::kOperator) {
+        refuse(loss, **op, "a user's operator may keep state, so it cannot run twice");
+      }
+      needed_.insert(*op);
+      wanted.insert((*op)->inputs.begin(), (*op)->inputs.end());
+    }
+  }
+
+  ir::ValueId copy_of(ir::ValueId id) const { return copies_.contains(id) ? copies_.at(id) : id; }
+
+  ir::Op copy_of(ir::Op op) {
+    for (ir::ValueId& input : op.inputs) input = copy_of(input);
+    for (ir::ValueId& output : op.outputs) {
+      const ir::ValueId copy = program_.add(program_.values[output]);
+      copies_[output] = copy;
+      output = copy;
+    }
+    return op;
+  }
+
+  // A loss counts its labels if it has any, and else the elements of its last input.
+  ir::Op counting_op(const ir::Count& count) const {
+    const ir::ValueId items = op_of(count).inputs.back();
+    const TensorType& type = program_.values[items].type;
+    ir::Op op{.outputs = {count.own}, .accumulate = true};
+    if (type.dtype == DType::kI64) {
+      op.type = "count_labels";
+      op.inputs = {copy_of(items)};
+      return op;
+    }
+    op.type = "count_elements";
+    op.attributes.set("per_row", with_rows(type.shape, 1).elements());
+    // Any input tells the rows, and the narrowest is the cheapest to load.
+    if (has_rows(type.shape)) {
+      op.inputs = {std::ranges::min(program_.inputs, {}, [&](ir::ValueId id) {
+        return program_.values[id].type.shape.elements(1);
+      })};
+    }
+    return op;
+  }
+
+  ir::Program& program_;
+  const std::vector<const ir::Op*>& forward_;
+  const SourceMap& map_;
+  std::set<const ir::Op*> needed_;
+  std::map<ir::ValueId, ir::ValueId> copies_;
+};
+
+}  // namespace
+
+std::vector<ir::Node> count_ahead(ir::Program& program, const std::vector<ir::Node>& backward,
+                                  const SourceMap& map) {
+  std::map<int, std::vector<ir::Count>> counts_by_stage;
+  for (const ir::Node& node : backward) {
+    for (const ir::Count& count : node.counts) {
+      counts_by_stage[program.tasks[node.tasks[0]].stage].push_back(count);
+    }
+  }
+  std::vector<const ir::Op*> forward;
+  for (const int task : program.order) {
+    for (const ir::Op& op : program.tasks[task].ops) forward.push_back(&op);
+  }
+  std::vector<ir::Node> nodes;
+  nodes.reserve(counts_by_stage.size());
+  for (const auto& [stage, counts] : counts_by_stage) {
+    nodes.push_back(Counter(program, forward, map).build(counts));
+  }
+  return nodes;
+}
+
+}  // namespace sortie

@@ -1,0 +1,63 @@
+#include "graph/passes/plan_passes.h"
+#include "proto/views.h"
+
+namespace sortie {
+namespace {
+
+void declare_param(plan::Param& declared, const ir::Param& param, const ir::Value& value) {
+  declared.set_name(value.name);
+  set_layout(declared, value.type.shape, value.split);
+  declared.set_lr_scale(param.lr_scale);
+  declared.set_weight_decay(param.weight_decay);
+  const ir::Initializer& init = param.init.value();
+  switch (init.kind) {
+    case ir::Initializer::Kind::kConstant:
+      return declared.mutable_init()->set_constant(init.value);
+    case ir::Initializer::Kind::kNormal:
+      return declared.mutable_init()->set_normal(init.value);
+    case ir::Initializer::Kind::kUniform:
+      return declared.mutable_init()->set_uniform(init.value);
+  }
+}
+
+}  // namespace
+
+void declare_program(plan::Plan& plan, const ir::Program& program, const Settings& settings) {
+  Mesh& mesh = *plan.mutable_mesh();
+  mesh.set_dp(settings.degrees.dp);
+  mesh.set_pp(settings.degrees.pp);
+  mesh.set_sharding(settings.degrees.sharding);
+  mesh.set_mp(settings.degrees.mp);
+  for (const std::string& axis : settings.axis_order) mesh.add_order(axis);
+  plan.set_schedule(settings.schedule);
+  plan.set_micro_batches(settings.micro_batches.value());
+  plan.set_batch_size(settings.batch_size);
+  plan.set_max_rows(settings.max_rows());
+  plan.set_seed(settings.seed);
+  plan.set_divide_in_update(program.losses.size() == 1);
+
+  for (const ir::Task& task : program.tasks) {
+    plan::Task& declared = *plan.add_tasks();
+    declared.set_name(task.name);
+    declared.set_stage(task.stage);
+    declared.set_pinned(task.pin.has_value());
+    declared.set_cost(task.cost);
+  }
+  for (const ir::Param& param : program.params) {
+    declare_param(*plan.add_params(), param, program.values[param.value]);
+  }
+  for (const ir::Loss& loss : program.losses) {
+    plan::Loss& declared = *plan.add_losses();
+    declared.set_name(loss.name);
+    declared.set_weight(loss.weight);
+  }
+  for (const ir::Mention& fetch : program.fetches) {
+    const TensorType& type = program.values[fetch.value].type;
+    plan::Fetch& declared = *plan.add_fetches();
+    declared.set_name(fetch.name);
+    declared.set_dtype(element_type_of(type.dtype));
+    declared.mutable_shape()->Assign(type.shape.begin(), type.shape.end());
+  }
+}
+
+}  // namespace sortie

@@ -1,0 +1,153 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/text.h"
+#include "graph/passes/plan_passes.h"
+#include "graph/schedules/wanted_order.h"
+
+namespace sortie {
+namespace {
+
+using Entry = plan::Lane::Entry;
+
+constexpr int64_t kMostFirings = 1 << 24;
+// Costs are estimates. A second slot lets the ends of a link overlap whatever they really are.
+constexpr int kLeastLinkSlots = 2;
+
+void check_size(const plan::Graph& graph, const SourceMap& map) {
+  int64_t firings = 0;
+  for (const plan::Node& node : graph.nodes()) firings += node.firings();
+  if (firings <= kMostFirings) return;
+  map.fail("schedule.micro_batches",
+           fmt::format("a step would have {} firings, and the most is {}. Use fewer micro-batches.",
+                       firings, kMostFirings));
+}
+
+std::string name_of(const plan::Plan& plan, const plan::Node& node) {
+  std::vector<std::string> tasks;
+  for (const int task : node.tasks()) tasks.push_back(quote(plan.tasks(task).name()));
+  return fmt::format("{} on stage {}", tasks.empty() ? node.name() : join(tasks, " + "),
+                     node.stage());
+}
+
+// The smallest buffer from `least` to `most` that `suffices`, which `most` must.
+int smallest_buffer(Dataflow& flow, Dataflow::Edge& edge, int least, int most,
+                    const std::function<bool(const Timeline&)>& suffices) {
+  // The least is tried first, as it is nearly always enough.
+  for (edge.buffer = least; least < most; edge.buffer = std::midpoint(least, most)) {
+    if (suffices(simulate(flow))) {
+      most = edge.buffer;
+    } else {
+      least = edge.buffer + 1;
+    }
+  }
+  return edge.buffer = most;
+}
+
+// Only the job's own buffers can cause a deadlock, so one of the waits is for such a credit.
+[[noreturn]] void refuse_buffers(const plan::Plan& plan, const plan::Graph& graph, Dataflow& flow,
+                                 const std::vector<Timeline::Wait>& cycle,
+                                 const std::vector<const ir::Link*>& links, const SourceMap& map) {
+  std::string waits;
+  int blamed = -1;
+  for (const Timeline::Wait& wait : cycle) {
+    const plan::Edge& edge = graph.edges(wait.edge);
+    const bool credit = edge.from() == wait.node;
+    if (credit) blamed = wait.edge;
+    waits += fmt::format("\n  {} waits for {} to {} micro-batch {}",
+                         name_of(plan, graph.nodes(wait.node)),
+                         name_of(plan, graph.nodes(credit ? edge.to() : edge.from())),
+                         credit ? "release" : "send", wait.token);
+  }
+  const ir::Link& link = *links.at(blamed);
+  Dataflow::Edge& edge = flow.edges[blamed];
+  for (Dataflow::Edge& other : flow.edges) other.buffer = Dataflow::kUnbounded;
+  const int needed = smallest_buffer(flow, edge, *link.buffer + 1, flow.tokens(edge),
+                                     [](const Timeline& trial) { return trial.cycle.empty(); });
+  map.fail(link.field + ".buffer",
+           fmt::format("the edge from {} to {} has buffer {}, which is too small: every order "
+                       "deadlocks.{}\nGive it at least {}.",
+                       quote(plan.tasks(link.from).name()), quote(plan.tasks(link.to).name()),
+                       *link.buffer, waits, needed));
+}
+
+// Left alone, a fast stage would run far ahead of a slow one, filling slots and gaining nothing.
+// Shrinks each derived link's buffer as far as the step still ends on time.
+void bound_links(Dataflow& flow, const Timeline& unbounded) {
+  flow.wanted = unbounded.order;
+  const auto on_time = [&](const Timeline& trial) {
+    return !trial.reordered && trial.makespan <= unbounded.makespan;
+  };
+  std::vector<Dataflow::Edge*> derived;
+  for (Dataflow::Edge& edge : flow.edges) {
+    const bool remote = flow.nodes[edge.from].stage != flow.nodes[edge.to].stage;
+    if (!remote || edge.buffer != Dataflow::kUnbounded) continue;
+    edge.buffer =
+        std::max(slots_used(flow, unbounded, edge), std::min(kLeastLinkSlots, flow.tokens(edge)));
+    derived.push_back(&edge);
+  }
+  for (Dataflow::Edge* edge : derived) {
+    smallest_buffer(flow, *edge, kLeastLinkSlots, edge->buffer, on_time);
+  }
+}
+
+// A transfer is one event for both its ends, at the time when its token is complete. Every stage
+// sorts its events by the same key, so each lane is a part of one global order.
+void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timeline) {
+  struct Event {
+    int64_t time;
+    bool fires;
+    int id;
+    int index;
+    Entry::Kind kind;
+    auto operator<=>(const Event&) const = default;
+  };
+  std::vector<std::vector<Event>> lanes(timeline.order.size());
+  for (size_t stage = 0; stage < lanes.size(); ++stage) {
+    for (const auto [node, index] : timeline.order[stage]) {
+      lanes[stage].push_back({timeline.starts[node][index], true, node, index, Entry::FIRE});
+    }
+  }
+  for (int id = 0; id < graph.edges_size(); ++id) {
+    const Dataflow::Edge& edge = flow.edges[id];
+    for (int token = 0; graph.edges(id).has_ring() && token < flow.tokens(edge); ++token) {
+      const int64_t time = sent_at(flow, timeline, edge, token);
+      lanes[flow.nodes[edge.from].stage].push_back({time, false, id, token, Entry::SEND});
+      lanes[flow.nodes[edge.to].stage].push_back({time, false, id, token, Entry::RECEIVE});
+    }
+  }
+  for (std::vector<Event>& events : lanes) {
+    std::ranges::sort(events);
+    plan::Lane& lane = *graph.add_lanes();
+    for (const Event& event : events) {
+      Entry& entry = *lane.add_order();
+      entry.set_kind(event.kind);
+      entry.set_id(event.id);
+      entry.set_index(event.index);
+    }
+  }
+}
+
+}  // namespace
+
+void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
+                 const SourceMap& map) {
+  plan::Graph& graph = *plan.mutable_graphs()->rbegin();
+  check_size(graph, map);
+  Dataflow flow = schedule_graph(plan, graph);
+  const Timeline unbounded = simulate(flow);
+  if (!unbounded.cycle.empty()) refuse_buffers(plan, graph, flow, unbounded.cycle, links, map);
+
+  bound_links(flow, unbounded);
+  const Timeline timeline = simulate(flow);
+  for (int id = 0; id < graph.edges_size(); ++id) {
+    const Dataflow::Edge& edge = flow.edges[id];
+    const bool derived = edge.buffer == Dataflow::kUnbounded && links[id] == nullptr;
+    graph.mutable_edges(id)->set_buffer(derived ? slots_used(flow, timeline, edge) : edge.buffer);
+  }
+  write_lanes(graph, flow, timeline);
+}
+
+}  // namespace sortie

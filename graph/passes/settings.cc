@@ -1,0 +1,205 @@
+#include "graph/passes/settings.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/text.h"
+#include "base/types.h"
+#include "graph/schedules/schedule.h"
+#include "sortie/job.pb.h"
+
+namespace sortie {
+namespace {
+
+constexpr int64_t kMostRanks = 1 << 20;
+constexpr int64_t kMostMicroBatches = 1 << 16;
+constexpr int64_t kMostRows = int64_t{1} << 31;
+constexpr int64_t kMostSteps = int64_t{1} << 40;
+constexpr int kMostThreads = 1024;
+constexpr double kMostSeconds = 1e7;
+constexpr int64_t kStreamBatchSize = 64;
+
+class Checker {
+ public:
+  explicit Checker(const SourceMap& map) : map_(map) {}
+
+  template <typename Number>
+  void that(bool holds, const std::string& field, Number value, std::string_view wanted) const {
+    if (!holds) map_.fail(field, fmt::format("{} is {}, but must be {}.", field, value, wanted));
+  }
+
+  void between(const std::string& field, int64_t value, int64_t least, int64_t most) const {
+    that(value >= least && value <= most, field, value, fmt::format("from {} to {}", least, most));
+  }
+
+  void not_negative(const std::string& field, double value) const {
+    that(value >= 0 && std::isfinite(value), field, value, "a finite number, 0 or more");
+  }
+
+  void one_of(const std::string& field, std::string_view noun, const std::string& value,
+              const std::vector<std::string>& choices) const {
+    if (std::ranges::count(choices, value) > 0) return;
+    map_.fail(field, fmt::format("unknown {} {}.{}", noun, quote(value), suggest(value, choices)));
+  }
+
+ private:
+  const SourceMap& map_;
+};
+
+Coordinates read_degrees(const Mesh& mesh, const SourceMap& map) {
+  const Coordinates degrees{mesh.has_dp() ? mesh.dp() : 1, mesh.has_pp() ? mesh.pp() : 1,
+                            mesh.has_sharding() ? mesh.sharding() : 1,
+                            mesh.has_mp() ? mesh.mp() : 1};
+  int64_t ranks = 1;
+  for (const Axis axis : kAxes) {
+    const std::string field = fmt::format("mesh.{}", name_of(axis));
+    Checker(map).between(field, degrees[axis], 1, kMostRanks);
+    ranks *= degrees[axis];
+    if (ranks > kMostRanks)
+      map.fail(field, fmt::format("a mesh has at most {} ranks.", kMostRanks));
+  }
+  if (degrees.sharding > 1) {
+    map.fail("mesh.sharding", "this version cannot shard the optimizer. Use dp instead.");
+  }
+  return degrees;
+}
+
+std::vector<std::string> read_axis_order(const Mesh& mesh, const Coordinates& degrees,
+                                         const SourceMap& map) {
+  std::vector<std::string> order;
+  for (const std::string& name : mesh.order()) {
+    const std::string field = fmt::format("mesh.order[{}]", order.size());
+    Checker(map).one_of(field, "axis", name, {"dp", "pp", "sharding", "mp"});
+    if (std::ranges::count(order, name) > 0) {
+      map.fail(field, fmt::format("the order names axis {} twice.", quote(name)));
+    }
+    order.push_back(name);
+  }
+  for (const Axis axis : kAxes) {
+    if (std::ranges::count(order, name_of(axis)) > 0) continue;
+    if (degrees[axis] > 1 && mesh.order_size() > 0) {
+      map.fail("mesh.order[0]", fmt::format("the order leaves out {}, which is {}. Add it.",
+                                            name_of(axis), degrees[axis]));
+    }
+    order.emplace_back(name_of(axis));
+  }
+  return order;
+}
+
+void check_run_settings(const Job& job, const SourceMap& map) {
+  const Checker check(map);
+  if (job.has_version()) check.that(job.version() == 1, "version", job.version(), "1");
+  if (job.has_steps()) check.between("steps", job.steps(), 1, kMostSteps);
+  if (job.has_threads()) check.between("threads", job.threads(), 1, kMostThreads);
+  if (job.device() == "cuda") map.fail("device", "this version has no CUDA device. Use cpu.");
+  if (job.has_device()) check.one_of("device", "device", job.device(), {"auto", "cpu"});
+  if (job.has_transport()) check.one_of("transport", "transport", job.transport(), {"auto", "tcp"});
+  const auto check_timeout = [&](const std::string& field, double seconds) {
+    check.that(seconds >= 1 && seconds <= kMostSeconds, field, seconds,
+               fmt::format("from 1 to {} seconds", kMostSeconds));
+  };
+  if (job.has_stall_timeout()) check_timeout("stall_timeout", job.stall_timeout());
+  if (job.has_heartbeat_timeout()) check_timeout("heartbeat_timeout", job.heartbeat_timeout());
+  const Validation& validation = job.validation();
+  if (validation.has_every()) check.between("validation.every", validation.every(), 1, kMostSteps);
+  if (validation.has_batches()) {
+    check.between("validation.batches", validation.batches(), 1, kMostSteps);
+  }
+  if (job.has_validation() && !job.has_optimizer()) {
+    map.fail("validation", "validation needs an optimizer. To score files, make them the data.");
+  }
+}
+
+// A setting of another optimizer would be ignored silently.
+void refuse_foreign_settings(const Optimizer& given, const SourceMap& map) {
+  const auto refuse = [&](bool stated, const std::string& setting) {
+    if (!stated) return;
+    map.fail("optimizer." + setting,
+             fmt::format("{} has no setting {}. Remove it.", given.name(), setting));
+  };
+  refuse(given.momentum() != 0 && given.name() != "sgd", "momentum");
+  refuse(given.has_beta1() && given.name() != "adamw", "beta1");
+  refuse(given.has_beta2() && given.name() != "adamw", "beta2");
+  refuse(given.has_eps() && given.name() == "sgd", "eps");
+}
+
+}  // namespace
+
+int64_t Settings::max_rows() const {
+  return divide_up(divide_up(batch_size, degrees.dp), micro_batches.value());
+}
+
+Settings read_settings(const Job& job, const SourceMap& map) {
+  const Checker check(map);
+  check_run_settings(job, map);
+  Settings settings{.degrees = read_degrees(job.mesh(), map),
+                    .schedule = job.schedule().has_name() ? job.schedule().name() : "1f1b",
+                    .batch_size = kStreamBatchSize,
+                    .seed = job.seed()};
+  settings.axis_order = read_axis_order(job.mesh(), settings.degrees, map);
+  check.one_of("schedule.name", "schedule", settings.schedule, schedule_names());
+  if (job.schedule().has_chunks()) {
+    check.that(job.schedule().chunks() == 1, "schedule.chunks", job.schedule().chunks(),
+               "1 under " + settings.schedule);
+  }
+  if (job.schedule().has_micro_batches()) {
+    settings.micro_batches = job.schedule().micro_batches();
+    check.between("schedule.micro_batches", *settings.micro_batches, 1, kMostMicroBatches);
+  }
+  if (job.data().has_batch_size()) {
+    settings.batch_size = job.data().batch_size();
+    check.between("data.batch_size", settings.batch_size, 1, kMostRows);
+  }
+  return settings;
+}
+
+Optimizer complete_optimizer(const Job& job, const SourceMap& map) {
+  const Checker check(map);
+  const Optimizer& given = job.optimizer();
+  check.one_of("optimizer.name", "optimizer", given.name(), {"sgd", "adamw", "adagrad"});
+  refuse_foreign_settings(given, map);
+
+  Optimizer optimizer;
+  optimizer.set_lr(given.name() == "adagrad" ? 1e-2 : 1e-3);
+  optimizer.set_decay("constant");
+  if (given.name() == "adagrad") optimizer.set_eps(1e-10);
+  if (given.name() == "adamw") {
+    optimizer.set_beta1(0.9);
+    optimizer.set_beta2(0.999);
+    optimizer.set_eps(1e-8);
+    optimizer.set_weight_decay(1e-2);
+  }
+  if (job.has_steps()) optimizer.set_decay_steps(job.steps());
+  optimizer.MergeFrom(given);
+
+  check.not_negative("optimizer.lr", optimizer.lr());
+  check.not_negative("optimizer.momentum", optimizer.momentum());
+  check.not_negative("optimizer.eps", optimizer.eps());
+  check.not_negative("optimizer.weight_decay", optimizer.weight_decay());
+  const auto check_beta = [&](const std::string& field, double beta) {
+    check.that(beta >= 0 && beta < 1, field, beta, "at least 0 and below 1");
+  };
+  check_beta("optimizer.beta1", optimizer.beta1());
+  check_beta("optimizer.beta2", optimizer.beta2());
+  check.that(!given.has_clip_norm() || given.clip_norm() > 0, "optimizer.clip_norm",
+             given.clip_norm(), "above 0; leave it out for no clipping");
+  check.that(optimizer.min_lr() >= 0 && optimizer.min_lr() <= optimizer.lr(), "optimizer.min_lr",
+             optimizer.min_lr(), "from 0 to lr");
+  check.between("optimizer.warmup_steps", optimizer.warmup_steps(), 0, kMostSteps);
+  check.one_of("optimizer.decay", "decay", optimizer.decay(), {"constant", "linear", "cosine"});
+  if (optimizer.has_decay_steps()) {
+    check.between("optimizer.decay_steps", optimizer.decay_steps(), 1, kMostSteps);
+  } else if (optimizer.decay() != "constant") {
+    map.fail("optimizer.decay", "a stream has no last step to decay to. Set steps or decay_steps.");
+  }
+  for (int i = 0; i < given.group_size(); ++i) {
+    const std::string field = fmt::format("optimizer.group[{}].", i);
+    check.not_negative(field + "lr_scale", given.group(i).lr_scale());
+    check.not_negative(field + "weight_decay", given.group(i).weight_decay());
+  }
+  return optimizer;
+}
+
+}  // namespace sortie

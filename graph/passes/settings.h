@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/mesh.h"
+#include "graph/source_map.h"
+
+namespace sortie {
+
+class Job;
+class Optimizer;
+
+// The parts of a job that shape its Plan, checked and with their defaults.
+struct Settings {
+  Coordinates degrees;
+  std::vector<std::string> axis_order;
+  std::string schedule;
+  std::optional<int> micro_batches;  // derive_rates chooses if the job does not
+  int64_t batch_size = 0;
+  uint64_t seed = 0;
+
+  int64_t max_rows() const;  // of a micro-batch
+};
+
+// Checks every field of the job outside its program and its optimizer.
+Settings read_settings(const Job& job, const SourceMap& map);
+
+// The job's optimizer, checked and with torch.optim's defaults.
+Optimizer complete_optimizer(const Job& job, const SourceMap& map);
+
+}  // namespace sortie
