@@ -82,6 +82,8 @@ class Device {
   virtual ~Device() = default;
 
   virtual std::string description() const = 0;
+  // Whether the host may touch the device's memory, once the work on it is done.
+  virtual bool shares_host_memory() const = 0;
 
   // Zeroed, and aligned to 256 bytes. Only before the first step. Throws RunError with the size.
   virtual DeviceMemory allocate(size_t bytes) = 0;

@@ -48,10 +48,8 @@ struct KernelCall {
   // Where this micro-batch starts, counting the rows of all steps and replicas. A source that
   // emits rows first_row, first_row + 1, ... gives the same stream on any mesh.
   int64_t first_row = 0;
-  // The rows that the outputs have room for. An operator with `changes_rows` may set it: to fewer,
-  // or to more, up to max_rows.
+  // The rows that the outputs have room for. An operator with `changes_rows` may lower it.
   int64_t rows = 0;
-  int64_t max_rows = 0;
   // A source sets this once it has nothing more. The rows of this call still count.
   bool end_of_stream = false;
 };
@@ -75,7 +73,7 @@ struct Operator {
   std::function<void(KernelCall&)> kernel;
   // Needed only where a loss depends on a trained parameter through this operator.
   std::function<void(const GradientCall&)> gradient = nullptr;
-  // The kernel chooses how many rows it emits. A source, which has no inputs, always may.
+  // The kernel may emit fewer rows than it gets. A source, which has no inputs, always may.
   bool changes_rows = false;
 };
 

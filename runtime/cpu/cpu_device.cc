@@ -34,6 +34,8 @@ class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : workers_(threads) {}
 
+  bool shares_host_memory() const override { return true; }
+
   std::string description() const override {
     return fmt::format("CPU, {} (Highway {}, OpenBLAS {})", counted(workers_.threads(), "thread"),
                        vector_target(), Blas::get().core());

@@ -26,10 +26,10 @@ void write_totals(const Launch& launch, bool accumulate, std::initializer_list<d
   }
 }
 
-// What a gradient is multiplied by. The third input, if there is one, is the count.
+// What a gradient is multiplied by. The count, if there is one, is the last input.
 double weight_per_item(const Launch& launch, double weight) {
-  if (launch.inputs.size() < 3) return weight;
-  const double count = *input<double>(launch, 2);
+  if (launch.inputs.back().dtype != DType::kF64) return weight;
+  const double count = launch.inputs.back().values<double>()[0];
   return count == 0 ? 0 : weight / count;
 }
 
@@ -174,6 +174,26 @@ Kernel mse_sum_grad(const KernelSpec& spec, Workers& workers) {
   };
 }
 
+double plain_sum(const float* x, Range range) {
+  return sum_over(range, [&](auto place) HWY_ATTR { return place.read(x); });
+}
+
+Kernel mean_sum(const KernelSpec& spec, Workers& workers) {
+  return [&workers, accumulate = spec.accumulate](const Launch& launch) {
+    const int64_t count = launch.inputs[0].shape.elements();
+    const double sum =
+        workers.sum(count, 1, [&](Part part) { return plain_sum(input(launch, 0), part); });
+    write_totals(launch, accumulate, {sum, static_cast<double>(count)});
+  };
+}
+
+Kernel mean_sum_grad(const KernelSpec& spec, Workers&) {
+  return [weight = spec.attributes.number("weight", 1)](const Launch& launch) {
+    std::ranges::fill(launch.outputs[0].values<float>(),
+                      static_cast<float>(weight_per_item(launch, weight)));
+  };
+}
+
 Kernel count_labels(const KernelSpec& spec, Workers&) {
   return [accumulate = spec.accumulate](const Launch& launch) {
     const std::span labels = launch.inputs[0].values<const int64_t>();
@@ -198,6 +218,8 @@ KernelTable kernels() {
       {"cross_entropy_sum_grad", cross_entropy_sum_grad},
       {"mse_sum", mse_sum},
       {"mse_sum_grad", mse_sum_grad},
+      {"mean_sum", mean_sum},
+      {"mean_sum_grad", mean_sum_grad},
       {"count_labels", count_labels},
       {"count_elements", count_elements},
   };

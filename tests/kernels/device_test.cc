@@ -49,13 +49,14 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
       {"cross_entropy_sum", {stats, ids}, {sums}, {}, kAdds},
       {"cross_entropy_sum_grad", {stats, ids}, {{stats.shape}}},
       {"mse_sum", {x, dy}, {sums}, {}, kAdds},
+      {"mean_sum", {x}, {sums}, {}, kAdds},
       {"count_labels", {ids}, {count}, {}, kAdds},
       {"count_elements", {x}, {count}, {}, kAdds},
       {"shard_pack", {bytes}, {{x.shape, {}, kU8}}},
       {"shard_unpack", {bytes}, {{x.shape, {}, kU8}}},
   };
-  for (const char* type :
-       {"copy", "zeros", "scale", "relu", "tanh", "sigmoid", "gelu", "dropout", "shard_slice"}) {
+  for (const char* type : {"copy", "zeros", "scale", "relu", "tanh", "sigmoid", "gelu", "dropout",
+                           "shard_slice", "mean_sum_grad"}) {
     calls.push_back({type, {x}, {y}});
   }
   for (const char* type :

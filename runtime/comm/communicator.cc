@@ -1,0 +1,57 @@
+#include "runtime/comm/communicator.h"
+
+#include <stdexcept>
+#include <string>
+
+namespace sortie {
+
+Communicator::Communicator(Device& device, std::vector<std::unique_ptr<Ring>> rings)
+    : device_(device) {
+  for (std::unique_ptr<Ring>& ring : rings) {
+    if (ring) joined_.push_back(ring.get());
+    members_.push_back({std::move(ring)});
+  }
+}
+
+Communicator::Member& Communicator::member(int ring) {
+  if (ring < 0 || ring >= std::ssize(members_) || !members_[ring].ring) {
+    throw std::logic_error("this rank is not a member of ring " + std::to_string(ring));
+  }
+  return members_[ring];
+}
+
+void Communicator::wait_compute(int ring) {
+  member(ring).ring->wait(device_.record());
+}
+
+bool Communicator::wait_comm(int ring) {
+  return device_.wait(member(ring).last);
+}
+
+Event Communicator::send(int ring, const Tensor& tensor) {
+  Member& link = member(ring);
+  return link.last = link.ring->send(tensor.values<std::byte>());
+}
+
+Event Communicator::receive(int ring, const Tensor& tensor) {
+  Member& link = member(ring);
+  return link.last = link.ring->receive(tensor.values<std::byte>());
+}
+
+void Communicator::all_reduce(int ring, const Tensor& input, const Tensor& output) {
+  Member& group = member(ring);
+  group.last = group.ring->all_reduce(input.data, output.data, input.shape.elements(), input.dtype);
+}
+
+void Communicator::all_gather(int ring, const Tensor& parts) {
+  Member& group = member(ring);
+  group.last = group.ring->all_gather(parts.values<std::byte>());
+}
+
+bool Communicator::poll() {
+  bool moved = false;
+  for (Ring* ring : joined_) moved |= ring->poll();
+  return moved;
+}
+
+}  // namespace sortie

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "runtime/comm/ring.h"
+#include "runtime/device.h"
+
+namespace sortie {
+
+// A rank's rings, by their ids in the Plan, and the order between them and its compute. Every call
+// only enqueues. A ring id that the rank is not a member of is a std::logic_error.
+class Communicator {
+ public:
+  // `rings` has null where this rank is not a member.
+  Communicator(Device& device, std::vector<std::unique_ptr<Ring>> rings);
+
+  // The ring's later operations follow all compute enqueued so far.
+  void wait_compute(int ring);
+  // Later compute follows all of the ring's operations so far. See Device::wait for false.
+  [[nodiscard]] bool wait_comm(int ring);
+
+  Event send(int ring, const Tensor& tensor);
+  Event receive(int ring, const Tensor& tensor);
+  void all_reduce(int ring, const Tensor& input, const Tensor& output);
+  void all_gather(int ring, const Tensor& parts);
+
+  // See Ring::poll.
+  bool poll();
+
+ private:
+  struct Member {
+    std::unique_ptr<Ring> ring;
+    Event last;
+  };
+  Member& member(int ring);
+
+  Device& device_;
+  std::vector<Member> members_;
+  std::vector<Ring*> joined_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,129 @@
+#include "runtime/exec/action.h"
+
+#include <cmath>
+
+#include "base/totals.h"
+#include "proto/views.h"
+#include "runtime/exec/learning_rate.h"
+
+namespace sortie {
+namespace {
+
+using plan::Instruction;
+
+Action kernel_action(const ActionSite& site, const std::string& type) {
+  const RankState& rank = site.rank;
+  KernelSpec spec{.type = type,
+                  .attributes = attributes_of(site.instruction.attrs()),
+                  .accumulate = site.instruction.accumulate(),
+                  .max_rows = rank.plan.max_rows(),
+                  .mp_size = rank.plan.mesh().mp(),
+                  .mp_rank = rank.at.mp};
+  const auto operand = [&](int id) {
+    const plan::Value& value = site.graph.values(id);
+    return KernelSpec::Operand{dtype_of(value.dtype()),
+                               shard_of(value, spec.mp_size, spec.mp_rank)};
+  };
+  for (const int id : site.instruction.inputs()) spec.inputs.push_back(operand(id));
+  for (const int id : site.instruction.outputs()) spec.outputs.push_back(operand(id));
+  return [&rank, kernel = rank.device.make_kernel(spec)](Call& call) {
+    kernel({call.inputs, call.outputs, rank.round.step, call.micro_batch.begin});
+    return true;
+  };
+}
+
+Action collective_action(const ActionSite& site) {
+  if (!site.instruction.has_ring()) return kernel_action(site, "copy");
+  return [&communicator = site.rank.communicator, ring = site.instruction.ring(),
+          sums = site.instruction.kind() == Instruction::ALL_REDUCE,
+          started = false](Call& call) mutable {
+    if (!started) {
+      communicator.wait_compute(ring);
+      if (sums) {
+        communicator.all_reduce(ring, call.inputs[0], call.outputs[0]);
+      } else {
+        communicator.all_gather(ring, call.outputs[0]);
+      }
+    }
+    started = !communicator.wait_comm(ring);
+    return !started;
+  };
+}
+
+Action bucket_action(const ActionSite& site) {
+  RankState& rank = site.rank;
+  return [&rank, &bucket = rank.plan.stages(rank.at.pp).buckets(site.instruction.index())](Call&) {
+    rank.reducer.start(bucket.ring(), {bucket.offset(), bucket.elements()});
+    return true;
+  };
+}
+
+Action gather_totals_action(const ActionSite& site) {
+  std::optional<int> ring;
+  if (site.instruction.has_ring()) ring = site.instruction.ring();
+  return
+      [&rank = site.rank, ring, training = site.graph.training(), started = false](Call&) mutable {
+        if (!started && training) {
+          if (!rank.reducer.wait()) return false;
+          rank.parameters.add_squared_norm(rank.totals.own() + totals::kSquaredNorm);
+        }
+        started = !rank.totals.exchange(rank.communicator, ring);
+        return !started;
+      };
+}
+
+// Every rank has the same totals, so either all update or none does.
+void update(RankState& rank) {
+  const RoundTotals& totals = rank.totals.result();
+  if (rank.round.inspect || !totals.finite(rank.plan) || totals.ran_dry()) {
+    return rank.parameters.discard_gradients();
+  }
+  const Optimizer& optimizer = rank.plan.optimizer();
+  double scale = totals.normalization(rank.plan);
+  if (optimizer.has_clip_norm()) {
+    constexpr double kGuard = 1e-6;  // as in clip_grad_norm_
+    scale *= std::min(1.0, optimizer.clip_norm() / (totals.gradient_norm(rank.plan) + kGuard));
+  }
+  rank.parameters.update(rank.round.step, rank.learning_rate, scale);
+}
+
+}  // namespace
+
+Action make_action(const ActionSite& site) {
+  RankState& rank = site.rank;
+  switch (site.instruction.kind()) {
+    case Instruction::KERNEL:
+      return kernel_action(site, site.instruction.type());
+    case Instruction::OPERATOR:
+      return operator_action(site);
+    case Instruction::OPERATOR_GRADIENT:
+      return operator_gradient_action(site);
+    case Instruction::ALL_REDUCE:
+    case Instruction::ALL_GATHER:
+      return collective_action(site);
+    case Instruction::LOAD:
+      return load_action(site);
+    case Instruction::FETCH:
+      return fetch_action(site);
+    case Instruction::LEARNING_RATE:
+      return [&rank](Call&) {
+        rank.learning_rate = learning_rate(rank.plan.optimizer(), rank.round.step);
+        return true;
+      };
+    case Instruction::REDUCE_BUCKET:
+      return bucket_action(site);
+    case Instruction::GATHER_TOTALS:
+      return gather_totals_action(site);
+    case Instruction::UPDATE:
+      return [&rank](Call&) {
+        update(rank);
+        return true;
+      };
+    case Instruction::END_STEP:
+      return [&buffers = site.buffers](Call&) { return buffers.settle_all(); };
+    default:
+      throw std::logic_error("the plan has an unknown instruction");
+  }
+}
+
+}  // namespace sortie

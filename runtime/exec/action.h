@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "runtime/exec/buffers.h"
+
+namespace sortie {
+
+namespace plan {
+class Instruction;
+}
+
+// One instruction in one firing, with its tensors in place.
+struct Call {
+  std::span<const Tensor> inputs;
+  std::span<const Tensor> outputs;
+  Range micro_batch;  // its rows of the global batch
+  int64_t rows = 0;   // of the outputs; an operator may change it
+};
+
+// Enqueues an instruction. Returns false while it waits, and is then called again.
+using Action = std::function<bool(Call&)>;
+
+struct ActionSite {
+  const plan::Graph& graph;
+  const plan::Instruction& instruction;
+  RankState& rank;
+  Buffers& buffers;
+};
+
+// Does all set-up, so that the action allocates nothing.
+Action make_action(const ActionSite& site);
+
+// For instructions that work on the host.
+Action load_action(const ActionSite& site);
+Action fetch_action(const ActionSite& site);
+Action operator_action(const ActionSite& site);
+Action operator_gradient_action(const ActionSite& site);
+// Notes in the totals if an output of the instruction is not finite.
+Action inspection_action(const ActionSite& site);
+
+}  // namespace sortie

@@ -1,0 +1,67 @@
+#include "runtime/exec/buffers.h"
+
+#include <algorithm>
+
+#include "proto/views.h"
+
+namespace sortie {
+namespace {
+
+void* base_of(const plan::Storage& storage, const RankState& rank) {
+  switch (storage.region()) {
+    case plan::Storage::WEIGHTS:
+      return rank.parameters.weights_of(storage.param());
+    case plan::Storage::GRADIENTS:
+      return rank.parameters.gradients_of(storage.param());
+    case plan::Storage::TOTALS:
+      return rank.totals.own() + storage.offset() / sizeof(double);
+    default:
+      return rank.arena.get() + storage.offset();
+  }
+}
+
+}  // namespace
+
+Buffer::Buffer(void* base, size_t slot_bytes, int slots) : slots_(slots), slot_bytes_(slot_bytes) {
+  for (int i = 0; i < slots; ++i) slots_[i].data = static_cast<std::byte*>(base) + i * slot_bytes;
+}
+
+bool Buffer::settle(int token, Device& device) {
+  std::vector<Event>& transfers = slot(token).transfers;
+  while (!transfers.empty() && device.wait(transfers.back())) transfers.pop_back();
+  return transfers.empty();
+}
+
+bool Buffer::settle_all(Device& device) {
+  for (int token = 0; token < std::ssize(slots_); ++token) {
+    if (!settle(token, device)) return false;
+  }
+  return true;
+}
+
+void Buffer::poison(int token, Device& device) {
+  device.fill(slot(token).data, std::byte{0xff}, slot_bytes_);
+}
+
+Buffers::Buffers(const plan::Graph& graph, const RankState& rank)
+    : graph_(graph), rank_(rank), buffers_(graph.storages_size()) {
+  for (int id = 0; id < graph.storages_size(); ++id) {
+    const plan::Storage& storage = graph.storages(id);
+    if (storage.stage() != rank.at.pp) continue;
+    buffers_[id] = Buffer(base_of(storage, rank), storage.bytes(), storage.slots());
+  }
+}
+
+BufferView Buffers::view(int value) {
+  const plan::Value& planned = graph_.values(value);
+  const Shape shape = shard_of(planned, rank_.plan.mesh().mp(), rank_.at.mp).local();
+  return {
+      &buffers_[planned.storage()], {nullptr, dtype_of(planned.dtype()), shape}, has_rows(shape)};
+}
+
+bool Buffers::settle_all() {
+  return std::ranges::all_of(buffers_,
+                             [&](Buffer& buffer) { return buffer.settle_all(rank_.device); });
+}
+
+}  // namespace sortie

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/exec/rank_state.h"
+
+namespace sortie {
+
+namespace plan {
+class Graph;
+class Value;
+}  // namespace plan
+
+// A storage of the Plan, on this rank.
+class Buffer {
+ public:
+  struct Slot {
+    std::byte* data = nullptr;
+    int64_t rows = 0;
+    std::vector<Event> transfers;  // that may still read or write it
+  };
+
+  Buffer() = default;
+  Buffer(void* base, size_t slot_bytes, int slots);
+
+  Slot& slot(int token) { return slots_[slots_.size() == 1 ? 0 : token % slots_.size()]; }
+
+  // Orders later compute after the transfers of one slot, or of all. See Device::wait for false.
+  [[nodiscard]] bool settle(int token, Device& device);
+  [[nodiscard]] bool settle_all(Device& device);
+
+  void poison(int token, Device& device);
+
+ private:
+  std::vector<Slot> slots_;
+  size_t slot_bytes_ = 0;
+};
+
+// A value of the Plan, on this rank.
+struct BufferView {
+  Buffer* buffer = nullptr;
+  Tensor tensor;  // this rank's shard, without data and rows
+  bool has_rows = false;
+
+  Tensor at(int token) const {
+    const Buffer::Slot& slot = buffer->slot(token);
+    Tensor placed = tensor;
+    placed.data = slot.data;
+    if (has_rows) placed.shape[0] = slot.rows;
+    return placed;
+  }
+};
+
+// The buffers of one graph. Those of other stages have no slots.
+class Buffers {
+ public:
+  Buffers(const plan::Graph& graph, const RankState& rank);
+
+  Buffer& of_storage(int storage) { return buffers_[storage]; }
+  BufferView view(int value);
+
+  [[nodiscard]] bool settle_all();
+
+ private:
+  const plan::Graph& graph_;
+  const RankState& rank_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,88 @@
+#include "runtime/exec/graph_worker.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "proto/views.h"
+#include "runtime/exec/node_program.h"
+
+namespace sortie {
+namespace {
+
+class GraphWorker final : public Worker {
+ public:
+  GraphWorker(RankState& rank, const plan::Graph& graph)
+      : rank_(rank),
+        graph_(graph),
+        buffers_(graph, rank),
+        programs_(graph.nodes_size()),
+        cargo_(graph.edges_size()) {
+    const auto is_here = [&](int node) { return graph.nodes(node).stage() == rank.at.pp; };
+    for (int node = 0; node < graph.nodes_size(); ++node) {
+      if (is_here(node))
+        programs_[node] = std::make_unique<NodeProgram>(graph, node, rank, buffers_);
+    }
+    for (int id = 0; id < graph.edges_size(); ++id) {
+      const plan::Edge& edge = graph.edges(id);
+      if (!is_here(edge.from()) && !is_here(edge.to())) continue;
+      for (const plan::Edge::Cargo& cargo : edge.cargo()) {
+        cargo_[id].push_back(buffers_.view(is_here(edge.from()) ? cargo.source() : cargo.target()));
+      }
+    }
+  }
+
+  bool fire(int node, int firing, bool run_ops) override {
+    firing_ = programs_[node].get();
+    return firing_->fire(firing, run_ops);
+  }
+
+  std::string awaited() const override {
+    return firing_ != nullptr ? firing_->awaited() : "an earlier transfer to leave its slot";
+  }
+
+  int64_t rows(int edge, int token) const override {
+    const auto view = std::ranges::find(cargo_[edge], true, &BufferView::has_rows);
+    return view == cargo_[edge].end() ? 0 : view->buffer->slot(token).rows;
+  }
+
+  void send(int edge, int token) override {
+    const int ring = graph_.edges(edge).ring();
+    rank_.communicator.wait_compute(ring);
+    for (const BufferView& view : cargo_[edge]) {
+      view.buffer->slot(token).transfers.push_back(rank_.communicator.send(ring, view.at(token)));
+    }
+  }
+
+  bool receive(int edge, int token, std::optional<int64_t> rows) override {
+    firing_ = nullptr;
+    for (const BufferView& view : cargo_[edge]) {
+      if (!view.buffer->settle(token, rank_.device)) return false;
+      if (rank_.hooks.poison) view.buffer->poison(token, rank_.device);
+    }
+    const int ring = graph_.edges(edge).ring();
+    rank_.communicator.wait_compute(ring);
+    for (const BufferView& view : cargo_[edge]) {
+      Buffer::Slot& slot = view.buffer->slot(token);
+      slot.rows = rows ? *rows : rank_.micro_batch(token).size;
+      slot.transfers.push_back(rank_.communicator.receive(ring, view.at(token)));
+    }
+    return true;
+  }
+
+ private:
+  RankState& rank_;
+  const plan::Graph& graph_;
+  Buffers buffers_;
+  std::vector<std::unique_ptr<NodeProgram>> programs_;  // null for other stages' nodes
+  std::vector<std::vector<BufferView>> cargo_;          // by edge: this rank's end
+  NodeProgram* firing_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Worker> make_graph_worker(RankState& rank, int graph) {
+  return std::make_unique<GraphWorker>(rank, rank.plan.graphs(graph));
+}
+
+}  // namespace sortie

@@ -1,0 +1,141 @@
+// Instructions that need tensors on the host: data, fetches, users' operators and inspection.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "proto/views.h"
+#include "runtime/exec/action.h"
+#include "runtime/io/batching.h"
+#include "runtime/io/dataset.h"
+
+namespace sortie {
+namespace {
+
+// Runs `work` once the device has finished all that came before it.
+template <typename Work>
+Action on_host(const ActionSite& site, Work work) {
+  Device& device = site.rank.device;
+  if (!device.shares_host_memory()) {
+    throw RunError(device.description() + " cannot run an instruction that works on the host.");
+  }
+  return [&device, work = std::move(work), drained = std::optional<Event>()](Call& call) mutable {
+    if (!drained) drained = device.record();
+    if (!drained->done()) return false;
+    drained.reset();
+    work(call);
+    return true;
+  };
+}
+
+const Operator& operator_of(const ActionSite& site) {
+  return *std::ranges::find(site.rank.operators, site.instruction.type(), &Operator::name);
+}
+
+// One op of the job, with its own copy of the kernel and so its own state.
+class OperatorRun {
+ public:
+  explicit OperatorRun(const ActionSite& site)
+      : rank_(site.rank),
+        kernel_(operator_of(site).kernel),
+        attributes_(attributes_of(site.instruction.attrs())),
+        is_source_(site.instruction.inputs().empty()),
+        is_sink_(site.instruction.outputs().empty()),
+        changes_rows_(is_source_ || operator_of(site).changes_rows),
+        validating_(!site.graph.training() && site.rank.plan.has_optimizer()) {}
+
+  void operator()(Call& call) {
+    // A sink has effects, which must happen once.
+    if (is_sink_ && (rank_.at.mp != 0 || rank_.round.inspect || validating_)) return;
+    KernelCall given{.inputs = call.inputs,
+                     .outputs = call.outputs,
+                     .attributes = attributes_,
+                     .step = rank_.round.step,
+                     .first_row = rank_.round.rows_before + call.micro_batch.begin,
+                     .rows = ended_ ? 0 : call.rows};
+    const int64_t room = given.rows;
+    if (is_source_) rank_.hooks.awaiting_input(true);
+    if (!ended_) kernel_(given);
+    if (is_source_) rank_.hooks.awaiting_input(false);
+    check(given, room);
+    ended_ |= given.end_of_stream;
+    if (ended_) rank_.totals.note_stream_end();
+    call.rows = given.rows;
+  }
+
+ private:
+  void check(const KernelCall& given, int64_t room) const {
+    if (given.end_of_stream && !is_source_) {
+      throw RunError("it set end_of_stream, which only an operator without inputs may.");
+    }
+    if (given.rows != room && !changes_rows_) {
+      throw RunError("it changed its rows. Register it with changes_rows.");
+    }
+    if (given.rows < 0 || given.rows > room) {
+      throw RunError(fmt::format("it emitted {} rows, and has room for {}.", given.rows, room));
+    }
+  }
+
+  RankState& rank_;
+  std::function<void(KernelCall&)> kernel_;
+  Attributes attributes_;
+  bool is_source_;
+  bool is_sink_;
+  bool changes_rows_;
+  bool validating_;
+  bool ended_ = false;
+};
+
+template <typename Number>
+bool all_finite(const Tensor& tensor) {
+  return std::ranges::all_of(tensor.values<Number>(), [](Number x) { return std::isfinite(x); });
+}
+
+}  // namespace
+
+Action load_action(const ActionSite& site) {
+  const RankState& rank = site.rank;
+  return on_host(site, [&rank, column = site.instruction.index(),
+                        rows = std::vector<int64_t>(rank.plan.max_rows())](Call& call) mutable {
+    const std::span chosen = std::span(rows).first(call.rows);
+    rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
+    rank.round.data->read(column, chosen, static_cast<std::byte*>(call.outputs[0].data));
+  });
+}
+
+Action fetch_action(const ActionSite& site) {
+  return on_host(site, [&rank = site.rank, fetch = site.instruction.index()](Call& call) {
+    if (rank.at.mp == 0) rank.hooks.fetched(fetch, call.inputs[0]);
+  });
+}
+
+Action operator_action(const ActionSite& site) {
+  return on_host(site, OperatorRun(site));
+}
+
+Action operator_gradient_action(const ActionSite& site) {
+  return on_host(site, [gradient = operator_of(site).gradient,
+                        attributes = attributes_of(site.instruction.attrs())](Call& call) {
+    for (const Tensor& tensor : call.outputs) std::ranges::fill(tensor.values<float>(), 0.0F);
+    const size_t inputs = call.outputs.size();
+    const size_t outputs = (call.inputs.size() - inputs) / 2;
+    gradient({.inputs = call.inputs.first(inputs),
+              .outputs = call.inputs.subspan(inputs, outputs),
+              .output_gradients = call.inputs.last(outputs),
+              .input_gradients = call.outputs,
+              .attributes = attributes});
+  });
+}
+
+Action inspection_action(const ActionSite& site) {
+  return on_host(site, [&rank = site.rank, sequence = site.instruction.sequence()](Call& call) {
+    for (const Tensor& tensor : call.outputs) {
+      if ((tensor.dtype == DType::kF32 && !all_finite<float>(tensor)) ||
+          (tensor.dtype == DType::kF64 && !all_finite<double>(tensor))) {
+        rank.totals.note_non_finite(sequence);
+      }
+    }
+  });
+}
+
+}  // namespace sortie

@@ -1,0 +1,186 @@
+#include "runtime/exec/node_program.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "proto/views.h"
+#include "runtime/io/batching.h"
+#include "runtime/io/dataset.h"
+
+namespace sortie {
+namespace {
+
+using plan::Instruction;
+
+bool written_by(const plan::Storage& storage, int node) {
+  return storage.has_writer() && storage.writer() == node;
+}
+
+}  // namespace
+
+NodeProgram::NodeProgram(const plan::Graph& graph, int node, RankState& rank, Buffers& buffers)
+    : graph_(graph), node_(graph.nodes(node)), rank_(rank) {
+  for (const Instruction& instruction : node_.instructions()) {
+    steps_.push_back(compile(instruction, node, buffers));
+    for (const int value : instruction.outputs()) {
+      const int storage = graph.values(value).storage();
+      if (graph.storages(storage).region() != plan::Storage::SLOTS) continue;
+      written_.push_back(&buffers.of_storage(storage));
+    }
+  }
+  find_transferred_buffers(node, buffers);
+}
+
+void NodeProgram::find_transferred_buffers(int id, Buffers& buffers) {
+  for (const plan::Edge& edge : graph_.edges()) {
+    if (!edge.has_ring()) continue;
+    for (const plan::Edge::Cargo& cargo : edge.cargo()) {
+      if (edge.to() == id) received_.push_back(buffers.view(cargo.target()).buffer);
+      // Through a view, the sender may be another node than the writer.
+      const int source = graph_.values(cargo.source()).storage();
+      if (written_by(graph_.storages(source), id)) sent_.push_back(&buffers.of_storage(source));
+    }
+  }
+}
+
+NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
+                                       Buffers& buffers) const {
+  const ActionSite site{graph_, instruction, rank_, buffers};
+  Step step{.instruction = &instruction,
+            .action = make_action(site),
+            .inspection = inspection_action(site)};
+  for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
+    for (const int value : *values) {
+      const BufferView view = buffers.view(value);
+      const plan::Storage& storage = graph_.storages(graph_.values(value).storage());
+      step.operands.push_back({view.buffer, view.has_rows, written_by(storage, id)});
+      step.tensors.push_back(view.tensor);
+    }
+  }
+  return step;
+}
+
+bool NodeProgram::fire(int firing, bool run_ops) {
+  if (phase_ == Phase::kClaiming) {
+    incoming_token_ = firing / node_.reply_up_per_steps();
+    outgoing_token_ = firing / node_.send_down_per_steps();
+    if (!claim()) return false;
+    if (firing % node_.send_down_per_steps() == 0) {
+      for (Buffer* buffer : written_) {
+        buffer->slot(outgoing_token_).rows = 0;
+        if (rank_.hooks.poison) buffer->poison(outgoing_token_, rank_.device);
+      }
+    }
+    if (!run_ops) return true;
+    call_.micro_batch = rank_.micro_batch(
+        static_cast<int>(int64_t{firing} * rank_.plan.micro_batches() / node_.firings()));
+    phase_ = Phase::kBinding;
+  }
+  for (; next_step_ < steps_.size(); ++next_step_) {
+    Step& step = steps_[next_step_];
+    const bool early_bucket =
+        step.instruction->kind() == Instruction::REDUCE_BUCKET && firing + 1 < node_.firings();
+    if (early_bucket) continue;
+    rank_.hooks.working();
+    if (!run(step)) return false;
+  }
+  next_step_ = 0;
+  phase_ = Phase::kClaiming;
+  return true;
+}
+
+// Its inputs must have arrived, and the slots that it overwrites must have left.
+bool NodeProgram::claim() {
+  const auto settled = [&](const std::vector<Buffer*>& buffers, int token) {
+    return std::ranges::all_of(buffers,
+                               [&](Buffer* buffer) { return buffer->settle(token, rank_.device); });
+  };
+  return settled(received_, incoming_token_) && settled(sent_, outgoing_token_);
+}
+
+// Outputs get the rows of the inputs, or else those of the micro-batch.
+void NodeProgram::bind(Step& step) {
+  const size_t inputs = step.instruction->inputs_size();
+  bool known = false;
+  call_.rows = call_.micro_batch.size;
+  for (size_t i = 0; i < step.operands.size(); ++i) {
+    const Operand& operand = step.operands[i];
+    const Buffer::Slot& slot =
+        operand.buffer->slot(operand.own ? outgoing_token_ : incoming_token_);
+    step.tensors[i].data = slot.data;
+    if (!operand.has_rows) continue;
+    if (i < inputs) {
+      if (known && slot.rows != call_.rows) {
+        throw RunError(fmt::format("one input has {} and another {}. Drop rows from all alike.",
+                                   counted(call_.rows, "row"), slot.rows));
+      }
+      call_.rows = slot.rows;
+      known = true;
+    }
+    step.tensors[i].shape[0] = call_.rows;
+  }
+  call_.inputs = std::span(step.tensors).first(inputs);
+  call_.outputs = std::span(step.tensors).subspan(inputs);
+}
+
+bool NodeProgram::run(Step& step) {
+  if (phase_ != Phase::kInspecting) {
+    try {
+      if (phase_ == Phase::kBinding) bind(step);
+      phase_ = Phase::kActing;
+      if (!step.action(call_)) return false;
+    } catch (const std::exception& error) {
+      if (!step.instruction->has_task()) throw;
+      fail(step, error);
+    }
+    for (size_t i = call_.inputs.size(); i < step.operands.size(); ++i) {
+      if (!step.operands[i].has_rows) continue;
+      step.operands[i].buffer->slot(outgoing_token_).rows = step.tensors[i].shape[0] = call_.rows;
+    }
+    phase_ = Phase::kInspecting;
+  }
+  if (rank_.round.inspect && !step.inspection(call_)) return false;
+  phase_ = Phase::kBinding;
+  return true;
+}
+
+std::string NodeProgram::describe(const Instruction& instruction) const {
+  return fmt::format("task {}, {}", quote(rank_.plan.tasks(instruction.task()).name()),
+                     instruction.outputs().empty()
+                         ? "op " + quote(instruction.type())
+                         : "computing " + quote(graph_.values(instruction.outputs(0)).name()));
+}
+
+void NodeProgram::fail(const Step& step, const std::exception& error) const {
+  std::string place = fmt::format("step {}, {}", rank_.round.step, describe(*step.instruction));
+  const auto* bad_index = dynamic_cast<const BadIndex*>(&error);
+  if (bad_index != nullptr && bad_index->row() < call_.micro_batch.size) {
+    const Round& round = rank_.round;
+    int64_t row = call_.micro_batch.begin + bad_index->row();
+    if (round.data != nullptr && call_.rows == call_.micro_batch.size) {
+      round.batching->select(round.batch, row, {&row, 1});
+      place = round.data->describe_row(row) + " (" + place + ")";
+    } else {
+      place += fmt::format(", row {} of the micro-batch that starts at row {}", bad_index->row(),
+                           round.rows_before + call_.micro_batch.begin);
+    }
+  }
+  throw RunError(fmt::format("{}: {}", place, error.what()));
+}
+
+std::string NodeProgram::awaited() const {
+  if (phase_ == Phase::kClaiming) {
+    return fmt::format("the transfers of micro-batch {} to finish", incoming_token_);
+  }
+  const Instruction& instruction = *steps_[next_step_].instruction;
+  if (instruction.kind() == Instruction::GATHER_TOTALS) return "the other ranks to end the step";
+  if (instruction.kind() == Instruction::END_STEP) return "the step's last sends to finish";
+  if (!instruction.has_ring()) return "the device";
+  return fmt::format("a collective of {} on ring {}",
+                     quote(graph_.values(instruction.inputs(0)).name()),
+                     quote(rank_.plan.rings(instruction.ring()).name()));
+}
+
+}  // namespace sortie

@@ -1,0 +1,105 @@
+#include "runtime/exec/parameters.h"
+
+#include <chrono>
+#include <thread>
+
+#include "proto/views.h"
+#include "runtime/io/weights.h"
+
+namespace sortie {
+
+void synchronize(Device& device) {
+  constexpr std::chrono::seconds kPatience{60};
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  for (const Event event = device.record(); !event.done(); std::this_thread::yield()) {
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    throw RunError(device.description() + " did not finish a copy within 60 s.");
+  }
+}
+
+Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& device)
+    : plan_(plan),
+      device_(device),
+      trained_elements_(plan.stages(at.pp).trained_elements()),
+      offsets_(plan.params_size()),
+      weights_(device.allocate(plan.stages(at.pp).elements() * sizeof(float))),
+      gradients_(device.allocate(trained_elements_ * sizeof(float))) {
+  for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
+    const plan::Param& param = plan.params(entry.param());
+    const Shard shard = shard_of(param, plan.mesh().mp(), at.mp);
+    const Held& held = held_.emplace_back(
+        Held{.param = entry.param(),
+             .shard = shard,
+             .elements = {entry.offset(), shard.local().elements()},
+             .owned = param.stages(0) == at.pp && (param.has_split() || at.mp == 0)});
+    offsets_[held.param] = entry.offset();
+    if (!param.trained()) continue;
+    segments_.push_back({held.elements, static_cast<float>(param.lr_scale()),
+                         static_cast<float>(param.weight_decay())});
+    if (!held.owned) continue;
+    // Replicas have equal gradients by now, so they share the work.
+    const Range part = share(held.elements.size, plan.mesh().dp(), at.dp);
+    counted_.push_back({held.elements.begin + part.begin, part.size});
+  }
+  if (plan.has_optimizer()) prepare_update();
+}
+
+void Parameters::prepare_update() {
+  const Optimizer& optimizer = plan_.optimizer();
+  const Update::Rule rule = optimizer.name() == "sgd"     ? Update::Rule::kSgd
+                            : optimizer.name() == "adamw" ? Update::Rule::kAdamW
+                                                          : Update::Rule::kAdagrad;
+  const size_t bytes = trained_elements_ * sizeof(float);
+  if (rule != Update::Rule::kSgd || optimizer.momentum() > 0)
+    first_state_ = device_.allocate(bytes);
+  if (rule == Update::Rule::kAdamW) second_state_ = device_.allocate(bytes);
+  update_ = {.rule = rule,
+             .segments = segments_,
+             .weights = floats(weights_),
+             .gradients = floats(gradients_),
+             .first_state = floats(first_state_),
+             .second_state = floats(second_state_),
+             .momentum = optimizer.momentum(),
+             .beta1 = optimizer.beta1(),
+             .beta2 = optimizer.beta2(),
+             .eps = optimizer.eps()};
+}
+
+void Parameters::load(const WeightFiles* files) {
+  std::vector<float> staging;
+  for (const Held& held : held_) {
+    const plan::Param& param = plan_.params(held.param);
+    if (!device_.shares_host_memory()) staging.resize(held.elements.size);
+    float* values = device_.shares_host_memory() ? weights_of(held.param) : staging.data();
+    if (files != nullptr && files->contains(param.name())) {
+      files->read(param.name(), held.shard, values);
+    } else {
+      initialize_weights(param.init(), plan_.seed(), param.name(), held.shard, values);
+    }
+    if (device_.shares_host_memory()) continue;
+    device_.upload(weights_of(held.param), values, staging.size() * sizeof(float));
+    synchronize(device_);
+  }
+}
+
+void Parameters::read(const Held& held, int64_t first, std::span<float> out) const {
+  device_.download(out.data(), weights_of(held.param) + first, out.size_bytes());
+  synchronize(device_);
+}
+
+void Parameters::add_squared_norm(double* sum) const {
+  device_.add_squares(gradients(), counted_, sum);
+}
+
+void Parameters::update(int64_t step, double lr, double gradient_scale) {
+  update_.step = step;
+  update_.lr = lr;
+  update_.gradient_scale = gradient_scale;
+  device_.update(update_);
+}
+
+void Parameters::discard_gradients() {
+  device_.fill(gradients(), std::byte{0}, trained_elements_ * sizeof(float));
+}
+
+}  // namespace sortie

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "base/mesh.h"
+#include "runtime/device.h"
+
+namespace sortie {
+
+namespace plan {
+class Plan;
+}
+class WeightFiles;
+
+// A rank's shards of the weights, with their gradients and optimizer state.
+class Parameters {
+ public:
+  struct Held {
+    int param = 0;
+    Shard shard;
+    Range elements;      // in the flat buffers
+    bool owned = false;  // of all copies in this replica, the one that is counted and saved
+  };
+
+  Parameters(const plan::Plan& plan, const Coordinates& at, Device& device);
+
+  // Takes each parameter from `files` if they have it, and else gives it fresh values.
+  void load(const WeightFiles* files);
+
+  const std::vector<Held>& held() const { return held_; }
+  float* weights_of(int param) const { return floats(weights_) + offsets_[param]; }
+  float* gradients_of(int param) const { return gradients() + offsets_[param]; }
+  float* gradients() const { return floats(gradients_); }
+
+  // Copies part of a shard to the host, and waits for it.
+  void read(const Held& held, int64_t first, std::span<float> out) const;
+
+  // Adds this rank's part of the squared norm of all gradients to `*sum`.
+  void add_squared_norm(double* sum) const;
+  // Both leave the gradients zeroed.
+  void update(int64_t step, double lr, double gradient_scale);
+  void discard_gradients();
+
+ private:
+  static float* floats(const DeviceMemory& memory) {
+    return reinterpret_cast<float*>(memory.get());
+  }
+  void prepare_update();
+
+  const plan::Plan& plan_;
+  Device& device_;
+  int64_t trained_elements_;
+  std::vector<Held> held_;
+  std::vector<int64_t> offsets_;  // by parameter
+  std::vector<Range> counted_;
+  std::vector<Update::Segment> segments_;
+  Update update_;
+  DeviceMemory weights_;
+  DeviceMemory gradients_;
+  DeviceMemory first_state_;
+  DeviceMemory second_state_;
+};
+
+// Waits for all work enqueued so far. Only outside a step, when none of it depends on a peer.
+void synchronize(Device& device);
+
+}  // namespace sortie

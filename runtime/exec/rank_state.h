@@ -1,0 +1,53 @@
+#pragma once
+
+#include <functional>
+
+#include "base/mesh.h"
+#include "runtime/comm/communicator.h"
+#include "runtime/comm/reducer.h"
+#include "runtime/exec/parameters.h"
+#include "runtime/exec/round.h"
+#include "runtime/exec/totals_exchange.h"
+
+namespace sortie {
+
+// How a rank's work reaches the carrier.
+struct RankHooks {
+  // Gets a fetched tensor in host memory.
+  std::function<void(int fetch, const Tensor&)> fetched;
+  // Before each instruction. It may throw to stop the rank.
+  std::function<void()> working;
+  // Around a source operator, which may wait long for the world.
+  std::function<void(bool)> awaiting_input;
+  // Fill each buffer with NaN as soon as it counts as released.
+  bool poison = false;
+};
+
+// All that a rank's graphs share.
+struct RankState {
+  RankState(const plan::Plan& job_plan, int rank, Device& its_device,
+            std::vector<std::unique_ptr<Ring>> rings, const Operators& user_operators,
+            RankHooks carrier_hooks);
+
+  void begin_round(const Round& next);
+
+  // Its rows of the round's global batch.
+  Range micro_batch(int index) const;
+
+  const plan::Plan& plan;
+  const Coordinates at;
+  const Operators& operators;
+  const RankHooks hooks;
+  Device& device;
+  Parameters parameters;
+  TotalsExchange totals;
+  // Graphs take turns, and no transfer outlasts its round, so they share one arena.
+  DeviceMemory arena;
+  // After all memory, so that rings stop before what they transfer is freed.
+  Communicator communicator;
+  Reducer reducer;
+  Round round;
+  double learning_rate = 0;
+};
+
+}  // namespace sortie

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+namespace sortie {
+
+class Batching;
+class Dataset;
+
+// One pass through a graph: a step, or a batch of validation.
+struct Round {
+  int64_t step = 0;
+  int64_t batch = 0;  // of `batching`, from 1
+  int64_t rows = 0;   // of the global batch
+  int64_t rows_before = 0;
+  const Dataset* data = nullptr;  // these two are null in a stream
+  const Batching* batching = nullptr;
+  // Looks for the first instruction whose output is not finite, and changes no weights.
+  bool inspect = false;
+};
+
+}  // namespace sortie

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "runtime/comm/communicator.h"
+
+namespace sortie {
+
+namespace plan {
+class Plan;
+}
+
+// What all ranks know when a round ends. They add the same numbers in the same order, so they agree
+// to the bit.
+struct RoundTotals {
+  struct Loss {
+    double sum = 0;
+    double count = 0;
+  };
+  struct Culprit {
+    int sequence = 0;  // of the instruction
+    int rank = 0;
+  };
+
+  std::vector<Loss> losses;
+  double squared_norm = 0;
+  bool stream_ended = false;
+  std::optional<Culprit> first_non_finite;  // only after an inspection
+
+  // The weighted sum of the means. A loss that counted nothing is 0.
+  double loss(const plan::Plan& plan) const;
+  bool counted_nothing() const;
+  // The stream had ended before this round, so it is no step of training.
+  bool ran_dry() const { return stream_ended && counted_nothing(); }
+  // What turns the summed gradients into those of the loss.
+  double normalization(const plan::Plan& plan) const;
+  double gradient_norm(const plan::Plan& plan) const;
+  bool finite(const plan::Plan& plan) const;
+};
+
+// Holds this rank's totals (base/totals.h) and shares them with all ranks. It is the one point in a
+// step at which the host waits for the device.
+class TotalsExchange {
+ public:
+  TotalsExchange(const plan::Plan& plan, int rank, Device& device);
+
+  double* own() const { return all() + index_ * size_; }  // in device memory
+
+  void begin_round();
+  void note_stream_end() { notes_.stream_ended = 1; }
+  void note_non_finite(int sequence);
+
+  // Call until it returns true; result() is then the round's.
+  [[nodiscard]] bool exchange(Communicator& communicator, std::optional<int> ring);
+  const RoundTotals& result() const { return result_; }
+
+ private:
+  enum class Phase { kCollecting, kGathering, kDownloading };
+  struct Notes {
+    double stream_ended = 0;
+    double first_non_finite = 0;
+  };
+
+  double* all() const { return reinterpret_cast<double*>(memory_.get()); }
+  void add_up();
+
+  Device& device_;
+  int size_;
+  int mp_;
+  std::vector<int> ranks_;  // in the order of the world ring
+  int index_;
+  DeviceMemory memory_;
+  std::vector<double> host_;
+  Notes notes_;
+  Phase phase_ = Phase::kCollecting;
+  Event downloaded_;
+  RoundTotals result_;
+};
+
+}  // namespace sortie

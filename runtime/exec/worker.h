@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+namespace sortie {
+
+// Does one graph's work on one rank. It is told what to do and when, and never blocks: a call that
+// returns false waits for a transfer or for the device, and must be repeated before any other.
+class Worker {
+ public:
+  virtual ~Worker() = default;
+
+  // Enqueues a node's firing. Without `run_ops`, outputs that no firing has written go on empty.
+  [[nodiscard]] virtual bool fire(int node, int firing, bool run_ops) = 0;
+  // What the last call that returned false waits for, completing "waits for ...".
+  virtual std::string awaited() const = 0;
+
+  // The rows of a token that the edge's producer has finished.
+  virtual int64_t rows(int edge, int token) const = 0;
+  virtual void send(int edge, int token) = 0;
+  // Without `rows`, the token has those of its micro-batch.
+  [[nodiscard]] virtual bool receive(int edge, int token, std::optional<int64_t> rows) = 0;
+};
+
+}  // namespace sortie
