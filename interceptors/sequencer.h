@@ -1,0 +1,85 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "interceptors/actor_host.h"
+#include "interceptors/interceptor.h"
+#include "proto/views.h"
+#include "runtime/exec/worker.h"
+
+namespace sortie {
+
+// Hands a message to the Sequencer of its graph on `rank`, which may be the sender's own.
+using Outbox = std::function<void(int rank, const Message&)>;
+
+// Runs one graph on one rank. It spawns an actor for each of the rank's nodes and walks the rank's
+// part of the global order: it posts each transfer at its turn, and passes the turn between actors.
+class Sequencer final : private Context {
+ public:
+  Sequencer(const plan::Plan& plan, int graph, int rank, ActorHost& host, Worker& worker,
+            Outbox outbox);
+  Sequencer(const Sequencer&) = delete;
+  Sequencer& operator=(const Sequencer&) = delete;
+
+  void begin_round(int64_t step);
+  bool round_done() const { return next_ == order_.size(); }
+
+  // Into the mailbox of the node that the message is for. It may come between rounds.
+  void deliver(const Message& message);
+  // Says that a transfer or the device has moved, so a launch that waits for one may go on.
+  void retry() { turn_noticed_ = turn_noticed_ && !launch_waits_; }
+  // Runs actors and posts transfers until neither can go on. Returns whether any did.
+  bool run();
+
+  // What the round waits for, as a sentence.
+  std::string describe_wait() const;
+
+ private:
+  struct Entry {
+    plan::Lane::Entry::Kind kind;
+    int id;
+    int index;
+  };
+  struct Route {
+    int producer_rank;
+    int consumer_rank;
+  };
+
+  int64_t step() const override { return step_; }
+  bool has_turn(int node) override;
+  bool launch(int node, int firing, bool run_ops) override;
+  int64_t release(int edge, int token) override;
+  void end_turn() override;
+  void send(const Message& message) override;
+  std::string describe(int node) const override;
+  std::string next_in_order() const override;
+  std::string awaited_by_launch() const override { return worker_.awaited(); }
+  void trace(int node, const std::string& text) const override;
+
+  bool post_transfers();
+  bool post(const Entry& entry);
+  std::string name_of(int node) const;
+
+  const plan::Plan& plan_;
+  const plan::Graph& graph_;
+  const InterceptorIds ids_;
+  int rank_;
+  ActorHost& host_;
+  Worker& worker_;
+  Outbox outbox_;
+  std::vector<Entry> order_;
+  std::vector<std::optional<Interceptor>> interceptors_;  // by node
+  std::vector<int> actors_;                               // by node
+  std::vector<Route> routes_;                             // by edge
+  std::vector<int> released_;                             // by edge: tokens in this round
+
+  int64_t step_ = 0;
+  size_t next_ = 0;
+  bool turn_noticed_ = false;
+  bool launch_waits_ = false;
+};
+
+}  // namespace sortie
