@@ -9,6 +9,7 @@
 
 namespace sortie {
 
+class Parameters;
 class Ring;
 
 // What the launcher and the tests can set beyond the public options.
@@ -19,6 +20,7 @@ struct CarrierSetup {
   bool quiet = false;   // no progress on standard error
   bool poison = false;  // fill each buffer with NaN as soon as it counts as released
   std::function<std::unique_ptr<Ring>(std::unique_ptr<Ring>)> wrap_ring;
+  std::function<void(const Parameters&)> after_last_step;
 };
 
 // Runs one rank to the end of the job. Throws InputError, or RunError whose text names the rank

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <optional>
 #include <queue>
 
 #include "base/text.h"
@@ -37,8 +36,7 @@ struct Output {
   int64_t bytes = 0;
   std::vector<Chain> chains;  // by replica
 
-  // Of a tensor without rows, only the last piece in data order is kept.
-  std::optional<std::pair<int64_t, int>> step_and_replica;
+  // Of a tensor without rows, only the first replica's last value is kept.
   std::string whole;
 
   // Of one row, or of a whole tensor that has none.
@@ -96,19 +94,12 @@ class OutputsFile final : public ResultFile {
     Output& output = outputs_[rows.fetch()];
     const int64_t bytes = std::ssize(piece.data());
     if (bytes == 0) return;
-    const int64_t unit = output.unit_bytes();
-    if (has_rows(output.type.shape) ? unit == 0 || bytes % unit != 0 : bytes != unit) {
-      throw RunError(about_file(
-          path_, fmt::format("a rank sent {} for {}, which is {}.", counted(bytes, "byte"),
-                             quote(output.name), to_string(output.type))));
-    }
     if (has_rows(output.type.shape)) {
       spool(output.chains[rows.replica()], rows.step(), piece.data());
       output.bytes += bytes;
-    } else if (const std::pair place(rows.step(), rows.replica());
-               place >= output.step_and_replica) {
-      output.step_and_replica = place;
-      output.whole = piece.data();
+    } else if (rows.replica() == 0) {
+      if (std::ssize(output.whole) == output.unit_bytes()) output.whole.clear();
+      output.whole += piece.data();
     }
   }
 
@@ -116,13 +107,13 @@ class OutputsFile final : public ResultFile {
     SafetensorsWriter writer(path_, entries());
     for (int entry = 0; entry < std::ssize(outputs_); ++entry) {
       const Output& output = outputs_[entry];
-      if (has_rows(output.type.shape)) {
+      if (has_rows(output.type.shape) && output.bytes % output.unit_bytes() == 0) {
         merge(output.chains, TensorStream(writer, entry));
       } else if (std::ssize(output.whole) == output.unit_bytes()) {
         writer.write(entry, 0, std::as_bytes(std::span(output.whole)));
       } else {
-        throw RunError(
-            about_file(path_, fmt::format("not written, as {} never came.", quote(output.name))));
+        throw RunError(about_file(
+            path_, fmt::format("not written, as not all of {} came.", quote(output.name))));
       }
     }
     writer.publish();

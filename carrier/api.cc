@@ -1,0 +1,26 @@
+// The public API, other than main().
+#include <cstdlib>
+
+#include "carrier/carrier.h"
+#include "carrier/output/reporter.h"
+#include "sortie/sortie.h"
+
+namespace sortie {
+
+Job load_job(const std::string& path) {
+  return read_job(path).job;
+}
+
+void check_job(const Job& job, const Operators& operators) {
+  prepare_job({job, SourceMap()}, operators);
+}
+
+void run_carrier(const Job& job, const CarrierOptions& options, const Operators& operators) {
+  const PreparedJob prepared = prepare_job({job, SourceMap()}, operators);
+  if (options.rank == 0 && !options.out.empty())
+    check_output_folder(options.out, options.overwrite);
+  const char* token = std::getenv("SORTIE_TOKEN");
+  run_rank(prepared, {.options = options, .token = token != nullptr ? token : ""}, operators);
+}
+
+}  // namespace sortie

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "carrier/links.h"
+#include "interceptors/sequencer.h"
+#include "runtime/exec/rank_state.h"
+
+namespace sortie {
+
+// One connected rank, and the loop of its issuing thread.
+class Engine {
+ public:
+  // Connects to the other ranks and loads the weights.
+  Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
+         Control& control, Doorbell& doorbell);
+
+  // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
+  const RoundTotals& run_round(int graph, const Round& round);
+
+  const RankState& state() const { return state_; }
+
+ private:
+  RankHooks hooks(const CarrierSetup& setup);
+  void route(int rank, const Message& message);
+  bool poll_peers(Sequencer& sequencer);
+  void check_stall(const Sequencer& sequencer) const;
+
+  Control& control_;
+  Doorbell& doorbell_;
+  int rank_;
+  std::chrono::duration<double> stall_timeout_;
+  Links links_;
+  std::chrono::microseconds spin_;
+  std::unique_ptr<Device> device_;
+  RankState state_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::unique_ptr<Sequencer>> sequencers_;
+  // After all that its actors use, so that it stops first.
+  ActorHost host_;
+  Links::Buses buses_;
+  bool transfers_moved_ = false;
+};
+
+}  // namespace sortie

@@ -1,0 +1,161 @@
+#include "carrier/prepare.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "graph/builder.h"
+#include "graph/models/model.h"
+#include "proto/views.h"
+#include "runtime/io/batching.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+// Runs `open`, and puts the place of `field` before what it finds wrong with a file.
+template <typename Open>
+auto blaming(const SourceMap& map, const std::string& field, Open open) {
+  try {
+    return open();
+  } catch (const InputError& error) {
+    map.fail(field, error.what());
+  }
+}
+
+class Preparer {
+ public:
+  Preparer(JobSource source, const Operators& operators)
+      : job_(source.job), map_(std::move(source.map)), operators_(operators) {
+    prepared_.job = std::move(source.job);
+  }
+
+  PreparedJob prepare() && {
+    if (job_.has_program() == job_.has_model()) {
+      map_.fail(job_.has_model() ? "model" : "", "a job needs either a program or a model.");
+    }
+    if (job_.has_program()) check_program(job_, map_, operators_);
+    open_data();
+    if (job_.has_weights()) {
+      prepared_.weights =
+          blaming(map_, "weights", [&] { return std::make_unique<WeightFiles>(job_.weights()); });
+    }
+    if (job_.has_model()) expand_model();
+    count_steps();
+    prepared_.plan = build_plan(job_, map_, operators_);
+    check_weights();
+    prepared_.program = std::move(*job_.mutable_program());
+    return std::move(prepared_);
+  }
+
+ private:
+  DataRequest data_request() const {
+    const Data& data = job_.data();
+    DataRequest request{.paths = {data.path().begin(), data.path().end()},
+                        .format = data.format(),
+                        .language_model = job_.has_model()};
+    if (data.has_sequence_length()) request.sequence_length = data.sequence_length();
+    for (const Input& input : job_.program().input()) {
+      const DType dtype = input.has_dtype() ? dtype_of(input.dtype()) : DType::kF32;
+      request.columns.push_back({input.name(), {dtype, shape_from(input.shape())}});
+    }
+    return request;
+  }
+
+  void open_data() {
+    DataRequest request = data_request();
+    if (!request.language_model && request.columns.empty()) {
+      if (request.paths.empty() && !job_.has_validation()) return;
+      map_.fail(request.paths.empty() ? "validation" : "data.path[0]",
+                "the program has no input to read these files into. Declare one.");
+    }
+    if (request.paths.empty() || !job_.data().has_batch_size()) {
+      map_.fail("data", fmt::format("the job reads data, but has no {}. Write `data {{ path: "
+                                    "\"FILE\" batch_size: ROWS }}`.",
+                                    request.paths.empty() ? "data.path" : "data.batch_size"));
+    }
+    prepared_.data = blaming(map_, "data.path[0]", [&] { return open_dataset(request); });
+    if (job_.has_validation()) open_validation(std::move(request));
+    // No batch is larger than the data, so no memory is planned for one.
+    const int64_t rows =
+        std::max(prepared_.data->rows(), prepared_.validation ? prepared_.validation->rows() : 0);
+    job_.mutable_data()->set_batch_size(std::min(job_.data().batch_size(), rows));
+  }
+
+  void open_validation(DataRequest request) {
+    request.paths.assign(job_.validation().path().begin(), job_.validation().path().end());
+    if (request.paths.empty()) map_.fail("validation", "validation needs a path.");
+    if (request.language_model) request.sequence_length = sequence_length();
+    prepared_.validation =
+        blaming(map_, "validation.path[0]", [&] { return open_dataset(request); });
+  }
+
+  int64_t sequence_length() const { return prepared_.data->columns()[0].type.shape[1]; }
+
+  void expand_model() {
+    const std::string& folder = job_.model().path();
+    if (folder.empty()) map_.fail("model", "the model needs a path: its folder.");
+    Program program = blaming(map_, "model.path", [&] {
+      if (!prepared_.weights) prepared_.weights = WeightFiles::in_folder(folder);
+      return build_model(
+          {folder, sequence_length(),
+           prepared_.weights ? prepared_.weights->names() : std::vector<std::string>()});
+    });
+    const bool text =
+        prepared_.data->is_text() || (prepared_.validation && prepared_.validation->is_text());
+    if (text && has_tokenizer(folder)) {
+      map_.fail("data.path[0]",
+                fmt::format("text is read as bytes, but the model in {} has a tokenizer. Give it a "
+                            "token file made with that tokenizer.",
+                            printable(folder)));
+    }
+    *program.mutable_fetch() = job_.model().fetch();
+    *job_.mutable_program() = std::move(program);
+    map_.set_origin("program", map_.where("model.path") + ": the model");
+    map_.set_origin("program.fetch", map_.where("model.fetch[0]"));
+  }
+
+  bool has_source() const {
+    return std::ranges::any_of(job_.program().task(), [](const Task& task) {
+      return std::ranges::any_of(task.op(), [](const Op& op) { return op.inputs().empty(); });
+    });
+  }
+
+  void count_steps() {
+    if (prepared_.data && job_.data().batch_size() > 0) {
+      const int64_t epoch =
+          Batching(prepared_.data->rows(), job_.data().batch_size(), false, 0).steps_per_epoch();
+      // A forward job sees each row once.
+      if (!job_.has_steps() || (!job_.has_optimizer() && job_.steps() > epoch))
+        job_.set_steps(epoch);
+    } else if (!job_.has_steps() && !has_source()) {
+      job_.set_steps(1);
+    }
+    if (job_.has_steps()) prepared_.steps = job_.steps();
+  }
+
+  // A parameter with an `init` may be missing; any other would silently start from noise.
+  void check_weights() const {
+    if (!prepared_.weights) return;
+    for (int i = 0; i < job_.program().param_size(); ++i) {
+      const Param& param = job_.program().param(i);
+      if (param.has_init() && !prepared_.weights->contains(param.name())) continue;
+      blaming(map_, fmt::format("program.param[{}]", i),
+              [&] { prepared_.weights->check(param.name(), shape_from(param.shape())); });
+    }
+  }
+
+  Job job_;  // with what the files tell filled in
+  SourceMap map_;
+  const Operators& operators_;
+  PreparedJob prepared_;
+};
+
+}  // namespace
+
+PreparedJob prepare_job(JobSource source, const Operators& operators) {
+  return Preparer(std::move(source), operators).prepare();
+}
+
+}  // namespace sortie

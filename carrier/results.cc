@@ -1,0 +1,44 @@
+#include "carrier/results.h"
+
+#include <algorithm>
+
+#include "sortie/messages.pb.h"
+
+namespace sortie {
+namespace {
+
+constexpr int64_t kPieceBytes = 1 << 20;
+
+}  // namespace
+
+void send_rows(Control& control, int fetch, int replica, int64_t step, const Tensor& tensor) {
+  wire::Result result;
+  result.mutable_rows()->set_fetch(fetch);
+  result.mutable_rows()->set_replica(replica);
+  result.mutable_rows()->set_step(step);
+  const std::span bytes = tensor.values<char>();
+  for (size_t first = 0; first < bytes.size(); first += kPieceBytes) {
+    result.set_data(&bytes[first], std::min<size_t>(kPieceBytes, bytes.size() - first));
+    control.send_result(result.SerializeAsString());
+  }
+}
+
+void send_weights(Control& control, const RankState& rank) {
+  if (rank.at.dp != 0) return;
+  constexpr int64_t kPieceElements = kPieceBytes / sizeof(float);
+  std::vector<float> piece;
+  wire::Result result;
+  for (const Parameters::Held& held : rank.parameters.held()) {
+    for (int64_t first = 0; held.owned && first < held.elements.size; first += kPieceElements) {
+      piece.resize(std::min(kPieceElements, held.elements.size - first));
+      rank.parameters.read(held, first, piece);
+      result.mutable_weights()->set_param(held.param);
+      result.mutable_weights()->set_mp(rank.at.mp);
+      result.mutable_weights()->set_first_element(first);
+      result.set_data(piece.data(), piece.size() * sizeof(float));
+      control.send_result(result.SerializeAsString());
+    }
+  }
+}
+
+}  // namespace sortie

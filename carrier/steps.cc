@@ -1,0 +1,153 @@
+#include "carrier/steps.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/text.h"
+#include "runtime/io/batching.h"
+
+namespace sortie {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMainGraph = 0;
+constexpr int kValidationGraph = 1;
+
+template <typename Wanted>
+const plan::Instruction* find_instruction(const plan::Graph& graph, Wanted wanted) {
+  for (const plan::Node& node : graph.nodes()) {
+    const auto found = std::ranges::find_if(node.instructions(), wanted);
+    if (found != node.instructions().end()) return &*found;
+  }
+  return nullptr;
+}
+
+class Steps {
+ public:
+  Steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter)
+      : prepared_(prepared),
+        plan_(prepared.plan),
+        engine_(engine),
+        control_(control),
+        reporter_(reporter) {
+    if (!prepared.data) return;
+    // A forward job's outputs are in data order.
+    const bool shuffle = prepared.job.data().shuffle() && plan_.has_optimizer();
+    batching_.emplace(prepared.data->rows(), plan_.batch_size(), shuffle, plan_.seed());
+  }
+
+  void run() {
+    Clock::time_point previous_end = Clock::now();
+    Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
+    for (bool last = false; !last; round.rows_before += round.rows) {
+      round.batch = ++round.step;
+      round.rows = batching_ ? batching_->batch_rows(round.step) : plan_.batch_size();
+      const RoundTotals& totals = engine_.run_round(kMainGraph, round);
+      if (plan_.has_optimizer() && totals.ran_dry()) return;
+      if (plan_.has_optimizer() && !totals.finite(plan_)) stop_at_non_finite(round, totals);
+      last = totals.stream_ended || round.step == prepared_.steps;
+      StepMetrics metrics = metrics_of(round, totals);
+      if (validates(round.step, last)) metrics.validation_loss = validate(round.step);
+
+      const Clock::time_point end = Clock::now();
+      metrics.step_ms = std::chrono::duration<double, std::milli>(end - previous_end).count();
+      previous_end = end;
+      if (reporter_ != nullptr) reporter_->step_ended(metrics);
+    }
+  }
+
+ private:
+  StepMetrics metrics_of(const Round& round, const RoundTotals& totals) {
+    StepMetrics metrics{.step = round.step};
+    if (!totals.losses.empty()) metrics.loss = totals.loss(plan_);
+    if (plan_.has_optimizer()) {
+      metrics.grad_norm = totals.gradient_norm(plan_);
+      metrics.lr = engine_.state().learning_rate;
+    }
+    if (prepared_.job.has_model() || (round.data && prepared_.job.data().has_sequence_length())) {
+      metrics.tokens = round.rows * round.data->columns()[0].type.shape.elements(1);
+    }
+    if (reporter_ != nullptr && metrics.loss && totals.counted_nothing() && !totals.stream_ended) {
+      reporter_->warn(fmt::format(
+          "every label of step {} is ignored, so its loss and its gradients are 0.", round.step));
+    }
+    return metrics;
+  }
+
+  bool validates(int64_t step, bool last) const {
+    const int64_t every = prepared_.job.validation().every();
+    return prepared_.validation && (last || (every > 0 && step % every == 0));
+  }
+
+  double validate(int64_t step) {
+    const Batching batching(prepared_.validation->rows(), plan_.batch_size(), false, 0);
+    const Validation& wanted = prepared_.job.validation();
+    const int64_t batches = wanted.has_batches()
+                                ? std::min(wanted.batches(), batching.steps_per_epoch())
+                                : batching.steps_per_epoch();
+    RoundTotals all{.losses = std::vector<RoundTotals::Loss>(plan_.losses_size())};
+    Round round{.step = step, .data = prepared_.validation.get(), .batching = &batching};
+    for (round.batch = 1; round.batch <= batches; ++round.batch, round.rows_before += round.rows) {
+      round.rows = batching.batch_rows(round.batch);
+      const RoundTotals& totals = engine_.run_round(kValidationGraph, round);
+      for (size_t i = 0; i < all.losses.size(); ++i) {
+        all.losses[i].sum += totals.losses[i].sum;
+        all.losses[i].count += totals.losses[i].count;
+      }
+    }
+    return all.loss(plan_);
+  }
+
+  // No rank has updated, and a step is repeatable. So it runs again, looking at every output, and
+  // healthy steps pay nothing for that. Only a source's rows cannot be had twice.
+  [[noreturn]] void stop_at_non_finite(Round round, const RoundTotals& totals) {
+    std::string cause = fmt::format(
+        "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.",
+        round.step, totals.loss(plan_), totals.gradient_norm(plan_));
+    const plan::Graph& graph = plan_.graphs(kMainGraph);
+    const auto is_source = [](const plan::Instruction& instruction) {
+      return instruction.kind() == plan::Instruction::OPERATOR && instruction.inputs().empty();
+    };
+    round.inspect = true;
+    std::optional<RoundTotals::Culprit> culprit;
+    if (!find_instruction(graph, is_source)) {
+      culprit = engine_.run_round(kMainGraph, round).first_non_finite;
+    }
+    // The others wait to hear it, so that the failure names the right rank.
+    if (mesh_of(plan_).rank_of(engine_.state().at) != (culprit ? culprit->rank : 0)) {
+      control_.finish([] {});
+    }
+    throw RunError(cause + (culprit ? describe_origin(graph, culprit->sequence) : ""));
+  }
+
+  std::string describe_origin(const plan::Graph& graph, int sequence) const {
+    const auto is_origin = [&](const plan::Instruction& instruction) {
+      return instruction.sequence() == sequence && !instruction.outputs().empty();
+    };
+    const plan::Instruction& origin = *find_instruction(graph, is_origin);
+    const std::string value = quote(graph.values(origin.outputs(0)).name());
+    if (!origin.has_task()) return fmt::format(" The data has a NaN or an infinity in {}.", value);
+    return fmt::format(
+        " The first NaN or infinity is in {}, in task {}. Check its parameters, or "
+        "try a lower lr or a clip_norm.",
+        value, quote(plan_.tasks(origin.task()).name()));
+  }
+
+  const PreparedJob& prepared_;
+  const plan::Plan& plan_;
+  Engine& engine_;
+  Control& control_;
+  Reporter* reporter_;
+  std::optional<Batching> batching_;
+};
+
+}  // namespace
+
+void run_steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter) {
+  Steps(prepared, engine, control, reporter).run();
+}
+
+}  // namespace sortie
