@@ -120,6 +120,13 @@ TEST_F(Report, AModelWithAHoleIsNeverPublished) {
   EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl"}));
 }
 
+TEST_F(Report, OutputsThatEndInMidRowAreNeverPublished) {
+  const PreparedJob prepared = job_with("fetches { name: 'y' dtype: F32 shape: [-1, 2] }");
+  const auto reporter = started(prepared);
+  reporter->take_result(rows(0, 1, 0, {0, 1, 2}));
+  EXPECT_TRUE(throws_with<RunError>([&] { reporter->finish(); }, {"not all of \"y\""}));
+}
+
 TEST_F(Report, RowsAreOrderedByStepThenReplicaThenArrival) {
   const PreparedJob prepared = job_with(R"(
       fetches { name: 'y' dtype: F32 shape: [-1, 2] }
@@ -128,13 +135,14 @@ TEST_F(Report, RowsAreOrderedByStepThenReplicaThenArrival) {
       fetches { name: 'whole' dtype: F32 shape: 2 })");
   const auto reporter = started(prepared);
   for (const std::string& piece :
-       {rows(0, 1, 1, {4, 5, 6, 7}), rows(0, 2, 1, {10, 11}), rows(3, 2, 0, {0, 1}),
+       {rows(0, 1, 1, {4, 5, 6, 7}), rows(0, 2, 1, {10, 11}), rows(3, 1, 0, {7, 7}),
         rows(1, 1, 1, counting<float>(300'000, 5)), rows(0, 1, 0, {0, 1}), rows(0, 1, 0, {}),
         rows(0, 1, 0, {2, 3}), rows(2, 1, 0, {}), rows(3, 1, 1, {8, 8}), rows(0, 2, 0, {8, 9}),
-        rows(1, 1, 0, counting<float>(5)), rows(0, 3, 0, {12, 13})}) {
+        rows(1, 1, 0, counting<float>(5)), rows(0, 3, 0, {12}), rows(0, 3, 0, {13}),
+        rows(3, 2, 0, {0}), rows(3, 2, 0, {1})}) {
     reporter->take_result(piece);
   }
-  for (const std::string& stray : {rows(0, 3, 0, {1}), rows(0, 3, 2, {1, 2}), rows(4, 3, 0, {1})}) {
+  for (const std::string& stray : {rows(0, 3, 2, {1, 2}), rows(4, 3, 0, {1})}) {
     EXPECT_THROW(reporter->take_result(stray), RunError);
   }
   reporter->finish();
