@@ -18,7 +18,6 @@ using Reason = LastWords::Reason;
 
 // Ranks hear of a failure within milliseconds; this is their time to tidy up and leave.
 constexpr auto kGrace = std::chrono::milliseconds(500);
-constexpr std::chrono::duration<double> kLongestTimeout = std::chrono::hours(24 * 365);
 
 std::vector<char*> c_strings(const std::vector<std::string>& strings) {
   std::vector<char*> pointers(strings.size() + 1, nullptr);
@@ -42,8 +41,7 @@ std::string describe_end(int status) {
 
 Supervisor::Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout)
     : signals_(signals),
-      heartbeat_timeout_(
-          std::chrono::ceil<Clock::duration>(std::min(heartbeat_timeout, kLongestTimeout))) {}
+      heartbeat_timeout_(std::chrono::ceil<Clock::duration>(heartbeat_timeout)) {}
 
 Supervisor::~Supervisor() {
   kill_all();

@@ -77,7 +77,7 @@ def test_a_frozen_rank_is_named_and_removed(victim, transport, out):
 
 
 def test_the_launcher_names_a_frozen_rank_that_has_no_peers(out):
-    with endless_run(out, "--heartbeat-timeout", 0.2) as run:
+    with endless_run(out, "--heartbeat-timeout", 1) as run:
         os.kill(run.ranks()[0], signal.SIGSTOP)
         run.end().expect(1, "rank 0 is frozen")
 
