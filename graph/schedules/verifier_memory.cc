@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "base/text.h"
+#include "base/types.h"
 #include "graph/schedules/verifier_checks.h"
 
 namespace sortie::verifier {
@@ -118,7 +119,11 @@ class SlotWalk {
         graph_(subject.graph),
         reads_(graph_.nodes_size()),
         writes_(graph_.nodes_size()),
-        contents_(graph_.storages_size()) {
+        contents_(graph_.storages_size()),
+        has_rows_(graph_.storages_size()) {
+    for (const plan::Value& value : graph_.values()) {
+      if (has_rows(shape_from(value.shape()))) has_rows_[value.storage()] = true;
+    }
     for (int node = 0; node < graph_.nodes_size(); ++node) summarize(node);
   }
 
@@ -135,6 +140,7 @@ class SlotWalk {
     int step = -1;
     int token = -1;
     const Entry* writer = nullptr;
+    bool empty = false;  // no firing on this token has run its instructions, so it has no rows
   };
 
   void summarize(int node) {
@@ -158,7 +164,7 @@ class SlotWalk {
 
   void read(int id, int step, int token, const Entry& reader) {
     const Content& found = slot(id, token);
-    if (found.step == step && found.token == token) return;
+    if (found.step == step && found.token == token && (!found.empty || has_rows_[id])) return;
     const bool later = std::tie(found.step, found.token) > std::tie(step, token);
     subject_.fail(fmt::format(
         "{} needs token {} in {}, {}.", subject_.entry_name(reader), token,
@@ -169,11 +175,14 @@ class SlotWalk {
 
   void fire(const Entry& entry, int step) {
     const plan::Node& node = graph_.nodes(entry.id());
-    if (!runs_instructions(node, entry.index())) return;
+    const bool running = runs_instructions(node, entry.index());
+    if (!running && entry.index() % node.send_down_per_steps() != 0) return;
     const int taken = entry.index() / node.reply_up_per_steps();
     const int given = entry.index() / node.send_down_per_steps();
-    for (const int id : reads_[entry.id()]) read(id, step, taken, entry);
-    for (const int id : writes_[entry.id()]) slot(id, given) = {step, given, &entry};
+    if (running) {
+      for (const int id : reads_[entry.id()]) read(id, step, taken, entry);
+    }
+    for (const int id : writes_[entry.id()]) slot(id, given) = {step, given, &entry, !running};
   }
 
   void transfer(const Entry& entry, int step) {
@@ -192,6 +201,7 @@ class SlotWalk {
   std::vector<std::vector<int>> reads_;  // by node: storages with slots
   std::vector<std::vector<int>> writes_;
   std::vector<std::vector<Content>> contents_;  // by storage and slot
+  std::vector<bool> has_rows_;
 };
 
 }  // namespace
