@@ -44,15 +44,15 @@ std::string print_layout(const plan::Plan& plan, int index) {
   std::string text = fmt::format("\nparameters of stage {}\n", index);
   for (const plan::Stage::Held& held : stage.params()) {
     const plan::Param& param = plan.params(held.param());
-    text += fmt::format("  {} {} at {}{}{}\n", quote(param.name()), describe_shape(param),
+    text += fmt::format("  {} {}, offset {}{}{}\n", quote(param.name()), describe_shape(param),
                         held.offset(), param.trained() ? "" : ", not trained",
                         param.stages_size() > 1 ? ", tied across stages" : "");
   }
   for (int i = 0; i < stage.buckets_size(); ++i) {
     const plan::Stage::Bucket& bucket = stage.buckets(i);
-    text +=
-        fmt::format("  bucket {}: {} at {}, on ring {}\n", i, counted(bucket.elements(), "element"),
-                    bucket.offset(), quote(plan.rings(bucket.ring()).name()));
+    text += fmt::format("  bucket {}: {}, offset {}, on ring {}\n", i,
+                        counted(bucket.elements(), "element"), bucket.offset(),
+                        quote(plan.rings(bucket.ring()).name()));
   }
   return text;
 }
@@ -83,7 +83,9 @@ class GraphText {
                     lower_case(plan::Node::Role_Name(node.role())), describe_kind(node));
     int task = -1;
     for (const Instruction& instruction : node.instructions()) {
-      if (instruction.has_task() && instruction.task() != task) {
+      if (!instruction.has_task()) {
+        task = -1;
+      } else if (instruction.task() != task) {
         task = instruction.task();
         text += fmt::format("    task {}\n", quote(plan_.tasks(task).name()));
       }

@@ -46,7 +46,7 @@ std::string describe_kind(const plan::Node& node) {
 std::string describe_split(const plan::Split& split) {
   std::string text = fmt::format("split {}", split.axis());
   if (split.groups() > 1) text += fmt::format(" in {} groups", split.groups());
-  if (split.unit() > 1) text += fmt::format(" at multiples of {}", split.unit());
+  if (split.unit() > 1) text += fmt::format(" in units of {}", split.unit());
   return text;
 }
 

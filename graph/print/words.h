@@ -14,6 +14,6 @@ std::string lower_case(std::string text);
 std::string list_tasks(const plan::Plan& plan, const std::vector<int>& tasks, size_t most);
 
 std::string describe_kind(const plan::Node& node);     // amplifier, 4 firings, run_per_steps=4, ...
-std::string describe_split(const plan::Split& split);  // split 1 in 3 groups at multiples of 4
+std::string describe_split(const plan::Split& split);  // split 1 in 3 groups in units of 4
 
 }  // namespace sortie

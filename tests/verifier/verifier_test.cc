@@ -1,0 +1,325 @@
+#include "graph/schedules/verifier.h"
+
+#include <fmt/core.h>
+#include <google/protobuf/text_format.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <functional>
+
+#include "graph/builder.h"
+#include "tests/support/checks.h"
+#include "tests/verifier/sample_plan.h"
+
+namespace sortie {
+namespace {
+
+using Entry = plan::Lane::Entry;
+using Instruction = plan::Instruction;
+using Node = plan::Node;
+using Storage = plan::Storage;
+
+template <typename Items, typename Predicate>
+int index_where(const Items& items, Predicate predicate) {
+  const auto found = std::find_if(items.begin(), items.end(), predicate);
+  if (found == items.end()) throw std::out_of_range("the sample plan has no such part");
+  return static_cast<int>(found - items.begin());
+}
+
+template <typename Items>
+void move_item(Items& items, int from, int to) {
+  for (; from < to; ++from) items.SwapElements(from, from + 1);
+  for (; from > to; --from) items.SwapElements(from, from - 1);
+}
+
+// Each test spoils a sound plan in one way.
+class Verifier : public testing::Test {
+ protected:
+  void reset() { plan_ = sound_; }
+  plan::Graph& graph() { return *plan_.mutable_graphs(0); }
+  auto& lane(int stage) { return *graph().mutable_lanes(stage)->mutable_order(); }
+  auto& instructions(int node) { return *graph().mutable_nodes(node)->mutable_instructions(); }
+  Storage& storage_of(int value) {
+    return *graph().mutable_storages(graph().values(value).storage());
+  }
+
+  int node(Node::Role role, int stage) {
+    return index_where(graph().nodes(),
+                       [&](const Node& n) { return n.role() == role && n.stage() == stage; });
+  }
+
+  int edge(int from, int to) {
+    return index_where(graph().edges(),
+                       [&](const plan::Edge& e) { return e.from() == from && e.to() == to; });
+  }
+
+  int activations() { return edge(node(Node::FORWARD, 0), node(Node::FORWARD, 1)); }
+  int gradients() { return edge(node(Node::BACKWARD, 1), node(Node::BACKWARD, 0)); }
+  int saved() { return edge(node(Node::FORWARD, 0), node(Node::BACKWARD, 0)); }
+
+  int place(int stage, Entry::Kind kind, int id, int index) {
+    return index_where(lane(stage), [&](const Entry& entry) {
+      return entry.kind() == kind && entry.id() == id && entry.index() == index;
+    });
+  }
+
+  int instruction(int node, Instruction::Kind kind) {
+    return index_where(instructions(node), [&](const Instruction& i) { return i.kind() == kind; });
+  }
+
+  // The edge goes with its transfers, as if the builder had never derived it.
+  void drop_edge(int dropped) {
+    graph().mutable_edges()->DeleteSubrange(dropped, 1);
+    for (int stage = 0; stage < graph().lanes_size(); ++stage) {
+      for (int i = lane(stage).size(); i-- > 0;) {
+        Entry& entry = lane(stage)[i];
+        if (entry.kind() == Entry::FIRE || entry.id() < dropped) continue;
+        entry.id() == dropped ? lane(stage).DeleteSubrange(i, 1) : entry.set_id(entry.id() - 1);
+      }
+    }
+  }
+
+  // Also resets the plan.
+  testing::AssertionResult refused(std::initializer_list<std::string_view> parts) {
+    testing::AssertionResult result = throws_with<PlanError>([&] { verify_plan(plan_); }, parts);
+    reset();
+    return result;
+  }
+
+  const plan::Plan sound_ = sample_plan();
+  plan::Plan plan_ = sound_;
+};
+
+TEST(BuiltPlans, AreAcceptedOnEveryMeshAndSchedule) {
+  for (const char* schedule : {"gpipe", "1f1b"}) {
+    for (const char* mesh : {"", "dp: 3", "pp: 2 mp: 3", "dp: 2 pp: 4 mp: 2", "pp: 6"}) {
+      for (const int micro_batches : {1, 3, 8}) {
+        for (const char* rest : {R"(optimizer { name: "sgd" })",
+                                 R"(optimizer { name: "sgd" } validation { path: "unread" })"}) {
+          const std::string settings =
+              fmt::format(R"(mesh {{ {} }} schedule {{ name: "{}" micro_batches: {} }} {})", mesh,
+                          schedule, micro_batches, rest);
+          EXPECT_NO_THROW(verify_plan(build_plan(sample_job(4, settings)))) << settings;
+        }
+      }
+    }
+  }
+}
+
+TEST(BuiltPlans, AFiringThatSkipsItsOpsMaySendOnlyTensorsWithRows) {
+  Job job;
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(R"(
+      schedule { micro_batches: 2 }
+      program {
+        input { name: "x" shape: [-1, 6] }
+        task {
+          name: "every second" type: AMPLIFIER run_per_steps: 2
+          op { type: "relu" inputs: "x" outputs: "y" }
+        }
+        fetch: "y"
+      }
+      data { path: "unread" batch_size: 4 })",
+                                                            &job));
+  plan::Plan plan = build_plan(job);
+  for (plan::Value& value : *plan.mutable_graphs(0)->mutable_values()) value.set_shape(0, 2);
+  EXPECT_TRUE(
+      throws_with<PlanError>([&] { verify_plan(plan); }, {"token 1", "nothing has written"}));
+}
+
+TEST_F(Verifier, CatchesASwappedSend) {
+  lane(0).SwapElements(place(0, Entry::SEND, activations(), 0),
+                       place(0, Entry::SEND, activations(), 1));
+  EXPECT_TRUE(refused({"pairs the send of token 1", "with the receive of token 0"}));
+}
+
+TEST_F(Verifier, CatchesEveryDroppedEdgeThatCarriesATensor) {
+  int dropped = 0;
+  for (int index = 0; index < sound_.graphs(0).edges_size(); ++index) {
+    if (graph().edges(index).cargo().empty()) continue;
+    drop_edge(index);
+    EXPECT_TRUE(refused({"which no edge brings it"})) << "edge " << index;
+    ++dropped;
+  }
+  EXPECT_GE(dropped, 5);
+}
+
+TEST_F(Verifier, CatchesAnyStorageWithOneSlotTooFew) {
+  for (int index = 0; index < sound_.graphs(0).storages_size(); ++index) {
+    Storage& storage = *graph().mutable_storages(index);
+    if (storage.region() != Storage::SLOTS) continue;
+    storage.set_slots(storage.slots() - 1);
+    EXPECT_TRUE(refused({"slot"})) << "storage " << index;
+  }
+  const auto& cargo = graph().edges(saved()).cargo();
+  const int own = index_where(cargo, [&](const plan::Edge::Cargo& item) {
+    return storage_of(item.source()).writer() == node(Node::FORWARD, 0);
+  });
+  storage_of(cargo[own].source()).set_slots(1);
+  EXPECT_TRUE(refused({R"(firing 0 of "backward" on stage 0 needs token 0)",
+                       R"(reused early by firing 1 of "forward" on stage 0)"}));
+}
+
+TEST_F(Verifier, CatchesACreditThatIsNotASlot) {
+  graph().mutable_edges(saved())->set_buffer(4);
+  EXPECT_TRUE(refused({"may have 4 tokens in flight"}));
+}
+
+TEST_F(Verifier, CatchesOverlappingMemory) {
+  const auto is_scratch = [&](int value) { return storage_of(value).region() == Storage::SCRATCH; };
+  const auto& backward = sound_.graphs(0).nodes(node(Node::BACKWARD, 0)).instructions();
+  const Instruction& kernel = backward[index_where(backward, [&](const Instruction& i) {
+    return i.type() == "gelu_grad" && is_scratch(i.inputs(0)) && is_scratch(i.outputs(0));
+  })];
+  storage_of(kernel.outputs(0)).set_offset(storage_of(kernel.inputs(0)).offset());
+  EXPECT_TRUE(refused({"overlaps", "still in use"}));
+
+  storage_of(kernel.outputs(0)).set_offset(storage_of(kernel.inputs(1)).offset());
+  EXPECT_TRUE(refused({"overlaps", "outlives a firing"}));
+
+  storage_of(kernel.outputs(0)).set_bytes(4);
+  EXPECT_TRUE(refused({"bytes, and storage", "has 4"}));
+
+  storage_of(kernel.outputs(0)).set_offset(graph().lanes(0).arena_bytes());
+  EXPECT_TRUE(refused({"outside its arena"}));
+
+  storage_of(kernel.inputs(1)).set_region(Storage::SCRATCH);
+  EXPECT_TRUE(refused({"passes on", "which is scratch"}));
+
+  auto& held = *plan_.mutable_stages(0)->mutable_params();
+  held[1].set_offset(held[0].offset() + 1);
+  EXPECT_TRUE(refused({"no room of its own"}));
+}
+
+TEST_F(Verifier, CatchesAReadBeforeItsWrite) {
+  auto& forward = instructions(node(Node::FORWARD, 0));
+  move_item(forward, index_where(forward, [](const Instruction& i) { return i.type() == "gelu"; }),
+            0);
+  EXPECT_TRUE(refused({R"(reads "up0", before it has written it)"}));
+}
+
+TEST_F(Verifier, NamesTheCreditThatTooSmallABufferLacks) {
+  graph().mutable_edges(saved())->set_buffer(1);
+  EXPECT_TRUE(refused({"deadlock", R"(stage 0 waits at firing 1 of "forward")",
+                       "for a credit: token 0 still holds its slot"}));
+}
+
+TEST_F(Verifier, PrintsTheCycleWhenTwoStagesSendAtOnce) {
+  const int receive = place(1, Entry::RECEIVE, activations(), 1);
+  move_item(lane(1), receive, std::max(receive, place(1, Entry::SEND, gradients(), 0)));
+  const int answer = place(0, Entry::RECEIVE, gradients(), 0);
+  move_item(lane(0), answer, std::max(answer, place(0, Entry::SEND, activations(), 1)));
+  EXPECT_TRUE(refused({"stage 0 waits at the send of token 1", "for stage 1 to reach the other end",
+                       "stage 1 waits at the send of token 0"}));
+}
+
+TEST_F(Verifier, CatchesATransferOnTheWrongSideOfItsFiring) {
+  move_item(lane(0), place(0, Entry::SEND, activations(), 0), 0);
+  EXPECT_TRUE(refused({"deadlock", "token 0 of", "to be ready"}));
+
+  move_item(lane(1), place(1, Entry::RECEIVE, activations(), 0),
+            place(1, Entry::FIRE, node(Node::FORWARD, 1), 0));
+  EXPECT_TRUE(refused({"deadlock", "its own later receive of token 0"}));
+}
+
+TEST_F(Verifier, CatchesWorkThatIsMissingRepeatedOrOutOfOrder) {
+  const int first = place(0, Entry::FIRE, node(Node::FORWARD, 0), 0);
+  lane(1).DeleteSubrange(place(1, Entry::RECEIVE, activations(), 2), 1);
+  EXPECT_TRUE(refused({"the receive of token 2", "is on no lane"}));
+
+  *lane(0).Add() = sound_.graphs(0).lanes(0).order(first);
+  EXPECT_TRUE(refused({"comes twice"}));
+
+  *lane(1).Add() = lane(0)[first];
+  EXPECT_TRUE(refused({"the lane of stage 1", "not its work"}));
+
+  lane(0).SwapElements(first, place(0, Entry::FIRE, node(Node::FORWARD, 0), 1));
+  EXPECT_TRUE(refused({"does not follow the firing before it"}));
+}
+
+TEST_F(Verifier, CatchesEdgeEndsThatDisagree) {
+  graph().mutable_nodes(node(Node::FORWARD, 1))->set_reply_up_per_steps(2);
+  EXPECT_TRUE(refused({"rates that disagree"}));
+
+  graph().mutable_values(graph().edges(activations()).cargo(0).target())->set_dtype(I32);
+  EXPECT_TRUE(refused({"another dtype, shape or split"}));
+
+  graph().mutable_edges(activations())->set_ring(graph().edges(gradients()).ring());
+  EXPECT_TRUE(refused({"not on the link"}));
+}
+
+TEST_F(Verifier, CatchesCollectivesThatDisagreeOrCross) {
+  const int optimize = node(Node::OPTIMIZE, 1);
+  const int gather = instruction(optimize, Instruction::GATHER_TOTALS);
+  instructions(optimize).DeleteSubrange(gather, 1);
+  EXPECT_TRUE(refused({"is GATHER_TOTALS on stage 0, but missing on stage 1"}));
+
+  move_item(instructions(optimize), gather, 0);
+  EXPECT_TRUE(refused(
+      {"deadlock", "for stage 0 to join GATHER_TOTALS", "for stage 1 to join REDUCE_BUCKET"}));
+
+  auto& buckets = *plan_.mutable_stages(1)->mutable_buckets();
+  auto& tied = buckets[index_where(
+      buckets, [&](const auto& bucket) { return plan_.rings(bucket.ring()).stages_size() == 2; })];
+  tied.set_elements(tied.elements() - 1);
+  EXPECT_TRUE(refused({"on stage 0, but REDUCE_BUCKET of", R"("table" at 0)"}));
+}
+
+TEST_F(Verifier, CatchesAGradientThatIsReducedEarlyLateOrNever) {
+  const int backward = node(Node::BACKWARD, 0);
+  const int reduce = instruction(backward, Instruction::REDUCE_BUCKET);
+  const Instruction reduction = instructions(backward)[reduce];
+  move_item(instructions(backward), reduce, 0);
+  EXPECT_TRUE(refused({"before the gradient of", "is complete"}));
+
+  instructions(backward).DeleteSubrange(reduce, 1);
+  EXPECT_TRUE(refused({"0 times in a step"}));
+
+  *instructions(backward).Add() = reduction;
+  EXPECT_TRUE(refused({"2 times in a step"}));
+
+  const int optimize = node(Node::OPTIMIZE, 0);
+  instructions(backward).DeleteSubrange(reduce, 1);
+  *instructions(optimize).Add() = reduction;
+  EXPECT_TRUE(refused({"no GATHER_TOTALS after it starts bucket"}));
+
+  move_item(instructions(optimize), instruction(optimize, Instruction::UPDATE), 0);
+  EXPECT_TRUE(refused({"GATHER_TOTALS and then UPDATE"}));
+
+  plan_.mutable_stages(0)->mutable_buckets(reduction.index())->set_elements(0);
+  EXPECT_TRUE(refused({"which other ranks share, in 0 buckets"}));
+
+  plan_.mutable_rings(reduction.ring())->set_spans_dp(false);
+  EXPECT_TRUE(refused({"other ranks than those that share it"}));
+}
+
+TEST_F(Verifier, RefusesEachIndexThatPointsNowhere) {
+  const std::vector<std::function<void(int)>> setters{
+      [&](int i) { graph().mutable_storages(0)->set_stage(i); },
+      [&](int i) { graph().mutable_storages(0)->set_writer(i); },
+      [&](int i) { graph().mutable_values(0)->set_storage(i); },
+      [&](int i) { graph().mutable_values(0)->mutable_split()->set_axis(i); },
+      [&](int i) { graph().mutable_nodes(0)->set_stage(i); },
+      [&](int i) { graph().mutable_nodes(0)->add_tasks(i); },
+      [&](int i) { graph().mutable_nodes(0)->set_run_at_offset(i); },
+      [&](int i) { instructions(node(Node::FORWARD, 0))[0].add_inputs(i); },
+      [&](int i) { instructions(node(Node::FORWARD, 0))[0].set_ring(i); },
+      [&](int i) { graph().mutable_edges(0)->set_to(i); },
+      [&](int i) { graph().mutable_edges(activations())->set_ring(i); },
+      [&](int i) { graph().mutable_edges(activations())->mutable_cargo(0)->set_target(i); },
+      [&](int i) { lane(0)[0].set_id(i); },
+      [&](int i) { lane(0)[0].set_index(i); },
+      [&](int i) { plan_.mutable_rings(0)->add_stages(i); },
+      [&](int i) { plan_.mutable_params(0)->add_stages(i); },
+      [&](int i) { plan_.mutable_stages(0)->mutable_params(0)->set_param(i); },
+      [&](int i) { plan_.mutable_stages(0)->mutable_buckets(0)->set_ring(i); },
+  };
+  for (size_t setter = 0; setter < setters.size(); ++setter) {
+    for (const int index : {-1, 1 << 20}) {
+      setters[setter](index);
+      EXPECT_TRUE(refused({"not safe to run"})) << "setter " << setter << ", index " << index;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace sortie
