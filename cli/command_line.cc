@@ -40,7 +40,9 @@ CLI::Option* add_value(CLI::App& app, const std::string& name, const std::string
 
 void add_run_options(CLI::App& app, Invocation& asked) {
   add_value(app, "--out", "DIR", "A new or empty folder for the results", [&](const auto& text) {
-    if (text.empty()) throw InputError("--out: the folder's name is empty.");
+    if (text.empty() || text.starts_with("--")) {
+      throw InputError(fmt::format("--out: expected a folder, found {}.", quote(text)));
+    }
     asked.out = text;
   });
   app.add_flag_callback(
@@ -150,6 +152,8 @@ Invocation parse_command_line(int argc, const char* const* argv) {
     return {.text = app.help()};
   } catch (const CLI::CallForVersion& version) {
     return {.text = version.what()};
+  } catch (const CLI::ArgumentMismatch&) {
+    throw InputError(fmt::format("{}: a value must follow.", printable(argv[argc - 1])));
   } catch (const CLI::ParseError& error) {
     throw InputError(fmt::format("{}. See `{} {} --help`.", printable(error.what()), app.get_name(),
                                  printable(argv[1])));

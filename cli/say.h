@@ -1,13 +1,20 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdio>
+#include <cstdlib>
 #include <string>
 
 namespace sortie {
 
 // One write, so that the lines of several ranks do not mix.
 inline void say(const std::string& message) {
-  const std::string line = "sortie: " + message + '\n';
+  // Rank 0's progress bar may be on the terminal's current line.
+  const char* const terminal = std::getenv("TERM");
+  const bool erases =
+      isatty(STDERR_FILENO) == 1 && terminal != nullptr && std::string_view(terminal) != "dumb";
+  const std::string line = (erases ? "\r\x1b[Ksortie: " : "sortie: ") + message + '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);
 }
 

@@ -176,9 +176,11 @@ void Supervisor::throw_verdict() const {
           fmt::format("rank {} failed first: {}", *first_failed_, describe_end(*rank.status)));
     }
     const bool bad_input = rank.words->reason == Reason::kBadInput;
-    const std::string line =
-        fmt::format("rank {} failed first, with exit status {}: {}", *first_failed_,
-                    bad_input ? kBadInput : kRunFailed, rank.words->text.data());
+    std::string_view cause = rank.words->text.data();
+    const std::string repeated = fmt::format("rank {} failed: ", *first_failed_);
+    if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
+    const std::string line = fmt::format("rank {} failed first, with exit status {}: {}",
+                                         *first_failed_, bad_input ? kBadInput : kRunFailed, cause);
     if (bad_input) throw InputError(line);
     throw RunError(line);
   }

@@ -140,7 +140,8 @@ BAD_FLAGS = {
     "--micro_batches=2": ['"--micro_batches"', '"--micro-batches"'],
     "--rank 0": ['"--rank"', "carrier"],
     "other.pbtxt": ['"other.pbtxt"'],
-    "--pp": ["--pp"],
+    "--pp": ["--pp: ", "value"],
+    "--out --quiet": ["--out: ", '"--quiet"'],
 }
 
 

@@ -51,6 +51,28 @@ def test_noise_in_gradients_that_are_zero_on_paper_is_no_difference(optimizer, t
     sortie("verify", tmp_path / "job.pbtxt", *MESH).expect(0)
 
 
+def test_the_origin_is_found_inside_a_model_too():
+    ended = sortie("verify", case_job("gpt2"), "--mp", 2, "--tolerance", 0).expect(1)
+    assert ended.last_line.startswith("  It starts at ")
+
+
+def test_amplifiers_see_as_many_firings_on_one_rank(job):
+    job.path.write_text("""
+        program {
+          input { name: "x" shape: [-1, 3] }
+          task { name: "a" op { type: "relu" inputs: "x" outputs: "y" } }
+          task {
+            name: "second of each two" type: AMPLIFIER
+            run_per_steps: 2 run_at_offset: 1 send_down_per_steps: 2
+            op { type: "tanh" inputs: "y" outputs: "z" }
+          }
+          fetch: "z"
+        }
+        schedule { micro_batches: 2 }
+        data { path: "data.safetensors" batch_size: 8 }""")
+    assert "1 tensor agree" in sortie("verify", job.path, "--dp", 2, "--pp", 2).expect(0).stdout
+
+
 def verify_faulty(job, *flags, **options):
     return sortie("verify", job.path, "--dp", 2, "--pp", 2, *flags, binary=FAULTY_SORTIE, **options)
 
