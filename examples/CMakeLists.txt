@@ -1,0 +1,5 @@
+foreach(example embedded stream)
+  add_executable(${example}_example ${example}/main.cc)
+  target_link_libraries(${example}_example PRIVATE sortie::sortie)
+  set_target_properties(${example}_example PROPERTIES OUTPUT_NAME ${example})
+endforeach()
