@@ -147,7 +147,12 @@ void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
     const bool derived = edge.buffer == Dataflow::kUnbounded && links[id] == nullptr;
     graph.mutable_edges(id)->set_buffer(derived ? slots_used(flow, timeline, edge) : edge.buffer);
   }
-  write_lanes(graph, flow, timeline);
+  // A receive of varying rows holds its lane until the producer has fired. In a stream that can
+  // take arbitrarily long, so nothing of an earlier micro-batch may be behind it. Stages overlap
+  // all the same, as sends do not block.
+  const bool streams =
+      !graph.training() && std::ranges::any_of(graph.edges(), &plan::Edge::variable_rows);
+  write_lanes(graph, flow, streams ? simulate_serially(flow) : timeline);
 }
 
 }  // namespace sortie

@@ -55,6 +55,15 @@ class Simulation {
     return std::move(timeline_);
   }
 
+  Timeline run_serially() && {
+    for (size_t stage = heads_.size(); stage-- > 0;) {
+      free_at_[stage] = timeline_.makespan;
+      const std::optional<int> node = head(stage);
+      if (node && !fire(*node)) stage = heads_.size();
+    }
+    return std::move(timeline_);
+  }
+
  private:
   int fired(int node) const { return static_cast<int>(timeline_.starts[node].size()); }
 
@@ -113,6 +122,10 @@ class Simulation {
 
 Timeline simulate(const Dataflow& flow) {
   return Simulation(flow).run();
+}
+
+Timeline simulate_serially(const Dataflow& flow) {
+  return Simulation(flow).run_serially();
 }
 
 int64_t sent_at(const Dataflow& flow, const Timeline& timeline, const Dataflow::Edge& edge,

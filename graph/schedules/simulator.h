@@ -55,6 +55,10 @@ struct Timeline {
 // for run early.
 Timeline simulate(const Dataflow& flow);
 
+// Keeps to the wanted order, which must be possible, but fires one node at a time in the whole
+// pipeline, on the last stage that can. Each micro-batch thus leaves before the next one enters.
+Timeline simulate_serially(const Dataflow& flow);
+
 // When the producer of `edge` finishes `token`.
 int64_t sent_at(const Dataflow& flow, const Timeline& timeline, const Dataflow::Edge& edge,
                 int token);
