@@ -46,6 +46,11 @@ Interceptor::Interceptor(const plan::Graph& graph, int graph_id, int node)
   }
 }
 
+void Interceptor::begin_round(const Context& context) {
+  firing_ = 0;
+  if (VLOG_IS_ON(3) && !awaited(context).empty()) trace_wait(context);
+}
+
 void Interceptor::receive(const Message& message, Context& context) {
   if (message.kind != Kind::kYourTurn) record(message, context);
   while (context.has_turn(id_) && !missing_input() && !full_output() && fire(context)) {
@@ -94,8 +99,7 @@ bool Interceptor::fire(Context& context) {
 
   const int incoming = incoming_token();
   const int outgoing = outgoing_token();
-  const int fired = firing_ + 1;
-  firing_ = fired == node_.firings() ? 0 : fired;
+  const int fired = ++firing_;
   ++firings_;
   const bool output_done = fired % send_down_per_steps_ == 0;
   if (output_done) {
@@ -145,6 +149,7 @@ std::string Interceptor::awaited(const Context& context) const {
 }
 
 void Interceptor::trace_wait(const Context& context) {
+  if (firing_ == node_.firings()) return;
   std::string wait = awaited(context);
   if (wait.empty()) {
     wait = fmt::format("its turn for micro-batch {}, behind {}", firing_, context.next_in_order());

@@ -23,6 +23,7 @@ class Interceptor {
  public:
   Interceptor(const plan::Graph& graph, int graph_id, int node);
 
+  void begin_round(const Context& context);
   void receive(const Message& message, Context& context);
 
   // The rows that DATA_IS_READY told of a token, once it has come.
@@ -64,7 +65,7 @@ class Interceptor {
   int reply_up_per_steps_;
   std::vector<Port> inputs_;  // both sorted by edge
   std::vector<Port> outputs_;
-  int firing_ = 0;       // the next, within its step
+  int firing_ = 0;       // the next, within its round
   int64_t firings_ = 0;  // over all steps
   bool launching_ = false;
   std::string traced_wait_;

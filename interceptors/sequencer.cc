@@ -48,6 +48,9 @@ void Sequencer::begin_round(int64_t step) {
   step_ = step;
   next_ = 0;
   std::ranges::fill(released_, 0);
+  for (std::optional<Interceptor>& interceptor : interceptors_) {
+    if (interceptor) interceptor->begin_round(*this);
+  }
 }
 
 void Sequencer::deliver(const Message& message) {

@@ -134,6 +134,8 @@ bool NodeProgram::run(Step& step) {
     } catch (const std::exception& error) {
       if (!step.instruction->has_task()) throw;
       fail(step, error);
+    } catch (...) {
+      fail(step, RunError("it threw something that is no std::exception."));
     }
     for (size_t i = call_.inputs.size(); i < step.operands.size(); ++i) {
       if (!step.operands[i].has_rows) continue;
