@@ -3,7 +3,7 @@ find_package(rapidcheck REQUIRED)
 
 file(GLOB support CONFIGURE_DEPENDS support/*.cc support/*.h)
 add_library(sortie_test_support STATIC ${support})
-set_target_properties(sortie_test_support PROPERTIES LINKER_LANGUAGE CXX)
+target_compile_definitions(sortie_test_support PRIVATE SORTIE_CASES="${CMAKE_CURRENT_SOURCE_DIR}/cases")
 target_link_libraries(sortie_test_support PUBLIC sortie_carrier GTest::gmock GTest::gtest_main rapidcheck)
 
 # One binary for each folder of C++ tests.
@@ -17,6 +17,8 @@ foreach(folder ${folders})
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
+# RapidCheck draws a fresh seed unless it is given one, as when the binary is run by hand.
+set_tests_properties(executor PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=150")
 
 # Driven by the Python tests in cli/.
 add_executable(faulty_sortie cli/faulty_sortie.cc)

@@ -6,10 +6,13 @@
 
 namespace {
 std::atomic<int64_t> allocations = 0;
-}
+std::atomic<size_t> largest = 0;
+}  // namespace
 
 void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
   ++allocations;
+  for (size_t known = largest; known < bytes && !largest.compare_exchange_weak(known, bytes);) {
+  }
   return std::malloc(bytes);
 }
 void* operator new(size_t bytes) {
@@ -25,4 +28,8 @@ void operator delete(void* memory, size_t) noexcept {
 
 int64_t sortie::allocation_count() {
   return allocations;
+}
+
+size_t sortie::take_largest_allocation() {
+  return largest.exchange(0);
 }

@@ -1,0 +1,228 @@
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include "base/types.h"
+#include "tests/support/jobs.h"
+
+namespace sortie {
+namespace {
+
+constexpr int64_t kRows = 11;
+constexpr int64_t kLength = 3;
+constexpr int64_t kClasses = 5;
+
+// RapidCheck records each choice, and shrinks them towards 0.
+int pick(int choices) {
+  return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(0, choices));
+}
+
+bool one_in(int times) {
+  return pick(times) == times - 1;
+}
+
+template <typename List>
+auto any_of(const List& list) {
+  return list[pick(static_cast<int>(list.size()))];
+}
+
+// Any ops on any earlier tensors, so there are skips, fan-outs and dead ends. Parameters are split
+// along any axis, tied and frozen at random.
+class RandomProgram {
+ public:
+  explicit RandomProgram(Program& program) : program_(program) {
+    const int tasks = 2 + pick(5);
+    for (int i = 0; i < tasks; ++i) {
+      program.add_task()->set_name("t" + std::to_string(i));
+      for (int ops = 1 + pick(4); ops > 0; --ops) add_op();
+      if (i + 1 == tasks || one_in(4)) add_loss();
+    }
+  }
+
+  void add_fetches() {
+    for (const Known& tensor : tensors_) program_.add_fetch(tensor.name);
+  }
+
+ private:
+  struct Known {
+    std::string name;
+    Shape shape;
+  };
+
+  Op& last_op() { return *program_.mutable_task()->rbegin()->mutable_op()->rbegin(); }
+
+  std::string emit(const std::string& type, const std::vector<std::string>& inputs) {
+    Op& op = *program_.mutable_task()->rbegin()->add_op();
+    op.set_type(type);
+    op.mutable_inputs()->Assign(inputs.begin(), inputs.end());
+    op.add_outputs(type + std::to_string(++names_));
+    return op.outputs(0);
+  }
+
+  Attr& attr(const std::string& name) {
+    Attr& added = *last_op().add_attr();
+    added.set_name(name);
+    return added;
+  }
+
+  std::string param(const Shape& shape) {
+    for (const Known& earlier : params_) {
+      if (earlier.shape == shape && one_in(3)) return earlier.name;
+    }
+    Param& added = *program_.add_param();
+    added.set_name("p" + std::to_string(++names_));
+    added.mutable_shape()->Assign(shape.begin(), shape.end());
+    added.mutable_init()->set_uniform(0.7);
+    added.set_frozen(one_in(8));
+    if (shape.rank() > 0 && !one_in(3)) {
+      added.set_split(pick(shape.rank()));
+      const int64_t size = shape[added.split()];
+      if (size % 3 == 0 && one_in(3)) added.set_split_groups(3);
+      if (size % 2 == 0 && one_in(3)) added.set_split_unit(2);
+    }
+    return params_.emplace_back(Known{added.name(), shape}).name;
+  }
+
+  // An earlier tensor of the same shape, or a parameter that broadcasts to it.
+  std::string partner(const Known& x) {
+    for (const Known& other : tensors_) {
+      if (other.shape == x.shape && other.name != x.name && one_in(2)) return other.name;
+    }
+    Shape shape;
+    for (int axis = 1 + pick(x.shape.rank()); axis < x.shape.rank(); ++axis) {
+      shape.push_back(one_in(4) ? 1 : x.shape[axis]);
+    }
+    return param(shape);
+  }
+
+  Known linear(Known x, int64_t width) {
+    const bool transposed = one_in(2);
+    std::vector inputs{
+        x.name, param(transposed ? Shape{x.shape.back(), width} : Shape{width, x.shape.back()})};
+    if (one_in(2)) inputs.push_back(param({width}));
+    x.name = emit("linear", inputs);
+    attr("transposed").set_b(transposed);
+    x.shape.back() = width;
+    return x;
+  }
+
+  void add_op() {
+    Known x = one_in(2) ? any_of(tensors_) : tensors_.back();
+    const int64_t width = any_of(std::array{4, 6, 5});
+    switch (pick(10)) {
+      case 0:
+        x.name = emit(any_of(std::array{"identity", "tanh", "sigmoid", "gelu", "relu"}), {x.name});
+        break;
+      case 1:
+        x.name = emit(one_in(2) ? "add" : "mul", {x.name, partner(x)});
+        break;
+      case 2:
+        x.name =
+            emit("where", {emit("greater", {x.name, param({x.shape.back()})}), x.name, partner(x)});
+        break;
+      case 3:
+        x.name = emit("layer_norm", {x.name, param({x.shape.back()}), param({x.shape.back()})});
+        attr("eps").set_f(0.1);  // a nearly constant row would magnify rounding
+        break;
+      case 4:
+        x.name = emit("dropout", {x.name});
+        attr("p").set_f(0.25);
+        break;
+      case 5:
+        x = {emit("flatten", {x.name}), {kBatch, x.shape.elements(1)}};
+        break;
+      case 6:
+        x = {emit("embedding", {"ids", param({kClasses, width})}), {kBatch, kLength, width}};
+        break;
+      case 7:
+        if (x.shape.rank() == 2) x = tensors_[0];
+        x = {emit("causal_attention", {linear(x, 18).name}), {kBatch, kLength, 6}};
+        attr("heads").set_i(6);
+        attr("dropout").set_f(0.25);
+        break;
+      default:
+        x = linear(x, width);
+    }
+    tensors_.push_back(x);
+  }
+
+  void add_loss() {
+    const Known x = tensors_.back();
+    std::string loss;
+    if (one_in(2)) {
+      const std::string labels = x.shape.rank() == 2 ? "label" : "labels";
+      loss = emit("cross_entropy",
+                  {linear(x, kClasses).name, one_in(2) ? emit("identity", {labels}) : labels});
+    } else {
+      loss = one_in(2) ? emit("mean", {x.name}) : emit("mse", {x.name, emit("tanh", {x.name})});
+    }
+    if (one_in(3)) {
+      loss = emit("scale", {loss});
+      attr("factor").set_f(0.5);
+    }
+    program_.add_loss(loss);
+  }
+
+  Program& program_;
+  std::vector<Known> tensors_{{"x", {kBatch, kLength, 4}}};
+  std::vector<Known> params_;
+  int names_ = 0;
+};
+
+// Pins in any order, and edges with tight buffers.
+void constrain(Program& program, int stages) {
+  const bool pinned = one_in(2);
+  for (int i = 0; i < program.task_size(); ++i) {
+    if (pinned && !one_in(3)) program.mutable_task(i)->set_stage(pick(stages));
+    if (i == 0 || !one_in(4)) continue;
+    Edge& edge = *program.add_edge();
+    edge.set_from(program.task(pick(i)).name());
+    edge.set_to(program.task(i).name());
+    edge.set_buffer(1 + pick(3));
+  }
+}
+
+HostTensor labels_with_gaps(const Shape& shape, uint64_t key) {
+  std::vector<int64_t> labels = random_ids(shape, kClasses + 2, key).values<int64_t>();
+  std::ranges::replace_if(
+      labels, [](int64_t label) { return label >= kClasses; }, kIgnoredLabel);
+  return integers(shape, labels);
+}
+
+using RandomGraph = JobTest;
+
+RC_GTEST_FIXTURE_PROP(RandomGraph, OnARandomMeshMatchesOneRank, ()) {
+  Job random = job(R"(program {
+      input { name: 'x' shape: [-1, 3, 4] } input { name: 'ids' dtype: I64 shape: [-1, 3] }
+      input { name: 'label' dtype: I64 shape: -1 } input { name: 'labels' dtype: I64 shape: [-1, 3] } }
+      data { batch_size: 7 shuffle: true } steps: 3
+      optimizer { name: 'sgd' lr: 0.05 momentum: 0.9 weight_decay: 0.1 clip_norm: 1 })",
+                   {{"x", noise({kRows, kLength, 4}, 1)},
+                    {"ids", random_ids({kRows, kLength}, kClasses, 2)},
+                    {"label", labels_with_gaps({kRows}, 3)},
+                    {"labels", labels_with_gaps({kRows, kLength}, 4)}});
+  RandomProgram program(*random.mutable_program());
+  if (one_in(4)) {
+    random.clear_optimizer();
+    program.add_fetches();
+  } else if (one_in(3)) {
+    random.mutable_validation()->add_path(random.data().path(0));
+    random.mutable_validation()->set_every(2);
+  }
+  const Outcome wanted = run_job(random);
+
+  const Layout layout{.dp = 1 + pick(3),
+                      .pp = 1 + pick(std::min(4, random.program().task_size())),
+                      .mp = 1 + pick(3),
+                      .micro_batches = 1 + pick(5),
+                      .schedule = one_in(2) ? "gpipe" : "1f1b",
+                      .transport = one_in(6) ? "tcp" : "auto"};
+  constrain(*random.mutable_program(), layout.pp);
+  random = laid_out(random, layout);
+  RC_LOG() << job_to_text(random);
+  const testing::AssertionResult same =
+      matches(run_job(random, {}, [](CarrierSetup& setup) { setup.poison = true; }), wanted);
+  if (!same) RC_FAIL(same.message());
+}
+
+}  // namespace
+}  // namespace sortie

@@ -1,0 +1,183 @@
+#include "tests/support/jobs.h"
+
+#include <cmath>
+#include <fstream>
+#include <sstream>
+#include <thread>
+
+#include "base/random.h"
+#include "carrier/control/socket.h"
+#include "graph/builder.h"
+#include "proto/views.h"
+#include "runtime/exec/parameters.h"
+
+namespace sortie {
+namespace {
+
+// The tolerances of the reference cases.
+constexpr double kRelative = 1e-4;
+constexpr double kAbsolute = 2e-5;
+
+bool close(double got, double wanted) {
+  return std::abs(got - wanted) <= kAbsolute + kRelative * std::abs(wanted);
+}
+
+std::vector<std::map<std::string, double>> read_metrics(const std::string& path) {
+  std::vector<std::map<std::string, double>> steps;
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    std::ranges::replace_if(
+        line, [](char c) { return std::strchr("{}\":,", c) != nullptr; }, ' ');
+    std::istringstream words(line);
+    auto& step = steps.emplace_back();
+    for (std::string key; words >> key;) words >> step[key];
+  }
+  return steps;
+}
+
+void keep_shards(const plan::Plan& plan, const Parameters& parameters,
+                 std::map<std::string, std::vector<float>>& shards) {
+  for (const Parameters::Held& held : parameters.held()) {
+    std::vector<float>& values = shards[plan.params(held.param).name()];
+    values.resize(held.elements.size);
+    parameters.read(held, 0, values);
+  }
+}
+
+}  // namespace
+
+JobSource parse_job(const std::string& text) {
+  return read_job(TemporaryFolder().write("job.pbtxt", text));
+}
+
+plan::Plan plan_of(const std::string& text, const Operators& operators) {
+  const JobSource source = parse_job(text);
+  return build_plan(source.job, source.map, operators);
+}
+
+Job case_job(const std::string& name) {
+  return load_job(SORTIE_CASES "/" + name + "/job.pbtxt");
+}
+
+std::ostream& operator<<(std::ostream& out, const Layout& layout) {
+  return out << "dp " << layout.dp << ", pp " << layout.pp << ", mp " << layout.mp << ", "
+             << layout.micro_batches << " micro-batches, " << layout.schedule << ", "
+             << layout.transport;
+}
+
+Job laid_out(Job job, const Layout& layout) {
+  job.mutable_mesh()->set_dp(layout.dp);
+  job.mutable_mesh()->set_pp(layout.pp);
+  job.mutable_mesh()->set_mp(layout.mp);
+  job.mutable_schedule()->set_micro_batches(layout.micro_batches);
+  job.mutable_schedule()->set_name(layout.schedule);
+  job.set_transport(layout.transport);
+  if (layout.pp == 1 && job.has_program()) {
+    for (Task& task : *job.mutable_program()->mutable_task()) task.clear_stage();
+  }
+  return job;
+}
+
+Outcome run_job(const Job& job, const Operators& operators,
+                const std::function<void(CarrierSetup&)>& adjust) {
+  std::vector<PreparedJob> prepared;
+  do {
+    prepared.push_back(prepare_job({job, SourceMap()}, operators));
+  } while (std::ssize(prepared) < mesh_of(prepared[0].plan).size());
+
+  const TemporaryFolder out;
+  Socket listener = Socket::listen({"127.0.0.1", 0});
+  const std::string master = listener.local_endpoint().text();
+  Outcome outcome;
+  outcome.shards.resize(prepared.size());
+  std::vector<std::string> failures(prepared.size());
+  std::vector<std::jthread> ranks;
+  for (int rank = 0; rank < std::ssize(prepared); ++rank) {
+    CarrierSetup setup{.options = {rank, master, out.path()}, .quiet = true};
+    if (rank == 0 && prepared.size() > 1) setup.listener = listener.release();
+    setup.after_last_step = [&, rank](const Parameters& parameters) {
+      keep_shards(prepared[rank].plan, parameters, outcome.shards[rank]);
+    };
+    if (adjust) adjust(setup);
+    ranks.emplace_back([&, rank, setup] {
+      try {
+        run_rank(prepared[rank], setup, operators);
+      } catch (const std::exception& error) {
+        failures[rank] = error.what();
+      }
+    });
+  }
+  ranks.clear();
+  for (const std::string& failure : failures) EXPECT_EQ(failure, failures[0]);
+  if (!failures[0].empty()) throw RunError(failures[0]);
+
+  outcome.steps = read_metrics(out.path("metrics.jsonl"));
+  outcome.tensors =
+      read_safetensors(out.path(job.has_optimizer() ? "model.safetensors" : "outputs.safetensors"));
+  return outcome;
+}
+
+testing::AssertionResult matches(const Outcome& got, const Outcome& wanted) {
+  if (got.steps.size() != wanted.steps.size() || got.tensors.size() != wanted.tensors.size()) {
+    return testing::AssertionFailure() << "the numbers of steps or of tensors differ";
+  }
+  for (size_t step = 0; step < wanted.steps.size(); ++step) {
+    for (const char* key : {"loss", "grad_norm", "validation_loss"}) {
+      if (!wanted.steps[step].contains(key)) continue;
+      if (close(got.steps[step].at(key), wanted.steps[step].at(key))) continue;
+      return testing::AssertionFailure()
+             << key << " of step " << step + 1 << " is " << got.steps[step].at(key) << ", not "
+             << wanted.steps[step].at(key);
+    }
+  }
+  for (const auto& [name, tensor] : wanted.tensors) {
+    if (got.tensors.at(name) == tensor) continue;
+    if (got.tensors.at(name).type != tensor.type || tensor.type.dtype != DType::kF32) {
+      return testing::AssertionFailure() << name << " differs";
+    }
+    const std::vector<float> ours = got.floats(name);
+    const std::vector<float> theirs = wanted.floats(name);
+    const auto [at, other] = std::ranges::mismatch(ours, theirs, close);
+    if (at == ours.end()) continue;
+    return testing::AssertionFailure()
+           << name << '[' << at - ours.begin() << "] is " << *at << ", not " << *other;
+  }
+  return testing::AssertionSuccess();
+}
+
+Job JobTest::job(const std::string& text, const HostTensors& data, const HostTensors& weights) {
+  Job job = parse_job(text).job;
+  if (!data.empty()) job.mutable_data()->add_path(file(data));
+  if (!weights.empty()) job.set_weights(file(weights));
+  return job;
+}
+
+std::string JobTest::file(const HostTensors& tensors) {
+  std::string path = folder_.path(std::to_string(++files_) + ".safetensors");
+  write_safetensors(path, tensors);
+  return path;
+}
+
+HostTensor floats(const Shape& shape, const std::vector<float>& values) {
+  return HostTensor::of(DType::kF32, shape, values);
+}
+
+HostTensor integers(const Shape& shape, const std::vector<int64_t>& values) {
+  return HostTensor::of(DType::kI64, shape, values);
+}
+
+HostTensor noise(const Shape& shape, uint64_t key) {
+  std::vector<float> values(shape.elements());
+  for (size_t i = 0; i < values.size(); ++i) {
+    values[i] = static_cast<float>(random_bits(key, i) % 2'000'001) / 1e6F - 1;
+  }
+  return floats(shape, values);
+}
+
+HostTensor random_ids(const Shape& shape, int64_t limit, uint64_t key) {
+  std::vector<int64_t> values(shape.elements());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = random_bits(key, i) % limit;
+  return integers(shape, values);
+}
+
+}  // namespace sortie
