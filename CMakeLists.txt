@@ -22,8 +22,12 @@ sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
 sortie_room(cli USES carrier LINKS CLI11::CLI11)
 target_compile_definitions(sortie_base PUBLIC SORTIE_VERSION="${PROJECT_VERSION}")
 
+include(cmake/cuda.cmake)
+
 # What a user's program links.
-add_library(sortie::sortie ALIAS sortie_cli)
+add_library(sortie_all INTERFACE)
+target_link_libraries(sortie_all INTERFACE sortie_cli sortie_gpu)
+add_library(sortie::sortie ALIAS sortie_all)
 
 add_executable(sortie cli/main.cc)
 target_link_libraries(sortie PRIVATE sortie::sortie)

@@ -215,11 +215,12 @@ void adamw(benchmark::State& state) {
   Program program;
   const int64_t size = state.range(0);
   const auto floats = [&] { return static_cast<float*>(program.tensor({size}).data); };
-  const std::array<Update::Segment, 1> all{{{{0, size}, 1, 0.01F}}};
+  const std::vector<Update::Segment> all{{{0, size}, 1, 0.01F}};
   Update update{Update::Rule::kAdamW, all, floats(), floats(), floats(), floats()};
   std::fill_n(update.second_state, size, 1.0F);
   update.eps = 1e-8;
-  for ([[maybe_unused]] auto _ : state) program.device().update(update);
+  const Device::Updater step = program.device().make_updater(update);
+  for ([[maybe_unused]] auto _ : state) step({});
 }
 
 void microseconds(benchmark::internal::Benchmark* benchmark) {

@@ -5,11 +5,12 @@
 function(sortie_room name)
   cmake_parse_arguments(room "" "" "USES;LINKS" ${ARGN})
   set(folder ${PROJECT_SOURCE_DIR}/${name})
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.h)
-  list(REMOVE_ITEM sources ${folder}/main.cc)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cc ${folder}/*.h ${folder}/*.cu ${folder}/*.cuh)
+  set(compiled ${sources})
+  list(FILTER compiled INCLUDE REGEX "\\.cc$")
+  list(FILTER compiled EXCLUDE REGEX "/cli/main\\.cc$|/runtime/cuda/")  # these have their own targets
 
-  add_library(sortie_${name} STATIC ${sources})
-  set_target_properties(sortie_${name} PROPERTIES LINKER_LANGUAGE CXX)
+  add_library(sortie_${name} STATIC ${compiled})
   target_include_directories(sortie_${name} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   target_compile_features(sortie_${name} PUBLIC cxx_std_20)
   target_link_libraries(sortie_${name} PUBLIC ${room_LINKS})

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -42,7 +43,8 @@ struct Launch {
 // Enqueues its work on the device that made it, and allocates nothing.
 using Kernel = std::function<void(const Launch&)>;
 
-// An id or label that is out of range. The caller knows which row of the data `row` is.
+// An id or label that is out of range. The caller knows which row of the data `row` is. It counts
+// from the start of the micro-batch if a launch threw it, and else of the global batch.
 class BadIndex : public RunError {
  public:
   BadIndex(const std::string& what, int64_t row) : RunError(what), row_(row) {}
@@ -52,7 +54,7 @@ class BadIndex : public RunError {
   int64_t row_;
 };
 
-// One optimizer step over flat buffers, as torch.optim takes it. It also zeroes the gradients.
+// An optimizer over flat buffers, as in torch.optim. A step also zeroes the gradients.
 struct Update {
   enum class Rule { kSgd, kAdamW, kAdagrad };
   struct Segment {
@@ -61,18 +63,21 @@ struct Update {
     float weight_decay = 0;
   };
   Rule rule = Rule::kSgd;
-  std::span<const Segment> segments;
+  std::vector<Segment> segments;
   float* weights = nullptr;
   float* gradients = nullptr;
   float* first_state = nullptr;   // momentum (null without), mean, or Adagrad's sum; starts at 0
   float* second_state = nullptr;  // AdamW's mean square
-  int64_t step = 1;
-  double lr = 0;
-  double gradient_scale = 1;  // applied before all else
   double momentum = 0;
   double beta1 = 0;
   double beta2 = 0;
   double eps = 0;
+};
+
+struct UpdateStep {
+  int64_t step = 1;
+  double lr = 0;
+  double gradient_scale = 1;  // applied before all else
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -87,6 +92,10 @@ class Device {
 
   // Zeroed, and aligned to 256 bytes. Only before the first step. Throws RunError with the size.
   virtual DeviceMemory allocate(size_t bytes) = 0;
+  // Host memory that copies can use without blocking. Zeroed, and only before the first step.
+  virtual DeviceMemory allocate_staging(size_t bytes) = 0;
+  // What allocate() could still give, if the device has a fixed amount.
+  virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
   virtual Kernel make_kernel(const KernelSpec& spec) = 0;
 
   // Marks all work enqueued so far.
@@ -96,13 +105,22 @@ class Device {
   [[nodiscard]] virtual bool wait(const Event& event) = 0;
 
   virtual void fill(void* memory, std::byte value, size_t bytes) = 0;
-  // Host memory must stay untouched until an event recorded after the copy is done.
+  // `host` is staging memory, which must stay untouched until an event recorded after the copy is
+  // done.
   virtual void upload(void* memory, const void* host, size_t bytes) = 0;
   virtual void download(void* host, const void* memory, size_t bytes) = 0;
 
-  // Adds the squares of the given elements to `*sum`, which is in device memory.
-  virtual void add_squares(const float* values, std::span<const Range> ranges, double* sum) = 0;
-  virtual void update(const Update& update) = 0;
+  // Like kernels, these are set up before the first step, and enqueue their work when called.
+  using SquareSum = std::function<void()>;  // adds to `*sum`, which is in device memory
+  using Updater = std::function<void(const UpdateStep&)>;
+  virtual SquareSum make_square_sum(const float* values, std::span<const Range> ranges,
+                                    double* sum) = 0;
+  virtual Updater make_updater(const Update& update) = 0;
+
+  // A kernel that runs after its launch has returned cannot throw BadIndex. This enqueues a look at
+  // what such kernels found; once that is done, throw_faults() throws the first.
+  virtual void collect_faults() {}
+  virtual void throw_faults() const {}
 };
 
 }  // namespace sortie

@@ -57,6 +57,8 @@ class CpuDevice final : public Device {
     return {static_cast<std::byte*>(memory), [length](std::byte* start) { munmap(start, length); }};
   }
 
+  DeviceMemory allocate_staging(size_t bytes) override { return allocate(bytes); }
+
   Kernel make_kernel(const KernelSpec& spec) override {
     for (const KernelType& type : kernels_) {
       if (type.name == spec.type) return type.make(spec, workers_);
@@ -78,10 +80,15 @@ class CpuDevice final : public Device {
     if (bytes > 0) std::memcpy(host, memory, bytes);
   }
 
-  void add_squares(const float* values, std::span<const Range> ranges, double* sum) override {
-    for (const Range range : ranges) *sum += sum_squares(values, range, workers_);
+  SquareSum make_square_sum(const float* values, std::span<const Range> ranges,
+                            double* sum) override {
+    return [=, this, ranges = std::vector(ranges.begin(), ranges.end())] {
+      for (const Range range : ranges) *sum += sum_squares(values, range, workers_);
+    };
   }
-  void update(const Update& update) override { apply_update(update, workers_); }
+  Updater make_updater(const Update& update) override {
+    return [this, update](const UpdateStep& step) { apply_update(update, step, workers_); };
+  }
 
  private:
   Workers workers_;

@@ -26,11 +26,12 @@ double squares(const float* values, Range range) {
 // is `still_at_zero` changes nothing for a gradient of 0, as most rows of a large table have: then
 // only the gradient is read.
 template <typename Rule>
-HWY_INLINE void step(const Update& update, Range range, bool still_at_zero, const Rule& rule) {
+HWY_INLINE void step(const Update& update, const UpdateStep& now, Range range, bool still_at_zero,
+                     const Rule& rule) {
   float* weights = update.weights;
   float* gradients = update.gradients;
-  const Floats scale = rounded(update.gradient_scale);
-  const bool skips = still_at_zero && std::isfinite(update.gradient_scale);
+  const Floats scale = rounded(now.gradient_scale);
+  const bool skips = still_at_zero && std::isfinite(now.gradient_scale);
   for_vectors(range, [&](auto place) HWY_ATTR {
     const Floats gradient = place.read(gradients);
     if (skips && hn::AllTrue(kF32, gradient == all(0))) return;
@@ -39,11 +40,11 @@ HWY_INLINE void step(const Update& update, Range range, bool still_at_zero, cons
   });
 }
 
-void sgd(const Update& update, Range range, double lr, float decay) {
+void sgd(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
   float* velocities = update.first_state;
   const Floats rate = rounded(lr);
   const Floats momentum = rounded(update.momentum);
-  step(update, range, decay == 0 && velocities == nullptr,
+  step(update, now, range, decay == 0 && velocities == nullptr,
        [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
          if (decay != 0) gradient = hn::MulAdd(all(decay), weight, gradient);
          if (velocities != nullptr) {
@@ -54,17 +55,17 @@ void sgd(const Update& update, Range range, double lr, float decay) {
        });
 }
 
-void adamw(const Update& update, Range range, double lr, float decay) {
+void adamw(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
   float* means = update.first_state;
   float* mean_squares = update.second_state;
   const Floats kept = rounded(1 - lr * decay);
-  const Floats rate = rounded(lr / (1 - std::pow(update.beta1, update.step)));
-  const Floats unbias = rounded(1 / std::sqrt(1 - std::pow(update.beta2, update.step)));
+  const Floats rate = rounded(lr / (1 - std::pow(update.beta1, now.step)));
+  const Floats unbias = rounded(1 / std::sqrt(1 - std::pow(update.beta2, now.step)));
   const Floats new_mean = rounded(1 - update.beta1);
   const Floats old_square = rounded(update.beta2);
   const Floats new_square = rounded(1 - update.beta2);
   const Floats eps = rounded(update.eps);
-  step(update, range, false, [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
+  step(update, now, range, false, [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
     const Floats mean = hn::MulAdd(new_mean, gradient - place.read(means), place.read(means));
     const Floats square =
         hn::MulAdd(new_square * gradient, gradient, old_square * place.read(mean_squares));
@@ -74,11 +75,11 @@ void adamw(const Update& update, Range range, double lr, float decay) {
   });
 }
 
-void adagrad(const Update& update, Range range, double lr, float decay) {
+void adagrad(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
   float* sums = update.first_state;
   const Floats rate = rounded(lr);
   const Floats eps = rounded(update.eps);
-  step(update, range, decay == 0 && update.eps > 0,
+  step(update, now, range, decay == 0 && update.eps > 0,
        [&](auto place, Floats weight, Floats gradient) HWY_ATTR {
          if (decay != 0) gradient = hn::MulAdd(all(decay), weight, gradient);
          const Floats sum = hn::MulAdd(gradient, gradient, place.read(sums));
@@ -87,14 +88,15 @@ void adagrad(const Update& update, Range range, double lr, float decay) {
        });
 }
 
-void update_range(const Update& update, Range range, double lr, float decay) {
+void update_range(const Update& update, const UpdateStep& now, Range range, double lr,
+                  float decay) {
   switch (update.rule) {
     case Update::Rule::kSgd:
-      return sgd(update, range, lr, decay);
+      return sgd(update, now, range, lr, decay);
     case Update::Rule::kAdamW:
-      return adamw(update, range, lr, decay);
+      return adamw(update, now, range, lr, decay);
     case Update::Rule::kAdagrad:
-      return adagrad(update, range, lr, decay);
+      return adagrad(update, now, range, lr, decay);
   }
 }
 
@@ -114,12 +116,12 @@ double sum_squares(const float* values, Range range, Workers& workers) {
   });
 }
 
-void apply_update(const Update& update, Workers& workers) {
+void apply_update(const Update& update, const UpdateStep& now, Workers& workers) {
   for (const Update::Segment& segment : update.segments) {
     workers.split(segment.elements.size, 4, [&](Part part) {
       const Range range{segment.elements.begin + part.begin, part.size};
-      const double lr = update.lr * segment.lr_scale;
-      HWY_DYNAMIC_DISPATCH(update_range)(update, range, lr, segment.weight_decay);
+      const double lr = now.lr * segment.lr_scale;
+      HWY_DYNAMIC_DISPATCH(update_range)(update, now, range, lr, segment.weight_decay);
     });
   }
 }

@@ -7,6 +7,6 @@ namespace sortie::cpu {
 
 double sum_squares(const float* values, Range range, Workers& workers);
 
-void apply_update(const Update& update, Workers& workers);
+void apply_update(const Update& update, const UpdateStep& now, Workers& workers);
 
 }  // namespace sortie::cpu

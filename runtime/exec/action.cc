@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "base/totals.h"
 #include "proto/views.h"
 #include "runtime/exec/learning_rate.h"
 
@@ -65,7 +64,7 @@ Action gather_totals_action(const ActionSite& site) {
       [&rank = site.rank, ring, training = site.graph.training(), started = false](Call&) mutable {
         if (!started && training) {
           if (!rank.reducer.wait()) return false;
-          rank.parameters.add_squared_norm(rank.totals.own() + totals::kSquaredNorm);
+          rank.parameters.add_squared_norm();
         }
         started = !rank.totals.exchange(rank.communicator, ring);
         return !started;
@@ -84,7 +83,7 @@ void update(RankState& rank) {
     constexpr double kGuard = 1e-6;  // as in clip_grad_norm_
     scale *= std::min(1.0, optimizer.clip_norm() / (totals.gradient_norm(rank.plan) + kGuard));
   }
-  rank.parameters.update(rank.round.step, rank.learning_rate, scale);
+  rank.parameters.update({rank.round.step, rank.learning_rate, scale});
 }
 
 }  // namespace

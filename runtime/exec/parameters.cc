@@ -17,13 +17,16 @@ void synchronize(Device& device) {
   }
 }
 
-Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& device)
+Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& device,
+                       double* squared_norm)
     : plan_(plan),
       device_(device),
       trained_elements_(plan.stages(at.pp).trained_elements()),
       offsets_(plan.params_size()),
       weights_(device.allocate(plan.stages(at.pp).elements() * sizeof(float))),
       gradients_(device.allocate(trained_elements_ * sizeof(float))) {
+  std::vector<Range> counted;
+  std::vector<Update::Segment> segments;
   for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
     const plan::Param& param = plan.params(entry.param());
     const Shard shard = shard_of(param, plan.mesh().mp(), at.mp);
@@ -34,17 +37,19 @@ Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& de
              .owned = param.stages(0) == at.pp && (param.has_split() || at.mp == 0)});
     offsets_[held.param] = entry.offset();
     if (!param.trained()) continue;
-    segments_.push_back({held.elements, static_cast<float>(param.lr_scale()),
-                         static_cast<float>(param.weight_decay())});
+    segments.push_back({held.elements, static_cast<float>(param.lr_scale()),
+                        static_cast<float>(param.weight_decay())});
     if (!held.owned) continue;
     // Replicas have equal gradients by now, so they share the work.
     const Range part = share(held.elements.size, plan.mesh().dp(), at.dp);
-    counted_.push_back({held.elements.begin + part.begin, part.size});
+    counted.push_back({held.elements.begin + part.begin, part.size});
   }
-  if (plan.has_optimizer()) prepare_update();
+  if (!plan.has_optimizer()) return;
+  add_squared_norm_ = device.make_square_sum(gradients(), counted, squared_norm);
+  prepare_update(std::move(segments));
 }
 
-void Parameters::prepare_update() {
+void Parameters::prepare_update(std::vector<Update::Segment> segments) {
   const Optimizer& optimizer = plan_.optimizer();
   const Update::Rule rule = optimizer.name() == "sgd"     ? Update::Rule::kSgd
                             : optimizer.name() == "adamw" ? Update::Rule::kAdamW
@@ -53,16 +58,16 @@ void Parameters::prepare_update() {
   if (rule != Update::Rule::kSgd || optimizer.momentum() > 0)
     first_state_ = device_.allocate(bytes);
   if (rule == Update::Rule::kAdamW) second_state_ = device_.allocate(bytes);
-  update_ = {.rule = rule,
-             .segments = segments_,
-             .weights = floats(weights_),
-             .gradients = floats(gradients_),
-             .first_state = floats(first_state_),
-             .second_state = floats(second_state_),
-             .momentum = optimizer.momentum(),
-             .beta1 = optimizer.beta1(),
-             .beta2 = optimizer.beta2(),
-             .eps = optimizer.eps()};
+  update_ = device_.make_updater({.rule = rule,
+                                  .segments = std::move(segments),
+                                  .weights = floats(weights_),
+                                  .gradients = floats(gradients_),
+                                  .first_state = floats(first_state_),
+                                  .second_state = floats(second_state_),
+                                  .momentum = optimizer.momentum(),
+                                  .beta1 = optimizer.beta1(),
+                                  .beta2 = optimizer.beta2(),
+                                  .eps = optimizer.eps()});
 }
 
 void Parameters::load(const WeightFiles* files) {
@@ -85,17 +90,6 @@ void Parameters::load(const WeightFiles* files) {
 void Parameters::read(const Held& held, int64_t first, std::span<float> out) const {
   device_.download(out.data(), weights_of(held.param) + first, out.size_bytes());
   synchronize(device_);
-}
-
-void Parameters::add_squared_norm(double* sum) const {
-  device_.add_squares(gradients(), counted_, sum);
-}
-
-void Parameters::update(int64_t step, double lr, double gradient_scale) {
-  update_.step = step;
-  update_.lr = lr;
-  update_.gradient_scale = gradient_scale;
-  device_.update(update_);
 }
 
 void Parameters::discard_gradients() {

@@ -24,7 +24,8 @@ class Parameters {
     bool owned = false;  // of all copies in this replica, the one that is counted and saved
   };
 
-  Parameters(const plan::Plan& plan, const Coordinates& at, Device& device);
+  // `squared_norm` is in device memory.
+  Parameters(const plan::Plan& plan, const Coordinates& at, Device& device, double* squared_norm);
 
   // Takes each parameter from `files` if they have it, and else gives it fresh values.
   void load(const WeightFiles* files);
@@ -37,30 +38,29 @@ class Parameters {
   // Copies part of a shard to the host, and waits for it.
   void read(const Held& held, int64_t first, std::span<float> out) const;
 
-  // Adds this rank's part of the squared norm of all gradients to `*sum`.
-  void add_squared_norm(double* sum) const;
+  // Adds this rank's part of the squared norm of all gradients to `*squared_norm`.
+  void add_squared_norm() const { add_squared_norm_(); }
   // Both leave the gradients zeroed.
-  void update(int64_t step, double lr, double gradient_scale);
+  void update(const UpdateStep& step) const { update_(step); }
   void discard_gradients();
 
  private:
   static float* floats(const DeviceMemory& memory) {
     return reinterpret_cast<float*>(memory.get());
   }
-  void prepare_update();
+  void prepare_update(std::vector<Update::Segment> segments);
 
   const plan::Plan& plan_;
   Device& device_;
   int64_t trained_elements_;
   std::vector<Held> held_;
   std::vector<int64_t> offsets_;  // by parameter
-  std::vector<Range> counted_;
-  std::vector<Update::Segment> segments_;
-  Update update_;
   DeviceMemory weights_;
   DeviceMemory gradients_;
   DeviceMemory first_state_;
   DeviceMemory second_state_;
+  Device::SquareSum add_squared_norm_;
+  Device::Updater update_;
 };
 
 // Waits for all work enqueued so far. Only outside a step, when none of it depends on a peer.

@@ -1,5 +1,6 @@
 #include "runtime/exec/rank_state.h"
 
+#include "base/totals.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -23,8 +24,8 @@ RankState::RankState(const plan::Plan& job_plan, int rank, Device& its_device,
       operators(user_operators),
       hooks(std::move(carrier_hooks)),
       device(its_device),
-      parameters(plan, at, device),
       totals(plan, rank, device),
+      parameters(plan, at, device, totals.own() + sortie::totals::kSquaredNorm),
       arena(device.allocate(arena_bytes(plan, at.pp))),
       communicator(device, std::move(rings)),
       reducer(communicator, parameters.gradients()) {}

@@ -39,8 +39,8 @@ struct RankState {
   const Operators& operators;
   const RankHooks hooks;
   Device& device;
-  Parameters parameters;
   TotalsExchange totals;
+  Parameters parameters;
   // Graphs take turns, and no transfer outlasts its round, so they share one arena.
   DeviceMemory arena;
   // After all memory, so that rings stop before what they transfer is freed.

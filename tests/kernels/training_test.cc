@@ -133,7 +133,7 @@ TEST_P(Kernels, SquaresAddUpOverTheirRangesWithoutLosingSmallTerms) {
   values[5] = NAN;
   const auto add_squares = [&](const std::vector<Range>& ranges) {
     double sum = 2;
-    device().add_squares(values.data(), ranges, &sum);
+    device().make_square_sum(values.data(), ranges, &sum)();
     return sum;
   };
   EXPECT_NEAR(add_squares({{1, 3}, {6, 0}, {7, 999996}}), 2 + 1e6 + 0.999998, 1e-3);
@@ -143,16 +143,16 @@ TEST_P(Kernels, SquaresAddUpOverTheirRangesWithoutLosingSmallTerms) {
 }
 
 // One element's step, as the documentation of torch.optim gives it.
-void reference_step(const Update& update, const Update::Segment& segment, double gradient,
-                    double& weight, double& first, double& second) {
-  const double lr = update.lr * segment.lr_scale;
-  gradient *= update.gradient_scale;
+void reference_step(const Update& update, const UpdateStep& now, const Update::Segment& segment,
+                    double gradient, double& weight, double& first, double& second) {
+  const double lr = now.lr * segment.lr_scale;
+  gradient *= now.gradient_scale;
   if (update.rule == Update::Rule::kAdamW) {
     weight -= lr * segment.weight_decay * weight;
     first = update.beta1 * first + (1 - update.beta1) * gradient;
     second = update.beta2 * second + (1 - update.beta2) * gradient * gradient;
-    weight -= lr * first / (1 - std::pow(update.beta1, update.step)) /
-              (std::sqrt(second / (1 - std::pow(update.beta2, update.step))) + update.eps);
+    weight -= lr * first / (1 - std::pow(update.beta1, now.step)) /
+              (std::sqrt(second / (1 - std::pow(update.beta2, now.step))) + update.eps);
     return;
   }
   gradient += segment.weight_decay * weight;
@@ -160,7 +160,7 @@ void reference_step(const Update& update, const Update::Segment& segment, double
     first += gradient * gradient;
     weight -= lr * gradient / (std::sqrt(first) + update.eps);
   } else {
-    first = update.step == 1 ? gradient : update.momentum * first + gradient;
+    first = now.step == 1 ? gradient : update.momentum * first + gradient;
     weight -= lr * first;
   }
 }
@@ -178,19 +178,17 @@ TEST_P(Kernels, OptimizersFollowTheirFormulasAndZeroOnlyTheirOwnGradients) {
     update.weights = weights.data();
     update.first_state = update.rule == kSgd && update.momentum == 0 ? nullptr : first.data();
     update.second_state = update.rule == kAdamW ? second.data() : nullptr;
-    update.lr = 0.1;
-    update.gradient_scale = 0.25;
-    for (update.step = 1; update.step <= 3; ++update.step) {
+    for (UpdateStep now{.lr = 0.1, .gradient_scale = 0.25}; now.step <= 3; ++now.step) {
       Array gradient = random({kSize});
-      if (update.step == 2) std::fill_n(gradient.values.begin() + 50, 200, 0);
+      if (now.step == 2) std::fill_n(gradient.values.begin() + 50, 200, 0);
       gradient[777] = kNaN;
       std::vector<float> gradients(gradient.values.begin(), gradient.values.end());
       update.gradients = gradients.data();
-      device().update(update);
+      device().make_updater(update)(now);
       for (const Update::Segment& segment : segments) {
         for (int64_t i = segment.elements.begin; i < segment.elements.end(); ++i) {
-          reference_step(update, segment, std::exchange(gradient[i], 0), want[i], want_first[i],
-                         want_second[i]);
+          reference_step(update, now, segment, std::exchange(gradient[i], 0), want[i],
+                         want_first[i], want_second[i]);
         }
       }
       EXPECT_TRUE(close({{kSize}, {weights.begin(), weights.end()}}, want, 1e-6));

@@ -1,0 +1,64 @@
+// What the families of CUDA kernels share. A new kernel is a factory in the file of its family, and
+// a line in the table at the end of that file.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <span>
+#include <string_view>
+
+#include "runtime/gpu.h"
+
+namespace sortie::cuda {
+
+class Products;
+
+// The first id or label that a kernel found out of range. A kernel cannot throw, so it claims this
+// with atomicCAS on `check`, fills it, and skips the item.
+struct IndexFault {
+  int check = 0;  // 0: none
+  int64_t index = 0;
+  int64_t row = 0;  // in the global batch
+};
+
+// What a kernel's factory and its launches may use. It outlives them.
+class KernelContext {
+ public:
+  virtual ~KernelContext() = default;
+
+  virtual cudaStream_t stream() const = 0;
+  virtual Precision precision() const = 0;
+  virtual int multiprocessors() const = 0;
+  virtual Products& products() = 0;
+
+  // One area that all kernels share, aligned to 256 bytes. A factory reserves what its launches
+  // need. The area may move when it grows, so a launch asks where it is.
+  virtual void reserve_scratch(size_t bytes) = 0;
+  virtual std::byte* scratch() const = 0;
+
+  // For a factory: a number for IndexFault::check. `describe` turns a bad index into BadIndex's
+  // text.
+  virtual int add_index_check(std::function<std::string(int64_t index)> describe) = 0;
+  virtual IndexFault* index_fault() const = 0;  // in device memory
+};
+
+struct KernelType {
+  std::string_view name;
+  Kernel (*make)(const KernelSpec& spec, KernelContext& context);
+};
+using KernelTable = std::span<const KernelType>;
+
+KernelTable attention_kernels();
+KernelTable copy_kernels();
+KernelTable elementwise_kernels();
+KernelTable embedding_kernels();
+KernelTable layer_norm_kernels();
+KernelTable linear_kernels();
+KernelTable loss_kernels();
+
+// Each does its set-up, such as putting its table on the device, and gives what enqueues the work.
+Device::SquareSum make_square_sum(const float* values, std::span<const Range> ranges, double* sum,
+                                  KernelContext& context);
+Device::Updater make_updater(const Update& update, KernelContext& context);
+
+}  // namespace sortie::cuda

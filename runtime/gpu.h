@@ -1,0 +1,43 @@
+// The way to GPUs, without CUDA's headers. A build without the toolkit finds no GPU.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/comm/ring.h"
+#include "runtime/device.h"
+
+namespace sortie {
+
+// What products compute in. All else, and every tensor in memory, is F32.
+enum class Precision { kFp32, kTf32, kBf16 };
+
+struct Gpu {
+  int index = 0;  // among those that this process sees
+  std::string name;
+  std::string uuid;
+  int64_t bytes = 0;
+  int capability = 0;  // 90 for sm_90
+};
+
+struct GpuSurvey {
+  std::vector<Gpu> gpus;
+  std::string why_none;  // "no NVIDIA driver is installed"
+};
+
+// Makes no context, and never throws.
+GpuSurvey find_gpus();
+
+// Makes `gpu` the calling thread's device. Only that thread may use what these return.
+std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, Precision precision);
+std::unique_ptr<RingLibrary> make_nccl_library(const RingContext& context, const Gpu& gpu);
+
+// The kernel types that the CUDA device has; none without the toolkit.
+std::vector<std::string> cuda_kernel_types();
+
+// A line for each of the toolkit, the driver, cuBLASLt and NCCL: its version, or why it is missing.
+std::vector<std::string> gpu_library_versions();
+
+}  // namespace sortie
