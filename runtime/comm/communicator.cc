@@ -1,5 +1,6 @@
 #include "runtime/comm/communicator.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -10,6 +11,9 @@ Communicator::Communicator(Device& device, std::vector<std::unique_ptr<Ring>> ri
   for (std::unique_ptr<Ring>& ring : rings) {
     if (ring) joined_.push_back(ring.get());
     members_.push_back({std::move(ring)});
+  }
+  for (const Member& member : members_) {
+    if (member.ring && !member.ring->rings_doorbell()) silent_.push_back(&member);
   }
 }
 
@@ -46,6 +50,20 @@ void Communicator::all_reduce(int ring, const Tensor& input, const Tensor& outpu
 void Communicator::all_gather(int ring, const Tensor& parts) {
   Member& group = member(ring);
   group.last = group.ring->all_gather(parts.values<std::byte>());
+}
+
+void Communicator::reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype) {
+  Member& group = member(ring);
+  group.last = group.ring->reduce_scatter(data, elements_per_member, dtype);
+}
+
+void Communicator::broadcast(int ring, std::span<std::byte> data, int root) {
+  Member& group = member(ring);
+  group.last = group.ring->broadcast(data, root);
+}
+
+bool Communicator::must_be_polled() const {
+  return std::ranges::any_of(silent_, [](const Member* member) { return !member->last.done(); });
 }
 
 bool Communicator::poll() {

@@ -25,9 +25,13 @@ class Communicator {
   Event receive(int ring, const Tensor& tensor);
   void all_reduce(int ring, const Tensor& input, const Tensor& output);
   void all_gather(int ring, const Tensor& parts);
+  void reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype);
+  void broadcast(int ring, std::span<std::byte> data, int root);
 
   // See Ring::poll.
   bool poll();
+  // Whether a ring has unfinished work whose progress rings no doorbell.
+  bool must_be_polled() const;
 
  private:
   struct Member {
@@ -39,6 +43,7 @@ class Communicator {
   Device& device_;
   std::vector<Member> members_;
   std::vector<Ring*> joined_;
+  std::vector<const Member*> silent_;  // those that ring no doorbell
 };
 
 }  // namespace sortie

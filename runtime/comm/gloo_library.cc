@@ -78,18 +78,27 @@ class GlooRing final : public HostRing {
   void work() try {
     const NoSigpipe no_sigpipe;
     for (const Job* job = next_job(nullptr); job != nullptr; job = next_job(job)) {
-      if (link_) {
-        await_transfer(*job);
-      } else if (job->operation.signature.kind == Signature::Kind::kGather) {
-        gather(job->operation);
-      } else {
-        sum(job->operation);
-      }
+      carry_out(*job);
       finish_oldest();
       doorbell().ring();
     }
   } catch (const std::exception& error) {
     fail(error.what());
+  }
+
+  void carry_out(const Job& job) {
+    switch (job.operation.signature.kind) {
+      case Signature::Kind::kTransfer:
+        return await_transfer(job);
+      case Signature::Kind::kSum:
+        return sum(job.operation);
+      case Signature::Kind::kGather:
+        return gather(job.operation);
+      case Signature::Kind::kScatterSum:
+        return scatter_sum(job.operation);
+      case Signature::Kind::kBroadcast:
+        return spread(job.operation);
+    }
   }
 
   const Job* next_job(const Job* finished) {
@@ -129,16 +138,45 @@ class GlooRing final : public HostRing {
         return std::span(data + chunk.begin + range.begin, range.size);
       };
       const std::span<std::byte> mine = part(operation.output, me());
-      exchange(index == 0 ? &signature : nullptr, [&](size_t peer) {
-        std::byte* addend = scratch_.data() + (peer - (peer > me() ? 1 : 0)) * mine.size();
-        addends_[peer] = addend;
-        return Swap{part(operation.input, peer), {addend, mine.size()}};
-      });
-      addends_[me()] = part(operation.input, me()).data();
-      sum_in_order(mine.data(), addends_, mine.size(), signature.dtype());
+      sum_parts(signature, index == 0, mine,
+                [&](size_t member) { return part(operation.input, member); });
       if (!two_phases) continue;
       exchange(nullptr, [&](size_t peer) { return Swap{mine, part(operation.output, peer)}; });
     }
+  }
+
+  void scatter_sum(const RingOperation& operation) {
+    const size_t bytes = operation.signature.bytes;
+    const size_t piece_bytes = part_of(kChunkBytes, members(), 0).size;
+    for (size_t index = 0; index < count_chunks(bytes, piece_bytes); ++index) {
+      const ByteRange piece = chunk_of(bytes, piece_bytes, index);
+      sum_parts(operation.signature, index == 0, {operation.output + piece.begin, piece.size},
+                [&](size_t member) {
+                  return std::span(operation.input + member * bytes + piece.begin, piece.size);
+                });
+    }
+  }
+
+  // Sends each peer `input_for` it, and sums what all have for this member.
+  template <typename InputFor>
+  void sum_parts(const Signature& signature, bool first, std::span<std::byte> output,
+                 InputFor input_for) {
+    exchange(first ? &signature : nullptr, [&](size_t peer) {
+      std::byte* addend = scratch_.data() + (peer - (peer > me() ? 1 : 0)) * output.size();
+      addends_[peer] = addend;
+      return Swap{input_for(peer), {addend, output.size()}};
+    });
+    addends_[me()] = input_for(me()).data();
+    sum_in_order(output.data(), addends_, output.size(), signature.dtype());
+  }
+
+  void spread(const RingOperation& operation) {
+    const size_t root = operation.signature.root;
+    const std::span data(operation.output, operation.signature.bytes);
+    exchange(&operation.signature, [&](size_t peer) {
+      return Swap{data.first(me() == root ? data.size() : 0),
+                  data.first(peer == root ? data.size() : 0)};
+    });
   }
 
   // Swaps with all peers at once. An operation's first exchange also swaps its signature.

@@ -3,21 +3,17 @@
 #include <atomic>
 #include <string>
 
-#include "runtime/comm/ring.h"
-#include "runtime/comm/ring_operation.h"
+#include "runtime/comm/checked_ring.h"
 
 namespace sortie {
 
-// What all rings over host memory share: it checks calls, holds them back behind compute events,
-// numbers them and reports how they end. A subclass moves the bytes.
-class HostRing : public Ring {
+// What all rings over host memory share: it holds calls back behind compute events, numbers them
+// and reports how they end. A subclass moves the bytes.
+class HostRing : public CheckedRing {
  public:
   void wait(const Event& compute) final;
-  Event send(std::span<const std::byte> data) final;
-  Event receive(std::span<std::byte> data) final;
-  Event all_reduce(const void* input, void* output, size_t elements, DType dtype) final;
-  Event all_gather(std::span<std::byte> data) final;
   bool poll() final;
+  bool rings_doorbell() const final { return true; }
   bool reached(uint64_t mark) const final { return finished_.load() >= mark; }
 
  protected:
@@ -36,8 +32,6 @@ class HostRing : public Ring {
   // Throws RunError, with a cause for fail(), unless `member` makes the same call.
   void check_same(const Signature& mine, const Signature& theirs, size_t member) const;
 
-  size_t members() const { return spec_.members.size(); }
-  size_t me() const { return spec_.index; }
   Doorbell& doorbell() const { return doorbell_; }
 
  private:
@@ -47,12 +41,9 @@ class HostRing : public Ring {
     RingOperation operation;
   };
 
-  void require(bool holds, const char* rule) const;
-  Event enqueue(const RingOperation& operation);
+  Event enqueue(const RingOperation& operation) final;
   bool release_held();
-  std::string describe(const Signature& signature, size_t member) const;
 
-  RingSpec spec_;
   Doorbell& doorbell_;
   ReusedQueue<Held> held_;
   uint64_t enqueued_ = 0;

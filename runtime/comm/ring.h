@@ -1,6 +1,7 @@
 // The seam between the runtime and a communication library.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -29,10 +30,17 @@ class Ring : public Stream {
   virtual Event all_reduce(const void* input, void* output, size_t elements, DType dtype) = 0;
   // `data` is one equal part per member, and this member's is already in place.
   virtual Event all_gather(std::span<std::byte> data) = 0;
+  // `data` is one equal part per member. Sums this member's in place, and leaves the rest
+  // undefined.
+  virtual Event reduce_scatter(void* data, size_t elements_per_member, DType dtype) = 0;
+  // `root` is an index among the members.
+  virtual Event broadcast(std::span<std::byte> data, int root) = 0;
 
   // Moves what it can without blocking. Returns whether anything moved or finished since the last
-  // call; when more can, the rank's doorbell rings. Throws RunError if the ring has failed.
+  // call. Throws RunError if the ring has failed.
   virtual bool poll() = 0;
+  // Whether the rank's doorbell rings when more can move. If not, only polling finds progress.
+  virtual bool rings_doorbell() const = 0;
 };
 
 struct RingSpec {
@@ -40,7 +48,7 @@ struct RingSpec {
   std::vector<int> members;  // ranks; at least two
   int index = 0;             // of this rank among them
   bool link = false;
-  size_t bytes = 0;  // a link's most in flight, else the largest collective; a hint
+  size_t bytes = 0;  // a link's most in flight, else the largest collective, with all its parts
 };
 
 // What a library needs to connect a ring.
@@ -48,6 +56,8 @@ struct RingContext {
   Store& store;
   Doorbell& doorbell;
   std::string address;  // this rank's numeric IP address, to bind to
+  // Throws once the job has failed. Called in every wait while connecting, unless empty.
+  std::function<void()> check;
 };
 
 // Connects rings of one library. All members call `connect` for their rings in one global order,

@@ -12,19 +12,20 @@ namespace sortie {
 
 // What the members of a ring must agree on for one operation. It travels ahead of the data.
 struct Signature {
-  enum class Kind : uint32_t { kTransfer, kSumF32, kSumF64, kGather };
-  uint64_t bytes = 0;  // of a gather: of one member's part
+  enum class Kind : uint16_t { kTransfer, kSum, kGather, kScatterSum, kBroadcast };
+  uint64_t bytes = 0;  // of a gather or a scatter: of one member's part
   Kind kind = Kind::kTransfer;
-  uint32_t unused = 0;  // leaves no padding to be sent
+  uint16_t doubles = 0;  // whether a sum is of F64; wide enough to leave no padding to be sent
+  uint32_t root = 0;
 
-  DType dtype() const { return kind == Kind::kSumF64 ? DType::kF64 : DType::kF32; }
+  DType dtype() const { return doubles != 0 ? DType::kF64 : DType::kF32; }
   bool operator==(const Signature&) const = default;
 };
 
 struct RingOperation {
   Signature signature;
   const std::byte* input = nullptr;  // null for a receive; of a gather: this member's part
-  std::byte* output = nullptr;       // null for a send; of a gather: all parts
+  std::byte* output = nullptr;       // null for a send; of a scatter: this member's part
 };
 
 struct ByteRange {

@@ -4,6 +4,8 @@
 //   post     a member copies its input to its stage
 //   reduce   (large sums of three or more only) it sums its part of all stages into its own
 //   collect  it sums or copies from the others' stages to its output, and so frees the slot
+//
+// A chunk of a scatter is a piece of every member's part, so that all members sum at once.
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
@@ -13,6 +15,8 @@
 
 namespace sortie {
 namespace {
+
+using Kind = Signature::Kind;
 
 constexpr size_t kChunkBytes = size_t{256} << 10;  // stays in a core's own cache
 constexpr size_t kMostSlots = 64;
@@ -93,7 +97,9 @@ class Group final : public SharedRing {
 
   // Later steps come first, which finishes a chunk while it is still in the cache.
   Step step(const RingOperation& operation) override {
-    const size_t chunks = count_chunks(operation.signature.bytes, kChunkBytes);
+    const bool scatter = operation.signature.kind == Kind::kScatterSum;
+    const size_t chunks =
+        count_chunks(operation.signature.bytes, scatter ? piece_bytes() : kChunkBytes);
     if (done_.collected < done_.reduced &&
         (!two_phases(operation) || slot(done_.collected).reduced.passed_or_ask())) {
       collect(operation, done_.collected++);
@@ -114,15 +120,34 @@ class Group final : public SharedRing {
   }
 
   void post(const RingOperation& operation, size_t index) {
+    const Signature& signature = operation.signature;
+    Stage& stage = slot(index).stages[me()];
+    stage.signature = signature;
+    if (signature.kind == Kind::kScatterSum) {
+      post_pieces(operation, index, stage);
+    } else if (signature.kind != Kind::kBroadcast || signature.root == me()) {
+      post_chunk(operation, index, stage);
+    }
+    arrive(slot(index).posted);
+  }
+
+  void post_chunk(const RingOperation& operation, size_t index, Stage& stage) {
     const ByteRange chunk = chunk_of(operation.signature.bytes, kChunkBytes, index);
     const std::byte* input = operation.input + chunk.begin;
-    Stage& stage = slot(index).stages[me()];
-    stage.signature = operation.signature;
     const ByteRange kept =
         two_phases(operation) ? part_of(chunk.size, members(), me()) : ByteRange{};
     copy_across_cores(stage.bytes, input, kept.begin);
     copy_across_cores(stage.bytes + kept.end(), input + kept.end(), chunk.size - kept.end());
-    arrive(slot(index).posted);
+  }
+
+  void post_pieces(const RingOperation& operation, size_t index, Stage& stage) {
+    const size_t bytes = operation.signature.bytes;
+    const ByteRange piece = chunk_of(bytes, piece_bytes(), index);
+    for (size_t member = 0; member < members(); ++member) {
+      if (member == me()) continue;
+      copy_across_cores(stage.bytes + member * piece_bytes(),
+                        operation.input + member * bytes + piece.begin, piece.size);
+    }
   }
 
   void reduce(const RingOperation& operation, size_t index) {
@@ -137,8 +162,18 @@ class Group final : public SharedRing {
   void collect(const RingOperation& operation, size_t index) {
     const size_t bytes = operation.signature.bytes;
     const ByteRange chunk = chunk_of(bytes, kChunkBytes, index);
-    const bool gather = operation.signature.kind == Signature::Kind::kGather;
-    if (gather || two_phases(operation)) {
+    const bool gather = operation.signature.kind == Kind::kGather;
+    if (operation.signature.kind == Kind::kScatterSum) {
+      const ByteRange piece = chunk_of(bytes, piece_bytes(), index);
+      std::byte* mine = operation.output + piece.begin;
+      sum_stages(operation, index, {me() * piece_bytes(), piece.size}, mine, mine);
+    } else if (operation.signature.kind == Kind::kBroadcast) {
+      const size_t root = operation.signature.root;
+      if (root != me()) {
+        copy_across_cores(operation.output + chunk.begin, slot(index).stages[root].bytes,
+                          chunk.size);
+      }
+    } else if (gather || two_phases(operation)) {
       for (size_t member = 0; member < members(); ++member) {
         if (member == me()) continue;
         const ByteRange part =
@@ -156,12 +191,18 @@ class Group final : public SharedRing {
   // Sums one part of a chunk into the output.
   void sum(const RingOperation& operation, size_t index, ByteRange part) {
     const size_t begin = index * kChunkBytes + part.begin;
+    sum_stages(operation, index, part, operation.input + begin, operation.output + begin);
+  }
+
+  // Sums one part of the others' stages and `mine`, in the members' order.
+  void sum_stages(const RingOperation& operation, size_t index, ByteRange part,
+                  const std::byte* mine, std::byte* output) {
     const Stage* stages = slot(index).stages;
     for (size_t member = 0; member < members(); ++member) {
       addends_[member] = stages[member].bytes + part.begin;
     }
-    addends_[me()] = operation.input + begin;
-    sum_in_order(operation.output + begin, addends_, part.size, operation.signature.dtype());
+    addends_[me()] = mine;
+    sum_in_order(output, addends_, part.size, operation.signature.dtype());
   }
 
   void check_signatures(const RingOperation& operation) {
@@ -171,9 +212,11 @@ class Group final : public SharedRing {
   }
 
   bool two_phases(const RingOperation& operation) const {
-    return operation.signature.kind != Signature::Kind::kGather && members() > 2 &&
+    return operation.signature.kind == Kind::kSum && members() > 2 &&
            operation.signature.bytes * members() > kOnePhaseBytes;
   }
+
+  size_t piece_bytes() const { return kChunkBytes / members() / sizeof(double) * sizeof(double); }
 
   void arrive(Barrier& barrier) {
     if (barrier.arrive()) ring_peers();

@@ -34,7 +34,14 @@ class SlowRing final : public Ring {
   Event all_gather(std::span<std::byte> data) override {
     return later([=, this] { return ring_->all_gather(data); });
   }
+  Event reduce_scatter(void* data, size_t elements_per_member, DType dtype) override {
+    return later([=, this] { return ring_->reduce_scatter(data, elements_per_member, dtype); });
+  }
+  Event broadcast(std::span<std::byte> data, int root) override {
+    return later([=, this] { return ring_->broadcast(data, root); });
+  }
 
+  bool rings_doorbell() const override { return true; }
   bool poll() override {
     const bool holding = !held_.empty();
     if (holding && random_() % 200 == 0) {

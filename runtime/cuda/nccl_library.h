@@ -1,0 +1,10 @@
+#pragma once
+
+#include <string>
+
+namespace sortie {
+
+// Such as "2.28.9". Throws RunError if NCCL cannot be loaded.
+std::string nccl_version();
+
+}  // namespace sortie
