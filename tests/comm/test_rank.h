@@ -12,9 +12,9 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/comm/memory_store.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/ring.h"
-#include "tests/support/memory_store.h"
 
 namespace sortie {
 

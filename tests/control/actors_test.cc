@@ -11,10 +11,10 @@
 #include "carrier/bus/message_bus.h"
 #include "carrier/control/control.h"
 #include "interceptors/actor_host.h"
+#include "runtime/comm/memory_store.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "tests/control/ranks.h"
 #include "tests/support/checks.h"
-#include "tests/support/memory_store.h"
 
 namespace sortie {
 namespace {

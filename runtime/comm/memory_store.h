@@ -12,7 +12,7 @@
 
 namespace sortie {
 
-// The store of a job whose ranks are threads of one test.
+// The store of a job whose ranks are threads of one process.
 class MemoryStore : public Store {
  public:
   explicit MemoryStore(std::chrono::milliseconds patience = std::chrono::seconds(60))
