@@ -1,0 +1,175 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/text.h"
+#include "runtime/cuda/check.h"
+#include "runtime/cuda/kernel_context.h"
+#include "runtime/cuda/products.h"
+#include "runtime/cuda/stream.h"
+
+namespace sortie {
+namespace cuda {
+namespace {
+
+std::vector<KernelType> all_kernels() {
+  std::vector<KernelType> all;
+  for (const KernelTable family :
+       {attention_kernels(), copy_kernels(), elementwise_kernels(), embedding_kernels(),
+        layer_norm_kernels(), linear_kernels(), loss_kernels()}) {
+    all.insert(all.end(), family.begin(), family.end());
+  }
+  return all;
+}
+
+std::string_view name_of(Precision precision) {
+  constexpr std::array kNames{"fp32", "tf32", "bf16"};
+  return kNames[static_cast<size_t>(precision)];
+}
+
+class CudaDevice final : public Device, private KernelContext {
+ public:
+  // `gpu` must be the current device.
+  CudaDevice(Gpu gpu, Precision precision)
+      : gpu_(std::move(gpu)),
+        precision_(precision),
+        fault_(allocate(sizeof(IndexFault))),
+        fault_on_host_(allocate_staging(sizeof(IndexFault))) {
+    check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu_.index),
+          "cudaDeviceGetAttribute");
+  }
+
+  std::string description() const override {
+    return fmt::format("GPU {}, {} (sm_{}, {}, {})", gpu_.index, gpu_.name, gpu_.capability,
+                       format_bytes(gpu_.bytes), name_of(precision_));
+  }
+  bool shares_host_memory() const override { return false; }
+
+  DeviceMemory allocate(size_t bytes) override {
+    void* memory = nullptr;
+    const cudaError_t status = cudaMalloc(&memory, std::max<size_t>(bytes, 1));
+    if (status == cudaErrorMemoryAllocation) {
+      cudaGetLastError();  // the device is still usable
+      throw RunError(fmt::format(
+          "cannot allocate {} on {}, which has {} free. Use more micro-batches, or a larger pp or "
+          "mp.",
+          format_bytes(static_cast<int64_t>(bytes)), description(), format_bytes(*free_bytes())));
+    }
+    check(status, "cudaMalloc");
+    DeviceMemory owned(static_cast<std::byte*>(memory), [](std::byte* start) { cudaFree(start); });
+    fill(memory, std::byte{0}, bytes);
+    // Any stream may be the first to use it.
+    check(cudaStreamSynchronize(stream()), "cudaStreamSynchronize");
+    return owned;
+  }
+
+  DeviceMemory allocate_staging(size_t bytes) override {
+    void* memory = nullptr;
+    check(cudaMallocHost(&memory, std::max<size_t>(bytes, 1)),
+          ("pinning " + format_bytes(static_cast<int64_t>(bytes)) + " of host memory").c_str());
+    std::memset(memory, 0, bytes);
+    return {static_cast<std::byte*>(memory), [](std::byte* start) { cudaFreeHost(start); }};
+  }
+
+  std::optional<int64_t> free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "cudaMemGetInfo");
+    return free;
+  }
+
+  Kernel make_kernel(const KernelSpec& spec) override {
+    const auto type = std::ranges::find(kernels_, spec.type, &KernelType::name);
+    if (type != kernels_.end()) return type->make(spec, *this);
+    throw InputError(fmt::format("the GPU has no kernel {}.{}", quote(spec.type),
+                                 suggest(spec.type, cuda_kernel_types())));
+  }
+  SquareSum make_square_sum(const float* values, std::span<const Range> ranges,
+                            double* sum) override {
+    return cuda::make_square_sum(values, ranges, sum, *this);
+  }
+  Updater make_updater(const Update& update) override { return cuda::make_updater(update, *this); }
+
+  Event record() override { return stream_.record(); }
+  bool wait(const Event& event) override { return stream_.wait(event); }
+
+  void fill(void* memory, std::byte value, size_t bytes) override {
+    if (bytes == 0) return;
+    check(cudaMemsetAsync(memory, static_cast<int>(value), bytes, stream()), "cudaMemsetAsync");
+  }
+  void upload(void* memory, const void* host, size_t bytes) override {
+    copy(memory, host, bytes, cudaMemcpyHostToDevice);
+  }
+  void download(void* host, const void* memory, size_t bytes) override {
+    copy(host, memory, bytes, cudaMemcpyDeviceToHost);
+  }
+
+  void collect_faults() override {
+    if (index_checks_.empty()) return;
+    download(fault_on_host_.get(), fault_.get(), sizeof(IndexFault));
+    fill(fault_.get(), std::byte{0}, sizeof(IndexFault));
+  }
+  void throw_faults() const override {
+    const auto& fault = *reinterpret_cast<const IndexFault*>(fault_on_host_.get());
+    if (fault.check != 0) throw BadIndex(index_checks_.at(fault.check - 1)(fault.index), fault.row);
+  }
+
+ private:
+  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+    if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, kind, stream()), "cudaMemcpyAsync");
+  }
+
+  cudaStream_t stream() const override { return stream_.handle(); }
+  Precision precision() const override { return precision_; }
+  int multiprocessors() const override { return multiprocessors_; }
+
+  // cuBLASLt takes long to load, and some stages multiply nothing.
+  Products& products() override {
+    if (!products_) products_ = std::make_unique<Products>(stream(), precision_);
+    return *products_;
+  }
+
+  void reserve_scratch(size_t bytes) override {
+    if (bytes <= scratch_bytes_) return;
+    scratch_.reset();
+    scratch_ = allocate(bytes);
+    scratch_bytes_ = bytes;
+  }
+  std::byte* scratch() const override { return scratch_.get(); }
+
+  int add_index_check(std::function<std::string(int64_t)> describe) override {
+    index_checks_.push_back(std::move(describe));
+    return static_cast<int>(index_checks_.size());
+  }
+  IndexFault* index_fault() const override { return reinterpret_cast<IndexFault*>(fault_.get()); }
+
+  Gpu gpu_;
+  Precision precision_;
+  int multiprocessors_ = 0;
+  CudaStream stream_;
+  DeviceMemory fault_;
+  DeviceMemory fault_on_host_;
+  DeviceMemory scratch_;
+  size_t scratch_bytes_ = 0;
+  std::unique_ptr<Products> products_;
+  std::vector<std::function<std::string(int64_t)>> index_checks_;
+  std::vector<KernelType> kernels_ = all_kernels();
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, Precision precision) {
+  cuda::check(cudaSetDevice(gpu.index), "cudaSetDevice");
+  return std::make_unique<cuda::CudaDevice>(gpu, precision);
+}
+
+std::vector<std::string> cuda_kernel_types() {
+  std::vector<std::string> names;
+  for (const cuda::KernelType& type : cuda::all_kernels()) names.emplace_back(type.name);
+  std::ranges::sort(names);
+  return names;
+}
+
+}  // namespace sortie
