@@ -25,20 +25,16 @@ void send_rows(Control& control, int fetch, int replica, int64_t step, const Ten
 
 void send_weights(Control& control, const RankState& rank) {
   if (rank.at.dp != 0) return;
-  constexpr int64_t kPieceElements = kPieceBytes / sizeof(float);
-  std::vector<float> piece;
   wire::Result result;
-  for (const Parameters::Held& held : rank.parameters.held()) {
-    for (int64_t first = 0; held.owned && first < held.elements.size; first += kPieceElements) {
-      piece.resize(std::min(kPieceElements, held.elements.size - first));
-      rank.parameters.read(held, first, piece);
-      result.mutable_weights()->set_param(held.param);
-      result.mutable_weights()->set_mp(rank.at.mp);
-      result.mutable_weights()->set_first_element(first);
-      result.set_data(piece.data(), piece.size() * sizeof(float));
-      control.send_result(result.SerializeAsString());
-    }
-  }
+  const auto send = [&](const Parameters::Held& held, int64_t first, std::span<const float> piece) {
+    if (!held.owned) return;
+    result.mutable_weights()->set_param(held.param);
+    result.mutable_weights()->set_mp(rank.at.mp);
+    result.mutable_weights()->set_first_element(first);
+    result.set_data(piece.data(), piece.size_bytes());
+    control.send_result(result.SerializeAsString());
+  };
+  rank.parameters.read(kPieceBytes / sizeof(float), send);
 }
 
 }  // namespace sortie

@@ -29,6 +29,7 @@ class Sequencer final : private Context {
 
   // Into the mailbox of the node that the message is for. It may come between rounds.
   void deliver(const Message& message);
+  bool launch_waits() const { return launch_waits_; }
   // Says that a transfer or the device has moved, so a launch that waits for one may go on.
   void retry() { turn_noticed_ = turn_noticed_ && !launch_waits_; }
   // Runs actors and posts transfers until neither can go on. Returns whether any did.

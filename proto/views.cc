@@ -40,6 +40,22 @@ RankMesh mesh_of(const plan::Plan& plan) {
   return RankMesh({mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()}, order);
 }
 
+int state_per_element(const Optimizer& optimizer) {
+  if (optimizer.name() == "adamw") return 2;
+  return optimizer.name() == "sgd" && optimizer.momentum() == 0 ? 0 : 1;
+}
+
+StageBytes planned_bytes(const plan::Plan& plan, int stage) {
+  constexpr int64_t kElement = sizeof(float);
+  StageBytes bytes{.weights = plan.stages(stage).elements() * kElement,
+                   .gradients = plan.stages(stage).trained_elements() * kElement};
+  bytes.optimizer_state = bytes.gradients * state_per_element(plan.optimizer());
+  for (const plan::Graph& graph : plan.graphs()) {
+    bytes.activations = std::max(bytes.activations, graph.lanes(stage).arena_bytes());
+  }
+  return bytes;
+}
+
 std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank) {
   const Coordinates own = mesh.coordinates_of(rank);
   std::vector<int> members;

@@ -42,6 +42,20 @@ void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attri
 
 RankMesh mesh_of(const plan::Plan& plan);
 
+// What the Plan gives one rank of a stage.
+struct StageBytes {
+  int64_t weights = 0;
+  int64_t gradients = 0;
+  int64_t optimizer_state = 0;
+  int64_t activations = 0;  // graphs take turns, so the largest's
+
+  int64_t total() const { return weights + gradients + optimizer_state + activations; }
+};
+StageBytes planned_bytes(const plan::Plan& plan, int stage);
+
+// How many numbers the optimizer keeps for each trained element.
+int state_per_element(const Optimizer& optimizer);
+
 // The members of the copy of `ring` that `rank` is in: by stage, then dp, then mp. Empty if the
 // rank's stage is not in the ring.
 std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank);

@@ -9,28 +9,15 @@ namespace sortie {
 namespace {
 
 constexpr size_t kMostTasks = 6;
-constexpr int64_t kElementBytes = sizeof(float);
 
-// How many numbers the optimizer keeps for each trained element.
-int state_per_element(const Optimizer& optimizer) {
-  if (optimizer.name() == "adamw") return 2;
-  return optimizer.name() == "sgd" && optimizer.momentum() == 0 ? 0 : 1;
-}
-
-std::string describe_bytes(const plan::Plan& plan, int index) {
-  const plan::Stage& stage = plan.stages(index);
-  std::string text = "weights " + format_bytes(stage.elements() * kElementBytes);
+std::string describe_bytes(const plan::Plan& plan, int stage) {
+  const StageBytes bytes = planned_bytes(plan, stage);
+  std::string text = "weights " + format_bytes(bytes.weights);
   if (plan.has_optimizer()) {
-    const int64_t gradients = stage.trained_elements() * kElementBytes;
-    text += fmt::format(", gradients {}, optimizer state {}", format_bytes(gradients),
-                        format_bytes(gradients * state_per_element(plan.optimizer())));
+    text += fmt::format(", gradients {}, optimizer state {}", format_bytes(bytes.gradients),
+                        format_bytes(bytes.optimizer_state));
   }
-  for (const plan::Graph& graph : plan.graphs()) {
-    const std::string bytes = format_bytes(graph.lanes(index).arena_bytes());
-    text += &graph == &plan.graphs(0) ? ", activations " + bytes
-                                      : fmt::format(" ({} in {})", bytes, printable(graph.name()));
-  }
-  return text;
+  return text + ", activations " + format_bytes(bytes.activations);
 }
 
 }  // namespace

@@ -28,6 +28,10 @@ void Communicator::wait_compute(int ring) {
   member(ring).ring->wait(device_.record());
 }
 
+void Communicator::wait_compute(int ring, const Event& compute) {
+  member(ring).ring->wait(compute);
+}
+
 bool Communicator::wait_comm(int ring) {
   return device_.wait(member(ring).last);
 }
@@ -64,6 +68,12 @@ void Communicator::broadcast(int ring, std::span<std::byte> data, int root) {
 
 bool Communicator::must_be_polled() const {
   return std::ranges::any_of(silent_, [](const Member* member) { return !member->last.done(); });
+}
+
+void Communicator::close() {
+  joined_.clear();
+  silent_.clear();
+  members_.clear();
 }
 
 bool Communicator::poll() {

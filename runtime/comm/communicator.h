@@ -16,8 +16,9 @@ class Communicator {
   // `rings` has null where this rank is not a member.
   Communicator(Device& device, std::vector<std::unique_ptr<Ring>> rings);
 
-  // The ring's later operations follow all compute enqueued so far.
+  // The ring's later operations follow all compute enqueued so far, or only that up to an event.
   void wait_compute(int ring);
+  void wait_compute(int ring, const Event& compute);
   // Later compute follows all of the ring's operations so far. See Device::wait for false.
   [[nodiscard]] bool wait_comm(int ring);
 
@@ -32,6 +33,10 @@ class Communicator {
   bool poll();
   // Whether a ring has unfinished work whose progress rings no doorbell.
   bool must_be_polled() const;
+  bool is_busy(int ring) const { return !members_.at(ring).last.done(); }
+
+  // Ends all rings, in mid-operation if need be. Their events must not be used afterwards.
+  void close();
 
  private:
   struct Member {

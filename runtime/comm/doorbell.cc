@@ -72,8 +72,8 @@ void Doorbell::ring() {
 }
 
 void Doorbell::wait(const std::function<bool()>& poll, std::chrono::microseconds spin,
-                    std::chrono::milliseconds timeout) {
-  constexpr std::chrono::milliseconds kLongest = std::chrono::hours(24 * 365);  // no overflow
+                    std::chrono::microseconds timeout) {
+  constexpr std::chrono::microseconds kLongest = std::chrono::hours(24 * 365);  // no overflow
   Word& word = state_->word();
   const Clock::time_point start = Clock::now();
   const Clock::time_point end = start + std::min(timeout, kLongest);

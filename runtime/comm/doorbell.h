@@ -24,7 +24,7 @@ class Doorbell {
   // Returns once `poll` returns true, the bell rings or `timeout` passes. Calls `poll` in a spin
   // for `spin`, and once more after announcing the sleep, so that no ring is lost.
   void wait(const std::function<bool()>& poll, std::chrono::microseconds spin,
-            std::chrono::milliseconds timeout);
+            std::chrono::microseconds timeout);
 
  private:
   struct State;

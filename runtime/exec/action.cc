@@ -1,5 +1,7 @@
 #include "runtime/exec/action.h"
 
+#include <fmt/core.h>
+
 #include <cmath>
 
 #include "proto/views.h"
@@ -66,7 +68,12 @@ Action gather_totals_action(const ActionSite& site) {
           if (!rank.reducer.wait()) return false;
           rank.parameters.add_squared_norm();
         }
-        started = !rank.totals.exchange(rank.communicator, ring);
+        try {
+          started = !rank.totals.exchange(rank.communicator, ring);
+        } catch (const BadIndex& error) {
+          throw RunError(fmt::format("{} (step {}): {}", rank.describe_row(error.row()),
+                                     rank.round.step, error.what()));
+        }
         return !started;
       };
 }
@@ -87,6 +94,12 @@ void update(RankState& rank) {
 }
 
 }  // namespace
+
+size_t ActionSite::most_bytes(int value) const {
+  Tensor largest = buffers.view(value).tensor;
+  largest.shape = with_rows(largest.shape, rank.plan.max_rows());
+  return largest.bytes();
+}
 
 Action make_action(const ActionSite& site) {
   RankState& rank = site.rank;
@@ -119,7 +132,7 @@ Action make_action(const ActionSite& site) {
         return true;
       };
     case Instruction::END_STEP:
-      return [&buffers = site.buffers](Call&) { return buffers.settle_all(); };
+      return [&buffers = site.buffers](Call&) { return buffers.end_round(); };
     default:
       throw std::logic_error("the plan has an unknown instruction");
   }

@@ -9,7 +9,8 @@ namespace sortie {
 
 namespace plan {
 class Instruction;
-}
+class Node;
+}  // namespace plan
 
 // One instruction in one firing, with its tensors in place.
 struct Call {
@@ -24,15 +25,18 @@ using Action = std::function<bool(Call&)>;
 
 struct ActionSite {
   const plan::Graph& graph;
+  const plan::Node& node;
   const plan::Instruction& instruction;
   RankState& rank;
   Buffers& buffers;
+
+  size_t most_bytes(int value) const;
 };
 
 // Does all set-up, so that the action allocates nothing.
 Action make_action(const ActionSite& site);
 
-// For instructions that work on the host.
+// For instructions that involve the host.
 Action load_action(const ActionSite& site);
 Action fetch_action(const ActionSite& site);
 Action operator_action(const ActionSite& site);

@@ -59,9 +59,11 @@ BufferView Buffers::view(int value) {
       &buffers_[planned.storage()], {nullptr, dtype_of(planned.dtype()), shape}, has_rows(shape)};
 }
 
-bool Buffers::settle_all() {
-  return std::ranges::all_of(buffers_,
-                             [&](Buffer& buffer) { return buffer.settle_all(rank_.device); });
+bool Buffers::end_round() {
+  const auto settle = [&](Buffer& buffer) { return buffer.settle_all(rank_.device); };
+  if (!std::ranges::all_of(buffers_, settle)) return false;
+  for (const auto& action : at_round_end_) action();
+  return true;
 }
 
 }  // namespace sortie

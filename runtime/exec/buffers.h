@@ -18,6 +18,7 @@ class Buffer {
     std::byte* data = nullptr;
     int64_t rows = 0;
     std::vector<Event> transfers;  // that may still read or write it
+    Event last_read;               // by compute, if a receive fills it
   };
 
   Buffer() = default;
@@ -59,12 +60,16 @@ class Buffers {
   Buffer& of_storage(int storage) { return buffers_[storage]; }
   BufferView view(int value);
 
-  [[nodiscard]] bool settle_all();
+  // `action` runs at the end of each round, when the host has waited for all its earlier work.
+  void at_round_end(std::function<void()> action) { at_round_end_.push_back(std::move(action)); }
+  // Also settles all transfers. See Device::wait for false.
+  [[nodiscard]] bool end_round();
 
  private:
   const plan::Graph& graph_;
   const RankState& rank_;
   std::vector<Buffer> buffers_;
+  std::vector<std::function<void()>> at_round_end_;
 };
 
 }  // namespace sortie

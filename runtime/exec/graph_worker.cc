@@ -56,14 +56,14 @@ class GraphWorker final : public Worker {
 
   bool receive(int edge, int token, std::optional<int64_t> rows) override {
     firing_ = nullptr;
-    for (const BufferView& view : cargo_[edge]) {
-      if (!view.buffer->settle(token, rank_.device)) return false;
-      if (rank_.hooks.poison) view.buffer->poison(token, rank_.device);
-    }
     const int ring = graph_.edges(edge).ring();
-    rank_.communicator.wait_compute(ring);
+    for (const BufferView& view : cargo_[edge]) {
+      if (!release(*view.buffer, token)) return false;
+    }
     for (const BufferView& view : cargo_[edge]) {
       Buffer::Slot& slot = view.buffer->slot(token);
+      // Not all compute so far: the receive should overlap the firing that is under way.
+      rank_.communicator.wait_compute(ring, slot.last_read);
       slot.rows = rows ? *rows : rank_.micro_batch(token).size;
       slot.transfers.push_back(rank_.communicator.receive(ring, view.at(token)));
     }
@@ -71,6 +71,15 @@ class GraphWorker final : public Worker {
   }
 
  private:
+  // A slot that was passed on, or that nothing read, may still be in a transfer.
+  bool release(Buffer& buffer, int token) {
+    if (buffer.slot(token).transfers.empty() && !rank_.hooks.poison) return true;
+    if (!buffer.settle(token, rank_.device)) return false;
+    if (rank_.hooks.poison) buffer.poison(token, rank_.device);
+    buffer.slot(token).last_read = rank_.device.record();
+    return true;
+  }
+
   RankState& rank_;
   const plan::Graph& graph_;
   Buffers buffers_;

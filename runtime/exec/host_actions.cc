@@ -1,4 +1,5 @@
-// Instructions that need tensors on the host: data, fetches, users' operators and inspection.
+// Instructions that compute on the host, and so wait for the device: users' operators and
+// inspection.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -6,25 +7,29 @@
 
 #include "proto/views.h"
 #include "runtime/exec/action.h"
-#include "runtime/io/batching.h"
-#include "runtime/io/dataset.h"
 
 namespace sortie {
 namespace {
 
-// Runs `work` once the device has finished all that came before it.
+template <typename Values>
+size_t room_for(const ActionSite& site, const Values& values) {
+  size_t bytes = 0;
+  for (const int value : values) bytes += HostArea::room_for(site.most_bytes(value));
+  return bytes;
+}
+
+// Runs `work` on the instruction's tensors in host memory.
 template <typename Work>
 Action on_host(const ActionSite& site, Work work) {
-  Device& device = site.rank.device;
-  if (!device.shares_host_memory()) {
-    throw RunError(device.description() + " cannot run an instruction that works on the host.");
-  }
-  return [&device, work = std::move(work), drained = std::optional<Event>()](Call& call) mutable {
-    if (!drained) drained = device.record();
-    if (!drained->done()) return false;
-    drained.reset();
-    work(call);
-    return true;
+  HostArea& host = site.rank.host;
+  host.reserve(room_for(site, site.instruction.inputs()) +
+               room_for(site, site.instruction.outputs()));
+  return [&host, work = std::move(work)](Call& call) mutable {
+    return host.run(call.inputs, call.outputs, [&](auto inputs, auto outputs) {
+      Call there{inputs, outputs, call.micro_batch, call.rows};
+      work(there);
+      call.rows = there.rows;
+    });
   };
 }
 
@@ -86,28 +91,13 @@ class OperatorRun {
   bool ended_ = false;
 };
 
-template <typename Number>
-bool all_finite(const Tensor& tensor) {
-  return std::ranges::all_of(tensor.values<Number>(), [](Number x) { return std::isfinite(x); });
+bool is_finite(const Tensor& tensor) {
+  const auto finite = [](auto number) { return std::isfinite(number); };
+  if (tensor.dtype == DType::kF64) return std::ranges::all_of(tensor.values<double>(), finite);
+  return tensor.dtype != DType::kF32 || std::ranges::all_of(tensor.values<float>(), finite);
 }
 
 }  // namespace
-
-Action load_action(const ActionSite& site) {
-  const RankState& rank = site.rank;
-  return on_host(site, [&rank, column = site.instruction.index(),
-                        rows = std::vector<int64_t>(rank.plan.max_rows())](Call& call) mutable {
-    const std::span chosen = std::span(rows).first(call.rows);
-    rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
-    rank.round.data->read(column, chosen, static_cast<std::byte*>(call.outputs[0].data));
-  });
-}
-
-Action fetch_action(const ActionSite& site) {
-  return on_host(site, [&rank = site.rank, fetch = site.instruction.index()](Call& call) {
-    if (rank.at.mp == 0) rank.hooks.fetched(fetch, call.inputs[0]);
-  });
-}
 
 Action operator_action(const ActionSite& site) {
   return on_host(site, OperatorRun(site));
@@ -128,14 +118,14 @@ Action operator_gradient_action(const ActionSite& site) {
 }
 
 Action inspection_action(const ActionSite& site) {
-  return on_host(site, [&rank = site.rank, sequence = site.instruction.sequence()](Call& call) {
-    for (const Tensor& tensor : call.outputs) {
-      if ((tensor.dtype == DType::kF32 && !all_finite<float>(tensor)) ||
-          (tensor.dtype == DType::kF64 && !all_finite<double>(tensor))) {
-        rank.totals.note_non_finite(sequence);
-      }
-    }
-  });
+  RankState& rank = site.rank;
+  rank.inspection_bytes =
+      std::max(rank.inspection_bytes, room_for(site, site.instruction.outputs()));
+  return [&rank, sequence = site.instruction.sequence()](Call& call) {
+    return rank.host.run(call.outputs, {}, [&](auto outputs, auto /*none*/) {
+      if (!std::ranges::all_of(outputs, is_finite)) rank.totals.note_non_finite(sequence);
+    });
+  };
 }
 
 }  // namespace sortie

@@ -6,8 +6,6 @@
 
 #include "base/text.h"
 #include "proto/views.h"
-#include "runtime/io/batching.h"
-#include "runtime/io/dataset.h"
 
 namespace sortie {
 namespace {
@@ -24,6 +22,12 @@ NodeProgram::NodeProgram(const plan::Graph& graph, int node, RankState& rank, Bu
     : graph_(graph), node_(graph.nodes(node)), rank_(rank) {
   for (const Instruction& instruction : node_.instructions()) {
     steps_.push_back(compile(instruction, node, buffers));
+    for (const int value : instruction.inputs()) {
+      const plan::Storage& storage = graph.storages(graph.values(value).storage());
+      Buffer* buffer = buffers.view(value).buffer;
+      if (storage.region() != plan::Storage::SLOTS || storage.has_writer()) continue;
+      if (std::ranges::count(refilled_, buffer) == 0) refilled_.push_back(buffer);
+    }
     for (const int value : instruction.outputs()) {
       const int storage = graph.values(value).storage();
       if (graph.storages(storage).region() != plan::Storage::SLOTS) continue;
@@ -47,7 +51,7 @@ void NodeProgram::find_transferred_buffers(int id, Buffers& buffers) {
 
 NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
                                        Buffers& buffers) const {
-  const ActionSite site{graph_, instruction, rank_, buffers};
+  const ActionSite site{graph_, node_, instruction, rank_, buffers};
   Step step{.instruction = &instruction,
             .action = make_action(site),
             .inspection = inspection_action(site)};
@@ -85,6 +89,10 @@ bool NodeProgram::fire(int firing, bool run_ops) {
     if (early_bucket) continue;
     rank_.hooks.working();
     if (!run(step)) return false;
+  }
+  if (!refilled_.empty()) {
+    const Event read = rank_.device.record();
+    for (Buffer* buffer : refilled_) buffer->slot(incoming_token_).last_read = read;
   }
   next_step_ = 0;
   phase_ = Phase::kClaiming;
@@ -159,15 +167,9 @@ void NodeProgram::fail(const Step& step, const std::exception& error) const {
   std::string place = fmt::format("step {}, {}", rank_.round.step, describe(*step.instruction));
   const auto* bad_index = dynamic_cast<const BadIndex*>(&error);
   if (bad_index != nullptr && bad_index->row() < call_.micro_batch.size) {
-    const Round& round = rank_.round;
-    int64_t row = call_.micro_batch.begin + bad_index->row();
-    if (round.data != nullptr && call_.rows == call_.micro_batch.size) {
-      round.batching->select(round.batch, row, {&row, 1});
-      place = round.data->describe_row(row) + " (" + place + ")";
-    } else {
-      place += fmt::format(", row {} of the micro-batch that starts at row {}", bad_index->row(),
-                           round.rows_before + call_.micro_batch.begin);
-    }
+    const bool rows_dropped = call_.rows != call_.micro_batch.size;
+    place = fmt::format("{}{} ({})", rank_.describe_row(call_.micro_batch.begin + bad_index->row()),
+                        rows_dropped ? ", or a later one of its micro-batch" : "", place);
   }
   throw RunError(fmt::format("{}: {}", place, error.what()));
 }

@@ -48,8 +48,9 @@ class NodeProgram {
   RankState& rank_;
   std::vector<Step> steps_;
   std::vector<Buffer*> received_;
-  std::vector<Buffer*> sent_;     // of those that it writes
-  std::vector<Buffer*> written_;  // that outlive a firing
+  std::vector<Buffer*> refilled_;  // by a receive, of those that it reads
+  std::vector<Buffer*> sent_;      // of those that it writes
+  std::vector<Buffer*> written_;   // that outlive a firing
 
   // The firing under way.
   Phase phase_ = Phase::kClaiming;

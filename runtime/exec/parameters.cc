@@ -55,9 +55,8 @@ void Parameters::prepare_update(std::vector<Update::Segment> segments) {
                             : optimizer.name() == "adamw" ? Update::Rule::kAdamW
                                                           : Update::Rule::kAdagrad;
   const size_t bytes = trained_elements_ * sizeof(float);
-  if (rule != Update::Rule::kSgd || optimizer.momentum() > 0)
-    first_state_ = device_.allocate(bytes);
-  if (rule == Update::Rule::kAdamW) second_state_ = device_.allocate(bytes);
+  if (state_per_element(optimizer) > 0) first_state_ = device_.allocate(bytes);
+  if (state_per_element(optimizer) > 1) second_state_ = device_.allocate(bytes);
   update_ = device_.make_updater({.rule = rule,
                                   .segments = std::move(segments),
                                   .weights = floats(weights_),
@@ -71,25 +70,34 @@ void Parameters::prepare_update(std::vector<Update::Segment> segments) {
 }
 
 void Parameters::load(const WeightFiles* files) {
-  std::vector<float> staging;
+  int64_t largest = 0;
+  for (const Held& held : held_) largest = std::max(largest, held.elements.size);
+  const bool direct = device_.shares_host_memory();
+  const DeviceMemory staging = device_.allocate_staging(direct ? 0 : largest * sizeof(float));
   for (const Held& held : held_) {
     const plan::Param& param = plan_.params(held.param);
-    if (!device_.shares_host_memory()) staging.resize(held.elements.size);
-    float* values = device_.shares_host_memory() ? weights_of(held.param) : staging.data();
+    float* values = direct ? weights_of(held.param) : floats(staging);
     if (files != nullptr && files->contains(param.name())) {
       files->read(param.name(), held.shard, values);
     } else {
       initialize_weights(param.init(), plan_.seed(), param.name(), held.shard, values);
     }
-    if (device_.shares_host_memory()) continue;
-    device_.upload(weights_of(held.param), values, staging.size() * sizeof(float));
+    if (direct) continue;
+    device_.upload(weights_of(held.param), values, held.elements.size * sizeof(float));
     synchronize(device_);
   }
 }
 
-void Parameters::read(const Held& held, int64_t first, std::span<float> out) const {
-  device_.download(out.data(), weights_of(held.param) + first, out.size_bytes());
-  synchronize(device_);
+void Parameters::read(int64_t piece_elements, const Reader& reader) const {
+  const DeviceMemory staging = device_.allocate_staging(piece_elements * sizeof(float));
+  for (const Held& held : held_) {
+    for (int64_t first = 0; first < held.elements.size; first += piece_elements) {
+      const std::span piece(floats(staging), std::min(piece_elements, held.elements.size - first));
+      device_.download(piece.data(), weights_of(held.param) + first, piece.size_bytes());
+      synchronize(device_);
+      reader(held, first, piece);
+    }
+  }
 }
 
 void Parameters::discard_gradients() {

@@ -30,13 +30,13 @@ class Parameters {
   // Takes each parameter from `files` if they have it, and else gives it fresh values.
   void load(const WeightFiles* files);
 
-  const std::vector<Held>& held() const { return held_; }
   float* weights_of(int param) const { return floats(weights_) + offsets_[param]; }
   float* gradients_of(int param) const { return gradients() + offsets_[param]; }
   float* gradients() const { return floats(gradients_); }
 
-  // Copies part of a shard to the host, and waits for it.
-  void read(const Held& held, int64_t first, std::span<float> out) const;
+  // Brings each shard to the host, piece by piece.
+  using Reader = std::function<void(const Held&, int64_t first, std::span<const float> piece)>;
+  void read(int64_t piece_elements, const Reader& reader) const;
 
   // Adds this rank's part of the squared norm of all gradients to `*squared_norm`.
   void add_squared_norm() const { add_squared_norm_(); }

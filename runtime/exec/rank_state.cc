@@ -2,19 +2,10 @@
 
 #include "base/totals.h"
 #include "proto/views.h"
+#include "runtime/io/batching.h"
+#include "runtime/io/dataset.h"
 
 namespace sortie {
-namespace {
-
-size_t arena_bytes(const plan::Plan& plan, int stage) {
-  int64_t bytes = 0;
-  for (const plan::Graph& graph : plan.graphs()) {
-    bytes = std::max(bytes, graph.lanes(stage).arena_bytes());
-  }
-  return bytes;
-}
-
-}  // namespace
 
 RankState::RankState(const plan::Plan& job_plan, int rank, Device& its_device,
                      std::vector<std::unique_ptr<Ring>> rings, const Operators& user_operators,
@@ -26,13 +17,21 @@ RankState::RankState(const plan::Plan& job_plan, int rank, Device& its_device,
       device(its_device),
       totals(plan, rank, device),
       parameters(plan, at, device, totals.own() + sortie::totals::kSquaredNorm),
-      arena(device.allocate(arena_bytes(plan, at.pp))),
+      arena(device.allocate(planned_bytes(plan, at.pp).activations)),
+      host(device),
       communicator(device, std::move(rings)),
       reducer(communicator, parameters.gradients()) {}
 
 void RankState::begin_round(const Round& next) {
   round = next;
+  if (round.inspect) host.reserve(inspection_bytes);
   totals.begin_round();
+}
+
+std::string RankState::describe_row(int64_t row) const {
+  if (round.data == nullptr) return "row " + std::to_string(round.rows_before + row);
+  round.batching->select(round.batch, row, {&row, 1});
+  return round.data->describe_row(row);
 }
 
 Range RankState::micro_batch(int index) const {

@@ -5,6 +5,7 @@
 #include "base/mesh.h"
 #include "runtime/comm/communicator.h"
 #include "runtime/comm/reducer.h"
+#include "runtime/exec/host_area.h"
 #include "runtime/exec/parameters.h"
 #include "runtime/exec/round.h"
 #include "runtime/exec/totals_exchange.h"
@@ -33,6 +34,8 @@ struct RankState {
 
   // Its rows of the round's global batch.
   Range micro_batch(int index) const;
+  // Of the round's global batch: "row 17 of data.safetensors".
+  std::string describe_row(int64_t row) const;
 
   const plan::Plan& plan;
   const Coordinates at;
@@ -43,6 +46,8 @@ struct RankState {
   Parameters parameters;
   // Graphs take turns, and no transfer outlasts its round, so they share one arena.
   DeviceMemory arena;
+  HostArea host;
+  size_t inspection_bytes = 0;  // what `host` needs in a round that inspects
   // After all memory, so that rings stop before what they transfer is freed.
   Communicator communicator;
   Reducer reducer;

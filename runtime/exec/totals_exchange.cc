@@ -53,38 +53,40 @@ TotalsExchange::TotalsExchange(const plan::Plan& plan, int rank, Device& device)
       ranks_(world_members(plan, rank)),
       index_(static_cast<int>(std::ranges::find(ranks_, rank) - ranks_.begin())),
       memory_(device.allocate(ranks_.size() * size_ * sizeof(double))),
-      host_(ranks_.size() * size_) {
+      staging_(device.allocate_staging(ranks_.size() * size_ * sizeof(double) + sizeof(Notes))) {
   result_.losses.resize(plan.losses_size());
 }
 
 void TotalsExchange::begin_round() {
-  notes_ = {};
+  notes() = {};
   device_.fill(own(), std::byte{0}, size_ * sizeof(double));
 }
 
 void TotalsExchange::note_non_finite(int sequence) {
-  if (notes_.first_non_finite == 0 || sequence + 1 < notes_.first_non_finite) {
-    notes_.first_non_finite = sequence + 1;
+  if (notes().first_non_finite == 0 || sequence + 1 < notes().first_non_finite) {
+    notes().first_non_finite = sequence + 1;
   }
 }
 
 bool TotalsExchange::exchange(Communicator& communicator, std::optional<int> ring) {
   if (phase_ == Phase::kCollecting) {
     static_assert(totals::kFirstNonFinite == totals::kStreamEnded + 1);
-    device_.upload(own() + totals::kStreamEnded, &notes_, sizeof notes_);
+    device_.upload(own() + totals::kStreamEnded, &notes(), sizeof(Notes));
     if (ring) {
       communicator.wait_compute(*ring);
-      communicator.all_gather(*ring, {all(), DType::kF64, {std::ssize(host_)}});
+      communicator.all_gather(*ring, {all(), DType::kF64, {std::ssize(on_host())}});
     }
     phase_ = Phase::kGathering;
   }
   if (phase_ == Phase::kGathering) {
     if (ring && !communicator.wait_comm(*ring)) return false;
-    device_.download(host_.data(), all(), host_.size() * sizeof(double));
+    device_.download(on_host().data(), all(), on_host().size_bytes());
+    device_.collect_faults();
     downloaded_ = device_.record();
     phase_ = Phase::kDownloading;
   }
   if (!downloaded_.done()) return false;
+  device_.throw_faults();
   add_up();
   phase_ = Phase::kCollecting;
   return true;
@@ -96,7 +98,7 @@ void TotalsExchange::add_up() {
   result_.stream_ended = false;
   result_.first_non_finite.reset();
   for (size_t member = 0; member < ranks_.size(); ++member) {
-    const double* theirs = &host_[member * size_];
+    const double* theirs = &on_host()[member * size_];
     result_.squared_norm += theirs[totals::kSquaredNorm];
     result_.stream_ended |= theirs[totals::kStreamEnded] != 0;
     const auto sequence = static_cast<int>(theirs[totals::kFirstNonFinite]) - 1;

@@ -48,10 +48,10 @@ class TotalsExchange {
   double* own() const { return all() + index_ * size_; }  // in device memory
 
   void begin_round();
-  void note_stream_end() { notes_.stream_ended = 1; }
+  void note_stream_end() { notes().stream_ended = 1; }
   void note_non_finite(int sequence);
 
-  // Call until it returns true; result() is then the round's.
+  // Call until it returns true; result() is then the round's. Throws the device's BadIndex.
   [[nodiscard]] bool exchange(Communicator& communicator, std::optional<int> ring);
   const RoundTotals& result() const { return result_; }
 
@@ -63,6 +63,11 @@ class TotalsExchange {
   };
 
   double* all() const { return reinterpret_cast<double*>(memory_.get()); }
+  // Staging holds all ranks' totals, and then this rank's notes.
+  std::span<double> on_host() const {
+    return {reinterpret_cast<double*>(staging_.get()), ranks_.size() * size_};
+  }
+  Notes& notes() const { return *reinterpret_cast<Notes*>(on_host().data() + on_host().size()); }
   void add_up();
 
   Device& device_;
@@ -71,8 +76,7 @@ class TotalsExchange {
   std::vector<int> ranks_;  // in the order of the world ring
   int index_;
   DeviceMemory memory_;
-  std::vector<double> host_;
-  Notes notes_;
+  DeviceMemory staging_;
   Phase phase_ = Phase::kCollecting;
   Event downloaded_;
   RoundTotals result_;

@@ -37,11 +37,9 @@ std::vector<std::map<std::string, double>> read_metrics(const std::string& path)
 
 void keep_shards(const plan::Plan& plan, const Parameters& parameters,
                  std::map<std::string, std::vector<float>>& shards) {
-  for (const Parameters::Held& held : parameters.held()) {
-    std::vector<float>& values = shards[plan.params(held.param).name()];
-    values.resize(held.elements.size);
-    parameters.read(held, 0, values);
-  }
+  parameters.read(100, [&](const Parameters::Held& held, int64_t, std::span<const float> piece) {
+    std::ranges::copy(piece, std::back_inserter(shards[plan.params(held.param).name()]));
+  });
 }
 
 }  // namespace

@@ -1,0 +1,91 @@
+// Rows on their way into and out of a graph. A device with memory of its own gets staging for a
+// whole round, so that the host never has to wait for it within one.
+#include <memory>
+
+#include "proto/views.h"
+#include "runtime/exec/action.h"
+#include "runtime/io/batching.h"
+#include "runtime/io/dataset.h"
+
+namespace sortie {
+namespace {
+
+// Hands out staging memory, and takes it all back when a round ends.
+class RoundStaging {
+ public:
+  RoundStaging(const ActionSite& site, int value)
+      : memory_(site.rank.device.allocate_staging(site.node.firings() * site.most_bytes(value))) {}
+
+  Tensor take(Tensor tensor) {
+    tensor.data = memory_.get() + used_;
+    used_ += tensor.bytes();
+    return taken_.emplace_back(tensor);
+  }
+  const std::vector<Tensor>& taken() const { return taken_; }
+
+  void clear() {
+    used_ = 0;
+    taken_.clear();
+  }
+
+ private:
+  DeviceMemory memory_;
+  size_t used_ = 0;
+  std::vector<Tensor> taken_;
+};
+
+// `leaving` gets each tensor that the round took, once the device is done with it.
+std::shared_ptr<RoundStaging> stage(const ActionSite& site, int value,
+                                    const std::function<void(const Tensor&)>& leaving) {
+  auto staging = std::make_shared<RoundStaging>(site, value);
+  site.buffers.at_round_end([staging, leaving] {
+    for (const Tensor& tensor : staging->taken()) leaving(tensor);
+    staging->clear();
+  });
+  return staging;
+}
+
+}  // namespace
+
+Action load_action(const ActionSite& site) {
+  RankState& rank = site.rank;
+  auto read = [&rank, column = site.instruction.index(),
+               rows = std::vector<int64_t>(rank.plan.max_rows())](const Call& call,
+                                                                  const Tensor& to) mutable {
+    const std::span chosen = std::span(rows).first(call.rows);
+    rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
+    rank.round.data->read(column, chosen, static_cast<std::byte*>(to.data));
+  };
+  if (rank.device.shares_host_memory()) {
+    return [&rank, read](Call& call) mutable {
+      return rank.host.run({}, call.outputs, [&](auto /*none*/, auto to) { read(call, to[0]); });
+    };
+  }
+  return [&rank, read, staging = stage(site, site.instruction.outputs(0), [](const Tensor&) {})](
+             Call& call) mutable {
+    const Tensor staged = staging->take(call.outputs[0]);
+    read(call, staged);
+    rank.device.upload(call.outputs[0].data, staged.data, staged.bytes());
+    return true;
+  };
+}
+
+Action fetch_action(const ActionSite& site) {
+  RankState& rank = site.rank;
+  if (rank.at.mp != 0) return [](Call&) { return true; };
+  const auto hand_over = [&rank, fetch = site.instruction.index()](const Tensor& tensor) {
+    rank.hooks.fetched(fetch, tensor);
+  };
+  if (rank.device.shares_host_memory()) {
+    return [&rank, hand_over](Call& call) {
+      return rank.host.run(call.inputs, {}, [&](auto from, auto /*none*/) { hand_over(from[0]); });
+    };
+  }
+  return [&rank, staging = stage(site, site.instruction.inputs(0), hand_over)](Call& call) {
+    const Tensor& tensor = call.inputs[0];
+    rank.device.download(staging->take(tensor).data, tensor.data, tensor.bytes());
+    return true;
+  };
+}
+
+}  // namespace sortie
