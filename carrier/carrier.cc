@@ -59,6 +59,7 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
       VLOG(3) << "[rank " << rank << "] " << line;
     }
   }
+  const Hardware hardware = survey_hardware(prepared.job, rank);
   Doorbell doorbell;
   options.wake = [&doorbell] { doorbell.ring(); };
   std::optional<Reporter> reporter;
@@ -71,7 +72,8 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
   std::optional<Engine> engine;
   try {
     if (reporter) reporter->start();
-    engine.emplace(prepared, setup, operators, *control, doorbell);
+    engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
+    if (reporter) reporter->note(engine->describe_devices());
     run_steps(prepared, *engine, *control, reporter ? &*reporter : nullptr);
     if (setup.after_last_step) setup.after_last_step(engine->state().parameters);
     if (prepared.plan.has_optimizer()) send_weights(*control, engine->state());

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <glog/logging.h>
 
+#include "base/text.h"
 #include "carrier/results.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/exec/graph_worker.h"
@@ -10,6 +11,10 @@
 namespace sortie {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+using std::chrono::microseconds;
+
+constexpr microseconds kShortestNap{20};
 constexpr double kUsualStallSeconds = 600;
 // Only bounds how late a stall is noticed: whatever else can happen rings the doorbell.
 constexpr std::chrono::milliseconds kLongestSleep{250};
@@ -17,16 +22,17 @@ constexpr std::chrono::milliseconds kLongestSleep{250};
 }  // namespace
 
 Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
-               Control& control, Doorbell& doorbell)
+               const Hardware& hardware, Control& control, Doorbell& doorbell)
     : control_(control),
       doorbell_(doorbell),
       rank_(setup.options.rank),
       stall_timeout_(prepared.job.has_stall_timeout() ? prepared.job.stall_timeout()
                                                       : kUsualStallSeconds),
-      links_(prepared, setup, control, doorbell),
+      links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
-      device_(make_cpu_device(std::max(1, prepared.job.threads()))),
-      state_(prepared.plan, rank_, *device_, links_.connect_rings(), operators, hooks(setup)),
+      device_(open_device(prepared)),
+      state_(prepared.plan, rank_, *device_, links_.connect_rings(*device_), operators,
+             hooks(setup)),
       host_([&doorbell] { doorbell.ring(); }, links_.networked()) {
   VLOG(1) << fmt::format("[rank {}] computes on {}", rank_, device_->description());
   for (int graph = 0; graph < prepared.plan.graphs_size(); ++graph) {
@@ -37,6 +43,30 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
   }
   buses_ = links_.connect_buses(host_, [this](const Message& message) { route(rank_, message); });
   state_.parameters.load(prepared.weights.get());
+}
+
+// Freeing GPU memory waits for the GPU, which may be waiting for a peer that is gone.
+Engine::~Engine() {
+  state_.communicator.close();
+}
+
+std::unique_ptr<Device> Engine::open_device(const PreparedJob& prepared) const {
+  if (!links_.gpu()) return make_cpu_device(std::max(1, prepared.job.threads()));
+  std::unique_ptr<Device> device = make_cuda_device(*links_.gpu(), precision_of(prepared.job));
+  check_fit(prepared.plan, mesh_of(prepared.plan).coordinates_of(rank_).pp,
+            "the free memory of " + device->description(), device->free_bytes().value());
+  return device;
+}
+
+std::string Engine::describe_devices() const {
+  const DeviceChoice& choice = links_.devices();
+  const auto on_cpu = std::ranges::count(choice.gpus, std::optional<int>());
+  const auto on_gpus = std::ssize(choice.gpus) - on_cpu;
+  if (on_gpus == 0)
+    return "Computing on the CPU" + (choice.reason.empty() ? "" : ": " + choice.reason) + ".";
+  return fmt::format("Computing on GPUs: {}{}. Rank {} has {}.", counted(on_gpus, "rank"),
+                     on_cpu > 0 ? fmt::format(", and {} on the CPU", on_cpu) : "", rank_,
+                     links_.gpu() ? device_->description() : "the CPU");
 }
 
 RankHooks Engine::hooks(const CarrierSetup& setup) {
@@ -58,6 +88,7 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
 
 void Engine::route(int rank, const Message& message) {
   control_.note_progress();
+  worked_ = true;
   if (rank == rank_) return sequencers_.at(message.graph)->deliver(message);
   (links_.shares_memory_with(rank) ? buses_.local : buses_.remote)->send(rank, message);
 }
@@ -71,11 +102,16 @@ bool Engine::poll_peers(Sequencer& sequencer) {
   return moved;
 }
 
+bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
+  return links_.gpu() && (sequencer.launch_waits() || state_.communicator.must_be_polled());
+}
+
 const RoundTotals& Engine::run_round(int graph, const Round& round) {
   Sequencer& sequencer = *sequencers_[graph];
   state_.begin_round(round);
   sequencer.begin_round(round.step);
   const std::function<bool()> poll = [&] { return poll_peers(sequencer); };
+  Clock::time_point idle_since = Clock::now();
   control_.note_progress();
   for (sequencer.run(); !sequencer.round_done(); sequencer.run()) {
     if (poll()) {
@@ -84,17 +120,36 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
     }
     control_.check();
     check_stall(sequencer);
-    doorbell_.wait(poll, spin_, kLongestSleep);
+    if (!waits_for_gpu(sequencer)) {
+      doorbell_.wait(poll, spin_, kLongestSleep);
+      continue;
+    }
+    // A GPU rings no doorbell. Looking after a hundredth of the wait so far costs a step at most
+    // that share, and an idle rank next to nothing.
+    if (std::exchange(worked_, false)) idle_since = Clock::now();
+    const auto nap = std::chrono::duration_cast<microseconds>(Clock::now() - idle_since) / 100;
+    doorbell_.wait(poll, {}, std::clamp<microseconds>(nap, kShortestNap, kLongestSleep));
+    sequencer.retry();
   }
   return state_.totals.result();
 }
 
 void Engine::check_stall(const Sequencer& sequencer) const {
   if (control_.idle_for() < stall_timeout_) return;
+  std::string unfinished;
+  for (int id = 0; id < state_.plan.rings_size(); ++id) {
+    if (!state_.communicator.is_busy(id)) continue;
+    const plan::Ring& ring = state_.plan.rings(id);
+    std::vector<std::string> ranks;
+    for (const int rank : ring_members(ring, mesh_of(state_.plan), rank_))
+      ranks.push_back(std::to_string(rank));
+    unfinished +=
+        fmt::format(" Ring {} (ranks {}) has unfinished work.", quote(ring.name()), join(ranks));
+  }
   throw RunError(fmt::format(
-      "no rank has made progress for {:g} s. In step {}, {}. If one operator takes that long, "
+      "no rank has made progress for {:g} s. In step {}, {}.{} If one operator takes that long, "
       "raise --stall-timeout.",
-      stall_timeout_.count(), state_.round.step, sequencer.describe_wait()));
+      stall_timeout_.count(), state_.round.step, sequencer.describe_wait(), unfinished));
 }
 
 }  // namespace sortie

@@ -14,17 +14,21 @@ class Engine {
  public:
   // Connects to the other ranks and loads the weights.
   Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
-         Control& control, Doorbell& doorbell);
+         const Hardware& hardware, Control& control, Doorbell& doorbell);
+  ~Engine();
 
   // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
   const RoundTotals& run_round(int graph, const Round& round);
 
   const RankState& state() const { return state_; }
+  std::string describe_devices() const;
 
  private:
+  std::unique_ptr<Device> open_device(const PreparedJob& prepared) const;
   RankHooks hooks(const CarrierSetup& setup);
   void route(int rank, const Message& message);
   bool poll_peers(Sequencer& sequencer);
+  bool waits_for_gpu(const Sequencer& sequencer) const;
   void check_stall(const Sequencer& sequencer) const;
 
   Control& control_;
@@ -41,6 +45,7 @@ class Engine {
   ActorHost host_;
   Links::Buses buses_;
   bool transfers_moved_ = false;
+  bool worked_ = false;  // since it last began to wait for its GPU
 };
 
 }  // namespace sortie

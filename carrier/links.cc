@@ -9,6 +9,7 @@
 #include "proto/views.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/shared_memory.h"
+#include "runtime/comm/staged_ring.h"
 
 namespace sortie {
 namespace {
@@ -16,8 +17,8 @@ namespace {
 // Longer than waking a sleeping thread takes, and too short to matter if the wait is long.
 constexpr std::chrono::microseconds kSpin{200};
 
-std::string host_key(int rank) {
-  return fmt::format("host/{}", rank);
+std::string hardware_key(int rank) {
+  return fmt::format("hardware/{}", rank);
 }
 
 int usable_cores() {
@@ -40,21 +41,26 @@ std::set<int> message_peers(const plan::Plan& plan, int rank) {
 
 }  // namespace
 
-Links::Links(const PreparedJob& prepared, const CarrierSetup& setup, Control& control,
-             Doorbell& doorbell)
+Links::Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardware& hardware,
+             Control& control, Doorbell& doorbell)
     : prepared_(prepared),
       setup_(setup),
       control_(control),
       doorbell_(doorbell),
       neighbours_(mesh_of(prepared.plan).size()) {
   const int rank = setup.options.rank;
-  const std::string host = SharedMemory::host_identity();
+  wire::Hardware own = hardware.facts;
+  own.set_host(SharedMemory::host_identity());
   control.set(doorbell_key(rank), doorbell.address());
-  control.set(host_key(rank), host);
-  for (int other = 0; other < std::ssize(neighbours_); ++other) {
-    neighbours_[other] = other == rank || (prepared.job.transport() != "tcp" &&
-                                           control.get(host_key(other)) == host);
+  control.set(hardware_key(rank), own.SerializeAsString());
+  std::vector<wire::Hardware> all(neighbours_.size());
+  for (int other = 0; other < std::ssize(all); ++other) {
+    all[other].ParseFromString(control.get(hardware_key(other)));
+    neighbours_[other] =
+        other == rank || (prepared.job.transport() != "tcp" && all[other].host() == own.host());
   }
+  devices_ = choose_devices(prepared.job, prepared.plan, all);
+  if (devices_.gpus[rank]) gpu_ = hardware.gpus[*devices_.gpus[rank]];
   for (const int peer : message_peers(prepared.plan, rank)) {
     (neighbours_[peer] ? local_peers_ : remote_peers_).push_back(peer);
   }
@@ -68,26 +74,38 @@ std::chrono::microseconds Links::spin() const {
   return all_here && threads <= usable_cores() ? kSpin : std::chrono::microseconds(0);
 }
 
-std::vector<std::unique_ptr<Ring>> Links::connect_rings() {
+RingLibrary& Links::library_for(const std::vector<int>& members) {
+  const RingContext context{control_, doorbell_, control_.local_address(),
+                            [this] { control_.check(); }};
+  if (std::ranges::all_of(members, [&](int rank) { return devices_.gpus[rank].has_value(); })) {
+    if (!nccl_) nccl_ = make_nccl_library(context, *gpu_);
+    return *nccl_;
+  }
+  if (std::ranges::all_of(members, [&](int rank) -> bool { return neighbours_[rank]; })) {
+    if (!shared_memory_) shared_memory_ = make_shared_memory_library(context);
+    return *shared_memory_;
+  }
+  if (!gloo_) gloo_ = make_gloo_library(context);
+  return *gloo_;
+}
+
+std::vector<std::unique_ptr<Ring>> Links::connect_rings(Device& device) {
   const int rank = setup_.options.rank;
   const RankMesh mesh = mesh_of(prepared_.plan);
-  const RingContext context{control_, doorbell_, control_.local_address()};
   std::vector<std::unique_ptr<Ring>> rings;
   for (const plan::Ring& planned : prepared_.plan.rings()) {
     std::unique_ptr<Ring>& ring = rings.emplace_back();
     const std::vector<int> members = ring_members(planned, mesh, rank);
     if (members.empty()) continue;
-    const bool local =
-        std::ranges::all_of(members, [&](int other) -> bool { return neighbours_[other]; });
-    std::unique_ptr<RingLibrary>& library = local ? shared_memory_ : gloo_;
-    if (!library)
-      library = local ? make_shared_memory_library(context) : make_gloo_library(context);
-    ring = library->connect(
-        {.name = fmt::format("{} at rank {}", planned.name(), members[0]),
-         .members = members,
-         .index = static_cast<int>(std::ranges::find(members, rank) - members.begin()),
-         .link = planned.link(),
-         .bytes = static_cast<size_t>(planned.bytes())});
+    const RingSpec spec{
+        .name = fmt::format("{} at rank {}", planned.name(), members[0]),
+        .members = members,
+        .index = static_cast<int>(std::ranges::find(members, rank) - members.begin()),
+        .link = planned.link(),
+        .bytes = static_cast<size_t>(planned.bytes())};
+    RingLibrary& library = library_for(members);
+    ring = library.connect(spec);
+    if (gpu_ && &library != nccl_.get()) ring = make_staged_ring(std::move(ring), spec, device);
     if (setup_.wrap_ring) ring = setup_.wrap_ring(std::move(ring));
   }
   return rings;

@@ -7,16 +7,21 @@
 #include "carrier/bus/message_bus.h"
 #include "carrier/carrier.h"
 #include "carrier/control/control.h"
+#include "carrier/devices.h"
 #include "runtime/comm/ring.h"
 
 namespace sortie {
 
-// Chooses shared memory or the network for each of a rank's rings and peers, and connects them.
+// Chooses shared memory, the network or NCCL for each of a rank's rings and peers, and connects
+// them.
 class Links {
  public:
-  // Learns which ranks share this one's host.
-  Links(const PreparedJob& prepared, const CarrierSetup& setup, Control& control,
-        Doorbell& doorbell);
+  // Learns what each rank has: its host, and so whether it shares this one's, and its device.
+  Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardware& hardware,
+        Control& control, Doorbell& doorbell);
+
+  const DeviceChoice& devices() const { return devices_; }
+  const std::optional<Gpu>& gpu() const { return gpu_; }  // this rank's
 
   // Whether some peer's messages need CAF's middleman.
   bool networked() const { return !remote_peers_.empty(); }
@@ -25,7 +30,7 @@ class Links {
   std::chrono::microseconds spin() const;
 
   // By their ids in the Plan; null where this rank is no member. They must not outlive this.
-  std::vector<std::unique_ptr<Ring>> connect_rings();
+  std::vector<std::unique_ptr<Ring>> connect_rings(Device& device);
 
   struct Buses {
     std::unique_ptr<MessageBus> local;  // each is null if it has no peer
@@ -36,15 +41,20 @@ class Links {
   bool shares_memory_with(int rank) const { return neighbours_[rank]; }
 
  private:
+  RingLibrary& library_for(const std::vector<int>& members);
+
   const PreparedJob& prepared_;
   const CarrierSetup& setup_;
   Control& control_;
   Doorbell& doorbell_;
   std::vector<bool> neighbours_;  // by rank
+  DeviceChoice devices_;
+  std::optional<Gpu> gpu_;
   std::vector<int> local_peers_;
   std::vector<int> remote_peers_;
   std::unique_ptr<RingLibrary> shared_memory_;
   std::unique_ptr<RingLibrary> gloo_;
+  std::unique_ptr<RingLibrary> nccl_;
 };
 
 }  // namespace sortie

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "carrier/carrier.h"
 #include "carrier/control/control.h"
+#include "carrier/devices.h"
 #include "carrier/output/reporter.h"
 #include "cli/command_line.h"
 #include "cli/exit_status.h"
@@ -74,7 +75,8 @@ void run(const Invocation& asked, const Operators& operators) {
   }
   check_local_ranks(prepared);
   if (!asked.out.empty()) check_output_folder(asked.out, asked.overwrite);
-  SignalWatch signals;
+  SignalWatch signals;  // first, so that the threads that CUDA starts leave signals to it
+  check_local_devices(prepared.job, prepared.plan);
   launch(prepared, asked.job, carrier_flags(asked), signals);
 }
 

@@ -26,7 +26,9 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--chunks", "schedule.chunks", "N", "Virtual stages per rank; only 1 is supported"},
     {"--steps", "steps", "N", "Steps to run"},
     {"--seed", "seed", "N", "Seed of fresh weights, shuffling and dropout"},
-    {"--device", "device", "NAME", "auto or cpu"},
+    {"--device", "device", "NAME", "auto, cpu or cuda"},
+    {"--precision", "precision", "NAME", "Of products on a GPU: fp32, tf32 or bf16"},
+    {"--cpu-stages", "cpu_stages", "STAGES", "As in 0,3: stages that stay on the CPU"},
     {"--transport", "transport", "NAME", "auto, or tcp for the between-hosts path on one host"},
     {"--threads", "threads", "N", "Compute threads per rank"},
     {"--stall-timeout", "stall_timeout", "SECONDS", "Fail when no rank makes progress this long"},
@@ -55,7 +57,13 @@ void set_field(Job& job, const JobFlag& flag, const std::string& text) {
   const google::protobuf::Reflection& fields = *owner->GetReflection();
   if (field->is_repeated()) {
     fields.ClearField(owner, field);
-    for (const std::string& part : split(text, ',')) fields.AddString(owner, field, part);
+    for (const std::string& part : split(text, ',')) {
+      if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+        fields.AddString(owner, field, part);
+      } else {
+        fields.AddInt32(owner, field, parse_number<int32_t>(flag.name, part));
+      }
+    }
     return;
   }
   switch (field->cpp_type()) {

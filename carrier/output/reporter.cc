@@ -125,6 +125,10 @@ void Reporter::step_ended(const StepMetrics& metrics) {
   if (!state.quiet) print(state.progress.step_ended(metrics));
 }
 
+void Reporter::note(const std::string& message) {
+  state_->say(printable(message));
+}
+
 void Reporter::warn(const std::string& message) {
   print(state_->progress.message("warning: " + printable(message)));
 }

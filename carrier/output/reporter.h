@@ -24,6 +24,7 @@ class Reporter {
   // Claims the folder and writes job.pbtxt. Called before any of the following.
   void start();
   void step_ended(const StepMetrics& metrics);
+  void note(const std::string& message);
   void warn(const std::string& message);
   // A serialized wire::Result. Called from one thread at a time, beside the calls above.
   void take_result(const std::string& result);

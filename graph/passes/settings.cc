@@ -93,8 +93,10 @@ void check_run_settings(const Job& job, const SourceMap& map) {
   if (job.has_version()) check.that(job.version() == 1, "version", job.version(), "1");
   if (job.has_steps()) check.between("steps", job.steps(), 1, kMostSteps);
   if (job.has_threads()) check.between("threads", job.threads(), 1, kMostThreads);
-  if (job.device() == "cuda") map.fail("device", "this version has no CUDA device. Use cpu.");
-  if (job.has_device()) check.one_of("device", "device", job.device(), {"auto", "cpu"});
+  if (job.has_device()) check.one_of("device", "device", job.device(), {"auto", "cpu", "cuda"});
+  if (job.has_precision()) {
+    check.one_of("precision", "precision", job.precision(), {"fp32", "tf32", "bf16"});
+  }
   if (job.has_transport()) check.one_of("transport", "transport", job.transport(), {"auto", "tcp"});
   const auto check_timeout = [&](const std::string& field, double seconds) {
     check.that(seconds >= 1 && seconds <= kMostSeconds, field, seconds,
@@ -139,6 +141,9 @@ Settings read_settings(const Job& job, const SourceMap& map) {
                     .batch_size = kStreamBatchSize,
                     .seed = job.seed()};
   settings.axis_order = read_axis_order(job.mesh(), settings.degrees, map);
+  for (int i = 0; i < job.cpu_stages_size(); ++i) {
+    check.between(fmt::format("cpu_stages[{}]", i), job.cpu_stages(i), 0, settings.degrees.pp - 1);
+  }
   check.one_of("schedule.name", "schedule", settings.schedule, schedule_names());
   if (job.schedule().has_chunks()) {
     check.that(job.schedule().chunks() == 1, "schedule.chunks", job.schedule().chunks(),
