@@ -1,0 +1,483 @@
+// cuBLASLt's matrix product, after cublasLt.h and the library's manual: column-major
+// D = alpha op(A) op(B) + beta C + bias. Its one algorithm relies on all that the heuristic was
+// promised, and whatever is not emulated is reported.
+#include "tests/emulator/cublaslt.h"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <climits>
+#include <cmath>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "tests/emulator/emulator.h"
+
+struct cublasLtContext {
+  int device;
+};
+
+namespace sortie::emulator {
+namespace {
+
+struct Library {
+  uint64_t generation = 0;
+  Algorithms algorithms = Algorithms::kAll;
+  ProductCounters counters = {};
+};
+
+// Needs a Lock.
+Library& library() {
+  static Library state;
+  if (state.generation != generation()) state = {generation()};
+  return state;
+}
+
+struct Layout {
+  cudaDataType type;
+  int64_t rows;
+  int64_t columns;
+  int64_t ld;
+  int32_t batches = 1;
+  int64_t batch_offset = 0;
+
+  bool operator==(const Layout&) const = default;
+  int64_t element() const { return type == CUDA_R_16BF ? 2 : 4; }
+  int64_t at(int64_t batch, int64_t row, int64_t column) const {
+    return batch * batch_offset + column * ld + row;
+  }
+};
+
+struct Matmul {
+  cublasComputeType_t compute;
+  cudaDataType scale;
+  int32_t op_a = CUBLAS_OP_N;
+  int32_t op_b = CUBLAS_OP_N;
+  uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  const void* bias = nullptr;
+};
+
+struct Preference {
+  uint64_t workspace = 0;
+  uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_MASK;
+  std::array<uint32_t, 4> alignments = {256, 256, 256, 256};  // of A, B, C and D
+};
+
+struct Algorithm {
+  uint64_t problem;  // a hash of what it was found for
+  uint64_t workspace;
+  std::array<uint32_t, 4> alignments;
+  uint32_t bias_alignment;
+};
+static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
+
+template <typename Contents, typename Handle>
+Contents& contents(Handle handle) {
+  return *reinterpret_cast<Contents*>(handle);
+}
+
+template <typename Handle, typename Contents>
+cublasStatus_t create(Handle* handle, const Contents& value) {
+  const Lock lock;
+  ++library().counters.descriptors;
+  ++library().counters.live_descriptors;
+  *handle = reinterpret_cast<Handle>(new Contents(value));
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+template <typename Contents, typename Handle>
+cublasStatus_t destroy(Handle handle) {
+  const Lock lock;
+  --library().counters.live_descriptors;
+  delete &contents<Contents>(handle);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t refuse(const std::string& why) {
+  report("cuBLASLt: " + why);
+  return CUBLAS_STATUS_INVALID_VALUE;
+}
+
+template <typename Field>
+cublasStatus_t assign(Field& field, const void* value, size_t size) {
+  if (value == nullptr || size != sizeof(Field)) return refuse("an attribute has the wrong size");
+  std::memcpy(&field, value, size);
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+bool is_aligned(const void* data, uint64_t bytes) {
+  return reinterpret_cast<uintptr_t>(data) % bytes == 0;
+}
+
+// Whether every column of every batch starts at a multiple of `bytes`.
+bool is_aligned(const void* data, const Layout& layout, int64_t bytes) {
+  return is_aligned(data, bytes) && layout.ld * layout.element() % bytes == 0 &&
+         (layout.batches == 1 || layout.batch_offset * layout.element() % bytes == 0);
+}
+
+struct Problem {
+  Matmul matmul;
+  Layout a;
+  Layout b;
+  Layout c;
+  Layout d;
+
+  bool has_bias() const { return matmul.epilogue == CUBLASLT_EPILOGUE_BIAS; }
+  int64_t depth() const { return matmul.op_a == CUBLAS_OP_N ? a.columns : a.rows; }
+
+  // Null if there is none.
+  const char* flaw() const {
+    for (const Layout& layout : {a, b, c, d}) {
+      if (layout.rows < 1 || layout.columns < 1) return "a matrix is empty";
+      if (layout.ld < layout.rows) return "a leading dimension is less than the rows";
+      if (std::max(layout.ld, layout.columns) > INT_MAX) return "a dimension exceeds 32 bits";
+      if (layout.batches < 1 || layout.batches != d.batches) return "the batch counts differ";
+    }
+    for (const int32_t op : {matmul.op_a, matmul.op_b}) {
+      if (op != CUBLAS_OP_N && op != CUBLAS_OP_T) return "an operation is neither N nor T";
+    }
+    const bool plain_b = matmul.op_b == CUBLAS_OP_N;
+    if (d.rows != (matmul.op_a == CUBLAS_OP_N ? a.rows : a.columns) ||
+        d.columns != (plain_b ? b.columns : b.rows) || depth() != (plain_b ? b.rows : b.columns) ||
+        c.rows != d.rows || c.columns != d.columns) {
+      return "the shapes do not agree";
+    }
+    if (d.batches > 1 && d.batch_offset < d.at(0, d.rows, d.columns - 1)) {
+      return "the batches of D overlap";
+    }
+    if (!has_bias() && matmul.epilogue != CUBLASLT_EPILOGUE_DEFAULT) {
+      return "this epilogue is not emulated";
+    }
+    if (has_bias() && matmul.bias == nullptr) return "the bias is null";
+    const bool exact = matmul.compute == CUBLAS_COMPUTE_32F;
+    const bool inputs = a.type == CUDA_R_32F
+                            ? exact || matmul.compute == CUBLAS_COMPUTE_32F_FAST_TF32
+                            : a.type == CUDA_R_16BF && exact;
+    const bool types = inputs && b.type == a.type && c.type == CUDA_R_32F && d.type == c.type &&
+                       matmul.scale == CUDA_R_32F;
+    return types ? nullptr : "this combination of types is not supported, or not emulated";
+  }
+
+  uint64_t hash() const {
+    uint64_t bits = 0;
+    for (const int64_t field : std::initializer_list<int64_t>{
+             matmul.compute, matmul.op_a, matmul.op_b, matmul.epilogue, a.type, d.rows, d.columns,
+             depth(), a.ld, b.ld, c.ld, d.ld, d.batches}) {
+      bits = (bits + field) * 0x9e3779b97f4a7c15U;
+    }
+    return bits;
+  }
+};
+
+// To a 10-bit mantissa, as tensor cores take their inputs.
+float to_tf32(float value) {
+  if (std::isnan(value)) return value;
+  return std::bit_cast<float>((std::bit_cast<uint32_t>(value) + 0x1000U) & ~0x1fffU);
+}
+
+void add_ranges(const void* data, const Layout& layout, std::vector<Bytes>& ranges) {
+  const std::byte* end = nullptr;
+  const size_t size = layout.rows * layout.element();
+  for (int64_t batch = 0; batch < layout.batches; ++batch) {
+    for (int64_t column = 0; column < layout.columns; ++column) {
+      const auto* start =
+          static_cast<const std::byte*>(data) + layout.at(batch, 0, column) * layout.element();
+      if (start != end) ranges.push_back({start, 0});
+      ranges.back().size += size;
+      end = start + size;
+    }
+  }
+}
+
+bool overlap(const void* one, const Layout& of_one, const void* other, const Layout& of_other) {
+  const auto end = [](const void* data, const Layout& layout) {
+    return reinterpret_cast<uintptr_t>(data) +
+           layout.at(layout.batches - 1, layout.rows, layout.columns - 1) * layout.element();
+  };
+  return reinterpret_cast<uintptr_t>(one) < end(other, of_other) &&
+         reinterpret_cast<uintptr_t>(other) < end(one, of_one);
+}
+
+struct Call : Problem {
+  float alpha;
+  float beta;
+  const void* a_data;
+  const void* b_data;
+  const float* c_data;
+  float* d_data;
+
+  const char* flaw_with(const Algorithm& algorithm) const {
+    if (algorithm.problem != hash()) return "the algorithm was found for another problem";
+    if (!is_aligned(a_data, a, algorithm.alignments[0]) ||
+        !is_aligned(b_data, b, algorithm.alignments[1]) ||
+        !is_aligned(c_data, c, algorithm.alignments[2]) ||
+        !is_aligned(d_data, d, algorithm.alignments[3]) ||
+        (has_bias() && !is_aligned(matmul.bias, algorithm.bias_alignment))) {
+      return "an operand is less aligned than the heuristic was told";
+    }
+    if (overlap(a_data, a, d_data, d) || overlap(b_data, b, d_data, d)) return "D overlaps A or B";
+    if (overlap(c_data, c, d_data, d) && (c_data != d_data || c != d))
+      return "D overlaps C in part";
+    return nullptr;
+  }
+
+  bool suits_tensor_cores() const {
+    const auto suits = [](const void* data, const Layout& layout) {
+      return is_aligned(data, layout, 16) && layout.rows * layout.element() % 16 == 0;
+    };
+    return suits(a_data, a) && suits(b_data, b) && suits(d_data, d);
+  }
+
+  // op(matrix) of one batch: dense, column-major, and as the multipliers see it.
+  std::vector<float> operand(const void* data, const Layout& layout, int32_t op,
+                             int64_t batch) const {
+    std::vector<float> values(layout.rows * layout.columns);
+    for (int64_t column = 0; column < layout.columns; ++column) {
+      for (int64_t row = 0; row < layout.rows; ++row) {
+        const int64_t at = layout.at(batch, row, column);
+        float value = 0;
+        if (layout.type == CUDA_R_16BF) {
+          value = std::bit_cast<float>(uint32_t{static_cast<const uint16_t*>(data)[at]} << 16U);
+        } else {
+          value = static_cast<const float*>(data)[at];
+        }
+        if (matmul.compute == CUBLAS_COMPUTE_32F_FAST_TF32) value = to_tf32(value);
+        values[op == CUBLAS_OP_N ? column * layout.rows + row : row * layout.columns + column] =
+            value;
+      }
+    }
+    return values;
+  }
+
+  void run(int64_t batch) const {
+    const std::vector<float> left = operand(a_data, a, matmul.op_a, batch);
+    const std::vector<float> right = operand(b_data, b, matmul.op_b, batch);
+    const int64_t m = d.rows;
+    const int64_t k = depth();
+    std::vector<float> sums(m);
+    for (int64_t j = 0; j < d.columns; ++j) {
+      std::fill(sums.begin(), sums.end(), 0.0F);
+      for (int64_t l = 0; l < k; ++l) {
+        const float factor = right[j * k + l];
+        for (int64_t i = 0; i < m; ++i) sums[i] += left[l * m + i] * factor;
+      }
+      for (int64_t i = 0; i < m; ++i) {
+        float value = alpha * sums[i];
+        if (beta != 0) value += beta * c_data[c.at(batch, i, j)];
+        if (has_bias()) value += static_cast<const float*>(matmul.bias)[i];
+        d_data[d.at(batch, i, j)] = value;
+      }
+    }
+  }
+};
+
+Problem problem_of(cublasLtMatmulDesc_t matmul, cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                   cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d) {
+  return {contents<Matmul>(matmul), contents<Layout>(a), contents<Layout>(b), contents<Layout>(c),
+          contents<Layout>(d)};
+}
+
+const char* flaw_of(cublasLtHandle_t handle, const Problem& problem) {
+  return handle->device != current_device() ? "the handle belongs to another device"
+                                            : problem.flaw();
+}
+
+cublasStatus_t enqueue_product(const Call& call, Bytes workspace, cudaStream_t stream) {
+  Operation operation{.name = "cublasLtMatmul", .writes = {workspace}, .body = [call] {
+                        for (int64_t batch = 0; batch < call.d.batches; ++batch) call.run(batch);
+                      }};
+  add_ranges(call.a_data, call.a, operation.reads);
+  add_ranges(call.b_data, call.b, operation.reads);
+  if (call.beta != 0 && call.c_data != call.d_data)
+    add_ranges(call.c_data, call.c, operation.reads);
+  if (call.has_bias()) operation.reads.push_back({call.matmul.bias, call.d.rows * sizeof(float)});
+  add_ranges(call.d_data, call.d, operation.writes);
+
+  const Lock lock;
+  ProductCounters& counters = library().counters;
+  ++counters.products;
+  if (call.has_bias()) ++counters.with_epilogue;
+  if (!call.suits_tensor_cores()) ++counters.unaligned;
+  return enqueue(stream, std::move(operation)) ? CUBLAS_STATUS_SUCCESS
+                                               : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+}  // namespace
+
+void offer(Algorithms algorithms) {
+  const Lock lock;
+  library().algorithms = algorithms;
+}
+
+ProductCounters product_counters() {
+  const Lock lock;
+  return library().counters;
+}
+
+}  // namespace sortie::emulator
+
+using namespace sortie::emulator;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): the header's are not our style
+extern "C" {
+
+size_t cublasLtGetVersion() {
+  return CUBLAS_VERSION;
+}
+
+const char* cublasLtGetStatusString(cublasStatus_t status) {
+  if (status == CUBLAS_STATUS_SUCCESS) return "success";
+  return status == CUBLAS_STATUS_INVALID_VALUE ? "an invalid value" : "the launch failed";
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
+  if (!settings().driver) return CUBLAS_STATUS_NOT_INITIALIZED;
+  *handle = new cublasLtContext{current_device()};
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
+  delete handle;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type,
+                                          uint64_t rows, uint64_t columns, int64_t ld) {
+  return create(layout,
+                Layout{type, static_cast<int64_t>(rows), static_cast<int64_t>(columns), ld});
+}
+
+cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
+  return destroy<Layout>(layout);
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t handle,
+                                                cublasLtMatrixLayoutAttribute_t attribute,
+                                                const void* value, size_t size) {
+  auto& layout = contents<Layout>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT:
+      return assign(layout.batches, value, size);
+    case CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET:
+      return assign(layout.batch_offset, value, size);
+    default:
+      return refuse("this attribute of a layout is not emulated");
+  }
+}
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* matmul, cublasComputeType_t compute,
+                                        cudaDataType_t scale) {
+  return create(matmul, Matmul{compute, scale});
+}
+
+cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t matmul) {
+  return destroy<Matmul>(matmul);
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle,
+                                              cublasLtMatmulDescAttributes_t attribute,
+                                              const void* value, size_t size) {
+  auto& matmul = contents<Matmul>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_DESC_TRANSA:
+      return assign(matmul.op_a, value, size);
+    case CUBLASLT_MATMUL_DESC_TRANSB:
+      return assign(matmul.op_b, value, size);
+    case CUBLASLT_MATMUL_DESC_EPILOGUE:
+      return assign(matmul.epilogue, value, size);
+    case CUBLASLT_MATMUL_DESC_BIAS_POINTER:
+      return assign(matmul.bias, value, size);
+    default:
+      return refuse("this attribute of a product is not emulated");
+  }
+}
+
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
+  return create(preference, Preference{});
+}
+
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t preference) {
+  return destroy<Preference>(preference);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t handle,
+                                                    cublasLtMatmulPreferenceAttributes_t attribute,
+                                                    const void* value, size_t size) {
+  auto& preference = contents<Preference>(handle);
+  switch (attribute) {
+    case CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES:
+      return assign(preference.workspace, value, size);
+    case CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK:
+      return assign(preference.reductions, value, size);
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES:
+    case CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES:
+      return assign(preference.alignments[attribute - CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES],
+                    value, size);
+    default:
+      return refuse("this preference is not emulated");
+  }
+}
+
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtMatmulDesc_t matmul,
+                                              cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
+                                              cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
+                                              cublasLtMatmulPreference_t wish, int wanted,
+                                              cublasLtMatmulHeuristicResult_t results[],
+                                              int* found) {
+  const Problem problem = problem_of(matmul, a, b, c, d);
+  const auto& preference = contents<Preference>(wish);
+  if (const char* flaw = flaw_of(handle, problem)) return refuse(flaw);
+  if (wanted < 1) return refuse("no algorithm is asked for");
+  for (const uint32_t alignment : preference.alignments) {
+    if (!std::has_single_bit(alignment)) return refuse("an alignment is no power of two");
+  }
+
+  const Lock lock;
+  ++library().counters.searches;
+  // The library has these two ways of finding nothing.
+  *found = 0;
+  if (library().algorithms == Algorithms::kNone) return CUBLAS_STATUS_NOT_SUPPORTED;
+  if (library().algorithms == Algorithms::kNoneWithEpilogue && problem.has_bias()) {
+    return CUBLAS_STATUS_SUCCESS;
+  }
+  const uintptr_t bias = reinterpret_cast<uintptr_t>(problem.matmul.bias) | 256U;
+  const Algorithm algorithm{problem.hash(), preference.workspace, preference.alignments,
+                            1U << std::countr_zero(bias)};
+  results[0] = {};
+  std::memcpy(&results[0].algo, &algorithm, sizeof(algorithm));
+  results[0].workspaceSize = algorithm.workspace;
+  *found = 1;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t matmul,
+                              const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
+                              const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
+                              const void* c, cublasLtMatrixLayout_t c_layout, void* d,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* chosen,
+                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+  const Call call{problem_of(matmul, a_layout, b_layout, c_layout, d_layout),
+                  *static_cast<const float*>(alpha),
+                  *static_cast<const float*>(beta),
+                  a,
+                  b,
+                  static_cast<const float*>(c),
+                  static_cast<float*>(d)};
+  if (const char* flaw = flaw_of(handle, call)) return refuse(flaw);
+  if (chosen == nullptr) return refuse("a product without an algorithm is not emulated");
+  Algorithm algorithm{};
+  std::memcpy(&algorithm, chosen, sizeof(algorithm));
+  if (const char* flaw = call.flaw_with(algorithm)) return refuse(flaw);
+  if (workspace_bytes < algorithm.workspace || !is_aligned(workspace, 256)) {
+    return refuse("the workspace is too small, or not aligned to 256 bytes");
+  }
+  return enqueue_product(call, {workspace, workspace_bytes}, stream);
+}
+
+}  // extern "C"
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
