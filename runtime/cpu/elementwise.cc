@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/types.h"
-#include "runtime/cpu/broadcast.h"
+#include "runtime/broadcast.h"
 #include "runtime/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -13,12 +13,8 @@ HWY_BEFORE_NAMESPACE();
 namespace sortie::cpu::HWY_NAMESPACE {
 namespace {
 
-IndexedAxis rows_of(const KernelSpec::Operand& table) {
-  return {table.shard, 0, "id", "the table's rows"};
-}
-
 Kernel embedding(const KernelSpec& spec, Workers& workers) {
-  return [&workers, rows = rows_of(spec.inputs[1])](const Launch& launch) {
+  return [&workers, rows = IndexedAxis::rows_of(spec.inputs[1])](const Launch& launch) {
     const Tensor& ids = launch.inputs[0];
     const int64_t width = launch.inputs[1].shape.elements(1);
     workers.split(ids.shape.elements(), width, [&](Part items) {
@@ -41,7 +37,7 @@ void add_to(float* sums, const float* terms, Range columns) {
 }
 
 Kernel embedding_grad(const KernelSpec& spec, Workers& workers) {
-  return [&workers, rows = rows_of(spec.outputs[0]),
+  return [&workers, rows = IndexedAxis::rows_of(spec.outputs[0]),
           accumulate = spec.accumulate](const Launch& launch) {
     const Tensor& ids = launch.inputs[1];
     const int64_t items = ids.shape.elements();

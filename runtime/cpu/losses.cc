@@ -46,12 +46,8 @@ float log_sum_exp(const float* logits, int64_t classes) {
   return sum == 0 ? kLowest : hn::GetLane(largest) + std::log(static_cast<float>(sum));
 }
 
-IndexedAxis classes_of(const KernelSpec::Operand& logits) {
-  return {logits.shard, logits.shard.whole().rank() - 1, "label", "the classes"};
-}
-
 Kernel logit_stats(const KernelSpec& spec, Workers& workers) {
-  return [&workers, axis = classes_of(spec.inputs[0])](const Launch& launch) {
+  return [&workers, axis = IndexedAxis::classes_of(spec.inputs[0])](const Launch& launch) {
     const int64_t classes = launch.inputs[0].shape.back();
     const Tensor& labels = launch.inputs[1];
     workers.split(labels.shape.elements(), 3 * classes, [&](Part items) {
@@ -74,7 +70,7 @@ void write_softmax(const float* logits, int64_t classes, float lse, float factor
 }
 
 Kernel logit_stats_grad(const KernelSpec& spec, Workers& workers) {
-  return [&workers, axis = classes_of(spec.inputs[1])](const Launch& launch) {
+  return [&workers, axis = IndexedAxis::classes_of(spec.inputs[1])](const Launch& launch) {
     const int64_t classes = launch.inputs[1].shape.back();
     const Tensor& labels = launch.inputs[2];
     workers.split(labels.shape.elements(), 3 * classes, [&](Part items) {

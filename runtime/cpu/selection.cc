@@ -2,7 +2,7 @@
 #include <tuple>
 #include <utility>
 
-#include "runtime/cpu/broadcast.h"
+#include "runtime/broadcast.h"
 #include "runtime/cpu/kernels.h"
 
 namespace sortie::cpu {

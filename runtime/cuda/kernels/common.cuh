@@ -7,11 +7,19 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "base/types.h"
 #include "runtime/cuda/kernel_context.h"
 #include "runtime/cuda/kernels/launch.cuh"
 #include "runtime/dropout.h"
+
+// For loops over arrays that must stay in registers.
+#ifdef __CUDACC__
+#define SORTIE_UNROLL _Pragma("unroll")
+#else
+#define SORTIE_UNROLL
+#endif
 
 namespace sortie::cuda {
 
@@ -39,11 +47,18 @@ Span<T> scratch(const KernelContext& context, int64_t count, size_t byte_offset 
   return {reinterpret_cast<T*>(context.scratch() + byte_offset), count};
 }
 
+template <typename T>
+void set_to_zero(Span<T> array, const KernelContext& context) {
+  if (array.size == 0) return;
+  check(cudaMemsetAsync(array.data, 0, array.size * sizeof(T), context.stream()),
+        "cudaMemsetAsync");
+}
+
 // Blocks for `items`, of which a block takes `per_block` at a time. The kernel must stride over the
 // rest. The limit is many times what a GPU holds at once, so that the last wave costs little.
 inline unsigned blocks_for(int64_t items, int64_t per_block, const KernelContext& context) {
   const int64_t limit = int64_t{64} * context.multiprocessors();
-  return static_cast<unsigned>(std::min((items + per_block - 1) / per_block, limit));
+  return static_cast<unsigned>(std::min(divide_up(items, per_block), limit));
 }
 
 // For a loop that strides over a one-dimensional grid.
@@ -54,34 +69,36 @@ __device__ inline int64_t grid_threads() {
   return static_cast<int64_t>(gridDim.x) * blockDim.x;
 }
 
-// Four neighbouring floats, in registers.
-struct Quad {
-  float values[4];
+// Four neighbouring elements, in registers.
+template <typename T>
+struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Four {
+  T values[4];
 
-  __device__ float& operator[](int index) { return values[index]; }
-  __device__ float operator[](int index) const { return values[index]; }
+  __device__ T& operator[](int index) { return values[index]; }
+  __device__ T operator[](int index) const { return values[index]; }
 };
+using Quad = Four<float>;
 
 template <typename T>
 __device__ bool starts_whole_quad(Span<T> array, int64_t at, int64_t end) {
-  return at + 4 <= end && reinterpret_cast<uintptr_t>(array.data + at) % sizeof(float4) == 0;
+  return at + 4 <= end && reinterpret_cast<uintptr_t>(array.data + at) % alignof(Four<T>) == 0;
 }
 
 // The elements from `at` on, with `padding` for those from `end` on. Alignment decides only how
 // they are fetched, so misaligned tensors take the same arithmetic.
-__device__ inline Quad load(Span<const float> array, int64_t at, int64_t end, float padding = 0) {
-  if (starts_whole_quad(array, at, end)) {
-    const float4 wide = array.as<const float4>(at);
-    return {{wide.x, wide.y, wide.z, wide.w}};
-  }
-  Quad quad;
+template <typename Stored, typename T = std::remove_const_t<Stored>>
+__device__ Four<T> load(Span<Stored> array, int64_t at, int64_t end,
+                        std::type_identity_t<T> padding = 0) {
+  if (starts_whole_quad(array, at, end)) return array.template as<const Four<T>>(at);
+  Four<T> quad;
   for (int i = 0; i < 4; ++i) quad[i] = at + i < end ? array[at + i] : padding;
   return quad;
 }
 
-__device__ inline void store(const Quad& quad, Span<float> array, int64_t at, int64_t end) {
+template <typename T>
+__device__ void store(const Four<T>& quad, Span<T> array, int64_t at, int64_t end) {
   if (starts_whole_quad(array, at, end)) {
-    array.as<float4>(at) = float4{quad[0], quad[1], quad[2], quad[3]};
+    array.template as<Four<T>>(at) = quad;
     return;
   }
   for (int i = 0; i < 4; ++i) {
@@ -89,10 +106,39 @@ __device__ inline void store(const Quad& quad, Span<float> array, int64_t at, in
   }
 }
 
+// `function` of each of the four places.
+template <typename Function, typename... T>
+__device__ auto each(Function function, const Four<T>&... quads) {
+  Four<decltype(function(quads[0]...))> result;
+  SORTIE_UNROLL
+  for (int i = 0; i < 4; ++i) result[i] = function(quads[i]...);
+  return result;
+}
+
+// Calls `body(row, column)` for every fourth column of a matrix, on a grid of blocks_for_quads().
+template <typename Body>
+__device__ void for_quads(int64_t rows, int64_t width, Body body) {
+  const int64_t quads = divide_up(width, 4);
+  for (int64_t i = grid_thread(); i < rows * quads; i += grid_threads()) {
+    body(i / quads, i % quads * 4);
+  }
+}
+
+inline unsigned blocks_for_quads(int64_t rows, int64_t width, const KernelContext& context) {
+  return blocks_for(rows * divide_up(width, 4), kThreads, context);
+}
+
 struct Plus {
   template <typename T>
   __device__ T operator()(T a, T b) const {
     return a + b;
+  }
+};
+
+struct Times {
+  template <typename T>
+  __device__ T operator()(T a, T b) const {
+    return a * b;
   }
 };
 

@@ -6,7 +6,7 @@
 
 #include "base/shard.h"
 
-namespace sortie::cpu {
+namespace sortie {
 
 // Walks a tensor together with kOperands others that broadcast to it. Neighbouring axes that
 // broadcast alike are merged, so equal shapes make one run, and a trailing vector one run a row.
@@ -14,6 +14,11 @@ template <size_t kOperands>
 class Broadcast {
  public:
   using Offsets = std::array<int64_t, kOperands>;
+
+  struct Axis {
+    int64_t extent;
+    Offsets strides;  // 0 where an operand repeats
+  };
 
   // `whole` must have elements.
   Broadcast(const Shape& whole, const std::array<const Shape*, kOperands>& operands) {
@@ -35,9 +40,20 @@ class Broadcast {
   }
 
   int rank() const { return rank_; }
-  int64_t run_length() const { return axes_[0].extent; }
+  const Axis& axis(int from_innermost) const { return axes_[from_innermost]; }
+  constexpr int64_t run_length() const { return axes_[0].extent; }
   // Within a run: 1, or 0 if the operand repeats one element.
-  int64_t step(size_t operand) const { return axes_[0].strides[operand]; }
+  constexpr int64_t step(size_t operand) const { return axes_[0].strides[operand]; }
+
+  // Where the operands' elements for one run start. GPU threads each take their own run.
+  constexpr Offsets starts_of(int64_t run) const {
+    Offsets offsets{};
+    for (int axis = 1; axis < rank_; run /= axes_[axis++].extent) {
+      const int64_t place = run % axes_[axis].extent;
+      for (size_t i = 0; i < kOperands; ++i) offsets[i] += place * axes_[axis].strides[i];
+    }
+    return offsets;
+  }
 
   // Calls `body(run, offsets)` for the runs of the whole that make up `range`. The operands'
   // elements for a run start at `offsets`.
@@ -64,11 +80,6 @@ class Broadcast {
   }
 
  private:
-  struct Axis {
-    int64_t extent;
-    Offsets strides;
-  };
-
   void add_axis(const Axis& axis) {
     bool continues = rank_ > 0;
     for (size_t i = 0; continues && i < kOperands; ++i) {
@@ -81,8 +92,8 @@ class Broadcast {
     }
   }
 
-  std::array<Axis, Shape::kMaxRank> axes_;  // the innermost first
+  std::array<Axis, Shape::kMaxRank> axes_{};  // the innermost first
   int rank_ = 0;
 };
 
-}  // namespace sortie::cpu
+}  // namespace sortie

@@ -1,10 +1,10 @@
-#include "runtime/cpu/kernels.h"
+#include "runtime/operands.h"
 
 #include <fmt/core.h>
 
 #include "base/types.h"
 
-namespace sortie::cpu {
+namespace sortie {
 
 bool takes_integers(const KernelSpec& spec) {
   const DType dtype = spec.inputs[0].dtype;
@@ -23,10 +23,21 @@ IndexedAxis::IndexedAxis(const Shard& shard, int axis, std::string_view noun,
   held_ = shard.range();
 }
 
-void IndexedAxis::refuse(const Tensor& indices, int64_t at) const {
-  throw BadIndex(fmt::format("{} {} is out of range: {} are numbered 0 to {}", noun_,
-                             indices.values<int64_t>()[at], entries_, size_ - 1),
-                 at / indices.shape.elements(1));
+IndexedAxis IndexedAxis::rows_of(const KernelSpec::Operand& table) {
+  return {table.shard, 0, "id", "the table's rows"};
 }
 
-}  // namespace sortie::cpu
+IndexedAxis IndexedAxis::classes_of(const KernelSpec::Operand& logits) {
+  return {logits.shard, logits.shard.whole().rank() - 1, "label", "the classes"};
+}
+
+std::string IndexedAxis::describe(int64_t bad_index) const {
+  return fmt::format("{} {} is out of range: {} are numbered 0 to {}", noun_, bad_index, entries_,
+                     size_ - 1);
+}
+
+void IndexedAxis::refuse(const Tensor& indices, int64_t at) const {
+  throw BadIndex(describe(indices.values<int64_t>()[at]), at / indices.shape.elements(1));
+}
+
+}  // namespace sortie

@@ -1,0 +1,196 @@
+// Looking rows up in a table. The gradient sorts the items by their row, so that one thread adds up
+// all that a place in the table gets, in a fixed order and without atomics.
+#include <utility>
+
+#include "runtime/cuda/kernels/common.cuh"
+#include "runtime/cuda/kernels/indices.cuh"
+
+namespace sortie::cuda {
+namespace {
+
+__global__ void look_up(IndexCheck rows, int64_t width, Span<const int64_t> ids,
+                        Span<const float> table, Span<float> y, Span<IndexFault> fault) {
+  // A shard without columns still checks its ids.
+  for_quads(ids.size, width > 0 ? width : 1, [&](int64_t item, int64_t column) {
+    const int64_t row = rows.find(ids, item, fault);
+    Quad quad{};
+    if (row != IndexedAxis::kElsewhere) quad = load(table, row * width + column, (row + 1) * width);
+    store(quad, y, item * width + column, (item + 1) * width);
+  });
+}
+
+Kernel embedding(const KernelSpec& spec, KernelContext& context) {
+  const IndexCheck rows(IndexedAxis::rows_of(spec.inputs[1]), IndexCheck::kIds, context);
+  return [&context, rows](const Launch& call) {
+    const auto ids = input<int64_t>(call, 0);
+    const int64_t width = call.inputs[1].shape.elements(1);
+    launch("embedding", look_up, blocks_for_quads(ids.size, std::max<int64_t>(width, 1), context),
+           kThreads, context.stream(), rows.of(call, 0), width, ids, input(call, 1), output(call),
+           fault_of(context));
+  };
+}
+
+// No two are equal, so an entry's place in order is the number of entries before it.
+struct alignas(16) Entry {
+  int64_t row;
+  int64_t item;
+
+  __device__ bool precedes(const Entry& other) const {
+    return row < other.row || (row == other.row && item < other.item);
+  }
+};
+
+constexpr int64_t kMergedAtOnce = 4;
+// Entries of one row that fill a whole stretch are added up apart, so that a frequent id, such as
+// padding, does not leave all its work to one thread per column.
+constexpr int64_t kStretch = 64;
+
+// Makes the entries, sorted within each tile of kThreads.
+__global__ void sort_tiles(IndexCheck rows, Span<const int64_t> ids, Span<Entry> entries,
+                           Span<IndexFault> fault) {
+  __shared__ Entry tile[kThreads];
+  for (int64_t first = int64_t{blockIdx.x} * kThreads; first < ids.size; first += grid_threads()) {
+    const int64_t item = first + threadIdx.x;
+    if (item < ids.size) tile[threadIdx.x] = {rows.find(ids, item, fault), item};
+    __syncthreads();
+    if (item < ids.size) {
+      const Entry mine = tile[threadIdx.x];
+      const int count = ids.size - first < kThreads ? static_cast<int>(ids.size - first) : kThreads;
+      int place = 0;
+      for (int i = 0; i < count; ++i) place += tile[i].precedes(mine) ? 1 : 0;
+      entries[first + place] = mine;
+    }
+    __syncthreads();
+  }
+}
+
+// How many of the `length` sorted entries from `first` on precede `entry`.
+__device__ int64_t count_before(Entry entry, Span<const Entry> entries, int64_t first,
+                                int64_t length) {
+  int64_t count = 0;
+  for (int64_t step = length; step > 0; step /= 2) {  // a power of 2
+    const int64_t last = first + count + step - 1;
+    if (count + step <= length && last < entries.size && entries[last].precedes(entry))
+      count += step;
+  }
+  return count;
+}
+
+// Merges each kMergedAtOnce sorted lists of `length` into one.
+__global__ void merge(int64_t length, Span<const Entry> from, Span<Entry> to) {
+  for (int64_t i = grid_thread(); i < from.size; i += grid_threads()) {
+    const Entry entry = from[i];
+    const int64_t first = i - i % (kMergedAtOnce * length);
+    int64_t place = first;
+    for (int64_t list = 0; list < kMergedAtOnce; ++list) {
+      place += count_before(entry, from, first + list * length, length);
+    }
+    to[place] = entry;
+  }
+}
+
+// Whether a stretch starts at `at`, and is all of one row that this rank holds.
+__device__ bool starts_stretch(Span<const Entry> sorted, int64_t at) {
+  return at % kStretch == 0 && at + kStretch <= sorted.size &&
+         sorted[at].row != IndexedAxis::kElsewhere &&
+         sorted[at].row == sorted[at + kStretch - 1].row;
+}
+
+__device__ Quad add_row(const Quad& sum, Span<const float> matrix, int64_t width, int64_t row,
+                        int64_t column) {
+  return each(Plus(), sum, load(matrix, row * width + column, (row + 1) * width));
+}
+
+__global__ void add_stretches(int64_t width, Span<const Entry> sorted, Span<const float> dy,
+                              Span<float> stretches) {
+  for_quads(sorted.size / kStretch, width, [&](int64_t stretch, int64_t column) {
+    if (!starts_stretch(sorted, stretch * kStretch)) return;
+    Quad sum{};
+    for (int64_t at = stretch * kStretch; at < (stretch + 1) * kStretch; ++at) {
+      sum = add_row(sum, dy, width, sorted[at].item, column);
+    }
+    store(sum, stretches, stretch * width + column, (stretch + 1) * width);
+  });
+}
+
+// The threads of each row's first entry do that row.
+__global__ void add_to_table(int64_t width, Span<const Entry> sorted, Span<const float> dy,
+                             Span<const float> stretches, Span<float> dtable) {
+  for_quads(sorted.size, width, [&](int64_t at, int64_t column) {
+    const int64_t row = sorted[at].row;
+    if (row == IndexedAxis::kElsewhere || (at > 0 && sorted[at - 1].row == row)) return;
+    Quad sum{};
+    while (at < sorted.size && sorted[at].row == row) {
+      if (starts_stretch(sorted, at)) {
+        sum = add_row(sum, stretches, width, at / kStretch, column);
+        at += kStretch;
+      } else {
+        sum = add_row(sum, dy, width, sorted[at++].item, column);
+      }
+    }
+    store(add_row(sum, dtable, width, row, column), dtable, row * width + column,
+          (row + 1) * width);
+  });
+}
+
+// Scratch holds two lists of entries, and then the stretches' sums.
+size_t bytes_of_lists(int64_t items) {
+  return 2 * items * sizeof(Entry);
+}
+
+Span<Entry> sort_by_row(const IndexCheck& rows, Span<const int64_t> ids,
+                        const KernelContext& context) {
+  Span<Entry> sorted = scratch<Entry>(context, ids.size);
+  Span<Entry> spare = scratch<Entry>(context, ids.size, ids.size * sizeof(Entry));
+  const unsigned blocks = blocks_for(ids.size, kThreads, context);
+  launch("embedding_grad", sort_tiles, blocks, kThreads, context.stream(), rows, ids, sorted,
+         fault_of(context));
+  for (int64_t length = kThreads; length < ids.size; length *= kMergedAtOnce) {
+    launch("embedding_grad", merge, blocks, kThreads, context.stream(), length, sorted, spare);
+    std::swap(sorted, spare);
+  }
+  return sorted;
+}
+
+Kernel embedding_grad(const KernelSpec& spec, KernelContext& context) {
+  const IndexCheck rows(IndexedAxis::rows_of(spec.outputs[0]), IndexCheck::kIds, context);
+  const int64_t most = with_rows(spec.inputs[1].shard.local(), spec.max_rows).elements();
+  const int64_t width = spec.outputs[0].shard.local().elements(1);
+  context.reserve_scratch(bytes_of_lists(most) + most / kStretch * width * sizeof(float));
+  return [&context, rows, width, accumulate = spec.accumulate](const Launch& call) {
+    if (!accumulate) set_to_zero(output(call), context);
+    const Span<Entry> sorted = sort_by_row(rows.of(call, 1), input<int64_t>(call, 1), context);
+    const int64_t count = sorted.size / kStretch;
+    const Span<float> stretches = scratch(context, count * width, bytes_of_lists(sorted.size));
+    launch("embedding_grad", add_stretches, blocks_for_quads(count, width, context), kThreads,
+           context.stream(), width, sorted, input(call, 0), stretches);
+    launch("embedding_grad", add_to_table, blocks_for_quads(sorted.size, width, context), kThreads,
+           context.stream(), width, sorted, input(call, 0), stretches, output(call));
+  };
+}
+
+__global__ void number_columns(int64_t width, Span<int64_t> y) {
+  for (int64_t i = grid_thread(); i < y.size; i += grid_threads()) y[i] = i % width;
+}
+
+Kernel positions(const KernelSpec&, KernelContext& context) {
+  return [&context](const Launch& call) {
+    const auto y = output<int64_t>(call);
+    launch("positions", number_columns, blocks_for(y.size, kThreads, context), kThreads,
+           context.stream(), call.outputs[0].shape.back(), y);
+  };
+}
+
+constexpr KernelType kKernels[] = {
+    {"embedding", embedding},
+    {"embedding_grad", embedding_grad},
+    {"positions", positions},
+};
+
+}  // namespace
+
+KernelTable embedding_kernels() {
+  return kKernels;
+}
+
+}  // namespace sortie::cuda

@@ -1,0 +1,282 @@
+// Losses, as sums and counts. Cross entropy comes in two halves, so that ranks which share the
+// classes exchange two numbers for each label, not the logits.
+#include <limits>
+
+#include "runtime/cuda/kernels/common.cuh"
+#include "runtime/cuda/kernels/indices.cuh"
+#include "runtime/cuda/kernels/teams.cuh"
+#include "runtime/cuda/kernels/totals.cuh"
+
+namespace sortie::cuda {
+namespace {
+
+using Floats = Span<const float>;
+using Labels = Span<const int64_t>;
+using Count = Span<const double>;
+
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+// The count, if there is one, is the last input.
+Count count_of(const Launch& call) {
+  const Tensor& last = call.inputs.back();
+  return last.dtype == DType::kF64 ? span_of<const double>(last) : Count();
+}
+
+// What a gradient is multiplied by.
+__device__ double weight_per_item(double weight, Count count) {
+  if (count.size == 0) return weight;
+  return count[0] == 0 ? 0 : weight / count[0];
+}
+
+// In one pass, since a batch of logits outgrows any cache: each thread rescales its sum when its
+// maximum rises. The lowest finite float stands for an empty sum, so that subtracting it gives no
+// NaN.
+template <typename Team>
+__device__ float log_sum_exp(Floats logits, int64_t first, int64_t end) {
+  constexpr int kAtOnce = 4;
+  float largest = kLowest;
+  float sum = 0;
+  for (int64_t at = first + 4 * Team::member(); at < end; at += kAtOnce * Team::kStride) {
+    Quad quads[kAtOnce];
+    SORTIE_UNROLL
+    for (int i = 0; i < kAtOnce; ++i)
+      quads[i] = load(logits, at + i * Team::kStride, end, -kInfinity);
+    const float before = largest;
+    SORTIE_UNROLL
+    for (int i = 0; i < 4 * kAtOnce; ++i) largest = fmaxf(largest, quads[i / 4][i % 4]);
+    float terms = 0;
+    SORTIE_UNROLL
+    for (int i = 0; i < 4 * kAtOnce; ++i) terms += expf(quads[i / 4][i % 4] - largest);
+    sum = fmaf(sum, expf(before - largest), terms);
+  }
+  const float of_row = Team::reduce(largest, Larger());
+  sum = Team::reduce(sum * expf(largest - of_row), Plus());
+  return sum == 0 ? kLowest : of_row + logf(sum);
+}
+
+template <typename Team>
+__global__ void write_stats(IndexCheck axis, int64_t classes, Floats logits, Labels labels,
+                            Span<float> stats, Span<IndexFault> fault) {
+  for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
+    const float lse = log_sum_exp<Team>(logits, item * classes, (item + 1) * classes);
+    if (Team::member() != 0) continue;
+    const int64_t label = axis.find(labels, item, fault);
+    stats[2 * item] = lse;
+    stats[2 * item + 1] = label == IndexedAxis::kElsewhere ? 0 : logits[item * classes + label];
+  }
+}
+
+Kernel logit_stats(const KernelSpec& spec, KernelContext& context) {
+  const IndexCheck axis(IndexedAxis::classes_of(spec.inputs[0]), IndexCheck::kLabels, context);
+  return [&context, axis](const Launch& call) {
+    const int64_t classes = call.inputs[0].shape.back();
+    const Labels labels = input<int64_t>(call, 1);
+    launch_teams("logit_stats", write_stats<WarpTeam>, write_stats<BlockTeam>, labels.size, classes,
+                 context, axis.of(call, 1), classes, input(call, 0), labels, output(call),
+                 fault_of(context));
+  };
+}
+
+template <typename Team>
+__global__ void write_dlogits(IndexCheck axis, int64_t classes, Floats dstats, Floats logits,
+                              Labels labels, Floats stats, Span<float> dlogits,
+                              Span<IndexFault> fault) {
+  for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
+    const int64_t first = item * classes;
+    const int64_t end = first + classes;
+    const bool ignored = labels[item] == kIgnoredLabel;
+    const int64_t label = axis.find(labels, item, fault);
+    const float lse = stats[2 * item];
+    const float dlse = dstats[2 * item];
+    const float dlabel = dstats[2 * item + 1];
+    const auto write = [&](int64_t at, int64_t until) {
+      Quad quad{};
+      if (!ignored) {
+        quad = load(logits, at, until);
+        for (int i = 0; i < 4; ++i) {
+          quad[i] = fmaf(expf(quad[i] - lse), dlse, at + i == first + label ? dlabel : 0);
+        }
+      }
+      store(quad, dlogits, at, until);
+    };
+    // Vocabularies are often odd. Apart from a short head, such rows still move in whole quads.
+    const int64_t body = std::min(round_up(first, 4), end);
+    if (Team::member() == 0) write(first, body);
+    for (int64_t at = body + 4 * Team::member(); at < end; at += Team::kStride) write(at, end);
+  }
+}
+
+Kernel logit_stats_grad(const KernelSpec& spec, KernelContext& context) {
+  const IndexCheck axis(IndexedAxis::classes_of(spec.inputs[1]), IndexCheck::kLabels, context);
+  return [&context, axis](const Launch& call) {
+    const int64_t classes = call.inputs[1].shape.back();
+    const Labels labels = input<int64_t>(call, 2);
+    launch_teams("logit_stats_grad", write_dlogits<WarpTeam>, write_dlogits<BlockTeam>, labels.size,
+                 classes, context, axis.of(call, 2), classes, input(call, 0), input(call, 1),
+                 labels, input(call, 3), output(call), fault_of(context));
+  };
+}
+
+// The log-sum-exp over all classes, from the stats that the shards have for one label.
+__device__ double combined_lse(Floats stats, int64_t first, int64_t end) {
+  if (end - first == 2) return stats[first];
+  float largest = kLowest;
+  for (int64_t i = first; i < end; i += 2) largest = fmaxf(largest, stats[i]);
+  double sum = 0;
+  for (int64_t i = first; i < end; i += 2) sum += exp(static_cast<double>(stats[i]) - largest);
+  return largest + log(sum);
+}
+
+struct CrossEntropy {
+  int64_t width;
+
+  __device__ Total operator()(int64_t item, Floats stats, Labels labels) const {
+    if (labels[item] == kIgnoredLabel) return {};
+    double loss = combined_lse(stats, item * width, (item + 1) * width);
+    for (int64_t i = 1; i < width; i += 2) loss -= stats[item * width + i];
+    return {loss, 1};
+  }
+};
+
+Kernel cross_entropy_sum(const KernelSpec& spec, KernelContext& context) {
+  reserve_totals(context);
+  return [&context, accumulate = spec.accumulate](const Launch& call) {
+    const Labels labels = input<int64_t>(call, 1);
+    launch_total("cross_entropy_sum", context, CrossEntropy{call.inputs[0].shape.back()},
+                 labels.size, accumulate, output<double>(call), input(call, 0), labels);
+  };
+}
+
+__global__ void write_dstats(double weight, int64_t width, Floats stats, Labels labels, Count count,
+                             Span<float> dstats) {
+  const double factor = weight_per_item(weight, count);
+  for (int64_t item = grid_thread(); item < labels.size; item += grid_threads()) {
+    const int64_t first = item * width;
+    const bool counts = factor != 0 && labels[item] != kIgnoredLabel;
+    const double lse = combined_lse(stats, first, first + width);
+    for (int64_t i = first; i < first + width; i += 2) {
+      dstats[i] = counts ? static_cast<float>(factor * exp(stats[i] - lse)) : 0;
+      dstats[i + 1] = counts ? static_cast<float>(-factor) : 0;
+    }
+  }
+}
+
+Kernel cross_entropy_sum_grad(const KernelSpec& spec, KernelContext& context) {
+  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+    const Labels labels = input<int64_t>(call, 1);
+    launch("cross_entropy_sum_grad", write_dstats, blocks_for(labels.size, kThreads, context),
+           kThreads, context.stream(), weight, call.inputs[0].shape.back(), input(call, 0), labels,
+           count_of(call), output(call));
+  };
+}
+
+// Of the quad at `at`, padded with zeros, in an array of `size`.
+__device__ Total total_of(const Quad& terms, int64_t at, int64_t size) {
+  return {(terms[0] + terms[1]) + (terms[2] + terms[3]),
+          static_cast<double>(std::min<int64_t>(size - at, 4))};
+}
+
+struct SquaredErrors {
+  __device__ Total operator()(int64_t quad, Floats x, Floats target) const {
+    const auto square = [](float a, float b) { return (a - b) * (a - b); };
+    const int64_t at = 4 * quad;
+    return total_of(each(square, load(x, at, x.size), load(target, at, x.size)), at, x.size);
+  }
+};
+
+struct Values {
+  __device__ Total operator()(int64_t quad, Floats x) const {
+    return total_of(load(x, 4 * quad, x.size), 4 * quad, x.size);
+  }
+};
+
+// The total of `Term` over the quads of the given inputs.
+template <typename Term, size_t... kInputs>
+Kernel summing(const KernelSpec& spec, KernelContext& context) {
+  reserve_totals(context);
+  return [&context, name = spec.type, accumulate = spec.accumulate](const Launch& call) {
+    launch_total(name.c_str(), context, Term(), divide_up(input(call, 0).size, 4), accumulate,
+                 output<double>(call), input(call, kInputs)...);
+  };
+}
+
+__global__ void write_errors(double weight, Floats x, Floats target, Count count, Span<float> dx) {
+  const auto factor = static_cast<float>(2 * weight_per_item(weight, count));
+  const auto slope = [&](float a, float b) { return (a - b) * factor; };
+  for (int64_t at = 4 * grid_thread(); at < dx.size; at += 4 * grid_threads()) {
+    store(each(slope, load(x, at, dx.size), load(target, at, dx.size)), dx, at, dx.size);
+  }
+}
+
+Kernel mse_sum_grad(const KernelSpec& spec, KernelContext& context) {
+  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+    const auto dx = output(call);
+    launch("mse_sum_grad", write_errors, blocks_for_quads(1, dx.size, context), kThreads,
+           context.stream(), weight, input(call, 0), input(call, 1), count_of(call), dx);
+  };
+}
+
+__global__ void write_weights(double weight, Count count, Span<float> dx) {
+  const auto factor = static_cast<float>(weight_per_item(weight, count));
+  for (int64_t at = 4 * grid_thread(); at < dx.size; at += 4 * grid_threads()) {
+    store(Quad{{factor, factor, factor, factor}}, dx, at, dx.size);
+  }
+}
+
+Kernel mean_sum_grad(const KernelSpec& spec, KernelContext& context) {
+  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+    const auto dx = output(call);
+    launch("mean_sum_grad", write_weights, blocks_for_quads(1, dx.size, context), kThreads,
+           context.stream(), weight, count_of(call), dx);
+  };
+}
+
+struct CountedLabel {
+  __device__ Total operator()(int64_t item, Labels labels) const {
+    return {labels[item] == kIgnoredLabel ? 0.0 : 1.0};
+  }
+};
+
+Kernel count_labels(const KernelSpec& spec, KernelContext& context) {
+  reserve_totals(context);
+  return [&context, accumulate = spec.accumulate](const Launch& call) {
+    const Labels labels = input<int64_t>(call, 0);
+    launch_total("count_labels", context, CountedLabel(), labels.size, accumulate,
+                 output<double>(call), labels);
+  };
+}
+
+__global__ void write_count(double value, bool accumulate, Span<double> count) {
+  count[0] = accumulate ? count[0] + value : value;
+}
+
+Kernel count_elements(const KernelSpec& spec, KernelContext& context) {
+  return [&context, accumulate = spec.accumulate,
+          per_row = spec.attributes.number("per_row")](const Launch& call) {
+    const int64_t rows = call.inputs.empty() ? 1 : call.inputs[0].shape[0];
+    launch("count_elements", write_count, 1, 1, context.stream(),
+           per_row * static_cast<double>(rows), accumulate, output<double>(call));
+  };
+}
+
+constexpr KernelType kKernels[] = {
+    {"logit_stats", logit_stats},
+    {"logit_stats_grad", logit_stats_grad},
+    {"cross_entropy_sum", cross_entropy_sum},
+    {"cross_entropy_sum_grad", cross_entropy_sum_grad},
+    {"mse_sum", summing<SquaredErrors, 0, 1>},
+    {"mse_sum_grad", mse_sum_grad},
+    {"mean_sum", summing<Values, 0>},
+    {"mean_sum_grad", mean_sum_grad},
+    {"count_labels", count_labels},
+    {"count_elements", count_elements},
+};
+
+}  // namespace
+
+KernelTable loss_kernels() {
+  return kKernels;
+}
+
+}  // namespace sortie::cuda

@@ -1,0 +1,237 @@
+// The gradients' norm and the optimizers. Each takes all parameters at once, as a table of tiles.
+#include <memory>
+#include <vector>
+
+#include "runtime/cuda/kernels/common.cuh"
+#include "runtime/cuda/kernels/totals.cuh"
+
+namespace sortie::cuda {
+namespace {
+
+constexpr int kQuadsPerThread = 4;
+constexpr int64_t kTileElements = 4 * kQuadsPerThread * kThreads;
+
+// A block's piece of one segment.
+struct Tile {
+  int64_t begin;
+  int64_t end;
+  float lr_scale;
+  float weight_decay;
+
+  __device__ int64_t start_of(int64_t thread, int quad) const {
+    return begin + 4 * (quad * kThreads + thread);
+  }
+};
+
+// Copies share the device's memory, and the last one frees it.
+class TileTable {
+ public:
+  TileTable(std::span<const Update::Segment> segments, const KernelContext& context) {
+    std::vector<Tile> tiles;
+    for (const Update::Segment& segment : segments) {
+      for (int64_t at = segment.elements.begin; at < segment.elements.end();
+           at = tiles.back().end) {
+        // A short first tile leaves the others aligned.
+        const int64_t limit = at % 4 == 0 ? at + kTileElements : round_up(at, 4);
+        tiles.push_back(
+            {at, std::min(limit, segment.elements.end()), segment.lr_scale, segment.weight_decay});
+        reach_ = std::max(reach_, tiles.back().end);
+      }
+    }
+    if (!tiles.empty()) upload(tiles, context.stream());
+  }
+
+  Span<const Tile> tiles() const { return {memory_.get(), count_}; }
+
+  // As much of a flat buffer as the tiles reach. Null gives an empty span.
+  template <typename T>
+  Span<T> over(T* buffer) const {
+    return {buffer, buffer == nullptr ? 0 : reach_};
+  }
+
+ private:
+  void upload(const std::vector<Tile>& tiles, cudaStream_t stream) {
+    const size_t bytes = tiles.size() * sizeof(Tile);
+    void* memory = nullptr;
+    check(cudaMalloc(&memory, bytes), "cudaMalloc for the table of parameters");
+    memory_.reset(static_cast<Tile*>(memory), cudaFree);
+    count_ = std::ssize(tiles);
+    check(cudaMemcpyAsync(memory, tiles.data(), bytes, cudaMemcpyHostToDevice, stream),
+          "cudaMemcpyAsync");
+    check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+  }
+
+  std::shared_ptr<Tile> memory_;
+  int64_t count_ = 0;
+  int64_t reach_ = 0;
+};
+
+// A term is one thread's share of one tile.
+struct Squares {
+  __device__ Total operator()(int64_t term, Span<const Tile> tiles,
+                              Span<const float> values) const {
+    const Tile tile = tiles[term / kThreads];
+    Quad quads[kQuadsPerThread];
+    SORTIE_UNROLL
+    for (int i = 0; i < kQuadsPerThread; ++i) {
+      quads[i] = load(values, tile.start_of(term % kThreads, i), tile.end);
+    }
+    float sum = 0;
+    SORTIE_UNROLL
+    for (const Quad& quad : quads) {
+      for (int i = 0; i < 4; ++i) sum = fmaf(quad[i], quad[i], sum);
+    }
+    return {sum};
+  }
+};
+
+// What all elements share in one step.
+struct Settings {
+  double lr;
+  double mean_correction;  // 1 - beta1^step
+  float gradient_scale;
+  float momentum;
+  float new_mean;
+  float old_square;
+  float new_square;
+  float unbias;
+  float eps;
+};
+
+Settings settings_of(const Update& update, const UpdateStep& now) {
+  const auto step = static_cast<double>(now.step);
+  return {.lr = now.lr,
+          .mean_correction = 1 - std::pow(update.beta1, step),
+          .gradient_scale = static_cast<float>(now.gradient_scale),
+          .momentum = static_cast<float>(update.momentum),
+          .new_mean = static_cast<float>(1 - update.beta1),
+          .old_square = static_cast<float>(update.beta2),
+          .new_square = static_cast<float>(1 - update.beta2),
+          .unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(update.beta2, step))),
+          .eps = static_cast<float>(update.eps)};
+}
+
+// A rule is made for each tile. If it is `still_at_zero`, a gradient of 0 changes nothing, as in
+// most rows of a large table: then only the gradient is read.
+struct Rule {
+  __device__ Rule(const Settings& settings, const Tile& tile)
+      : now(settings), lr(settings.lr * tile.lr_scale), decay(tile.weight_decay) {}
+
+  __device__ float decayed(float gradient, float weight) const {
+    return decay == 0 ? gradient : fmaf(decay, weight, gradient);
+  }
+
+  Settings now;
+  double lr;
+  float decay;
+  float rate = static_cast<float>(lr);
+};
+
+struct Sgd : Rule {
+  static constexpr int kStates = 0;
+  using Rule::Rule;
+
+  __device__ bool still_at_zero() const { return decay == 0; }
+  __device__ void step(float gradient, float& weight, float&, float&) const {
+    weight = fmaf(-rate, decayed(gradient, weight), weight);
+  }
+};
+
+struct Momentum : Rule {
+  static constexpr int kStates = 1;
+  using Rule::Rule;
+
+  __device__ bool still_at_zero() const { return false; }
+  __device__ void step(float gradient, float& weight, float& velocity, float&) const {
+    velocity = fmaf(now.momentum, velocity, decayed(gradient, weight));
+    weight = fmaf(-rate, velocity, weight);
+  }
+};
+
+struct AdamW : Rule {
+  static constexpr int kStates = 2;
+  using Rule::Rule;
+
+  __device__ bool still_at_zero() const { return false; }
+  __device__ void step(float gradient, float& weight, float& mean, float& square) const {
+    mean = fmaf(now.new_mean, gradient - mean, mean);
+    square = fmaf(now.new_square * gradient, gradient, now.old_square * square);
+    weight = fmaf(-corrected_rate, mean / fmaf(sqrtf(square), now.unbias, now.eps), weight * kept);
+  }
+
+  float corrected_rate = static_cast<float>(lr / now.mean_correction);
+  float kept = static_cast<float>(1 - lr * decay);
+};
+
+struct Adagrad : Rule {
+  static constexpr int kStates = 1;
+  using Rule::Rule;
+
+  __device__ bool still_at_zero() const { return decay == 0 && now.eps > 0; }
+  __device__ void step(float gradient, float& weight, float& sum, float&) const {
+    gradient = decayed(gradient, weight);
+    sum = fmaf(gradient, gradient, sum);
+    weight = fmaf(-rate, gradient / (sqrtf(sum) + now.eps), weight);
+  }
+};
+
+__device__ bool is_zero(const Quad& quad) {
+  return quad[0] == 0 && quad[1] == 0 && quad[2] == 0 && quad[3] == 0;
+}
+
+template <typename Optimizer>
+__global__ void update_tiles(Settings now, Span<const Tile> tiles, Span<float> weights,
+                             Span<float> gradients, Span<float> first_state,
+                             Span<float> second_state) {
+  for (int64_t index = blockIdx.x; index < tiles.size; index += gridDim.x) {
+    const Tile tile = tiles[index];
+    const Optimizer rule(now, tile);
+    // Infinity times 0 is not 0.
+    const bool skips = rule.still_at_zero() && now.gradient_scale * 0 == 0;
+    for (int64_t at = tile.start_of(threadIdx.x, 0); at < tile.end; at += 4 * kThreads) {
+      const Quad gradient = load(gradients, at, tile.end);
+      if (skips && is_zero(gradient)) continue;
+      Quad weight = load(weights, at, tile.end);
+      Quad first = Optimizer::kStates > 0 ? load(first_state, at, tile.end) : Quad{};
+      Quad second = Optimizer::kStates > 1 ? load(second_state, at, tile.end) : Quad{};
+      SORTIE_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        rule.step(gradient[i] * now.gradient_scale, weight[i], first[i], second[i]);
+      }
+      store(weight, weights, at, tile.end);
+      store(Quad{}, gradients, at, tile.end);
+      if (Optimizer::kStates > 0) store(first, first_state, at, tile.end);
+      if (Optimizer::kStates > 1) store(second, second_state, at, tile.end);
+    }
+  }
+}
+
+auto* kernel_for(const Update& update) {
+  if (update.rule == Update::Rule::kAdamW) return &update_tiles<AdamW>;
+  if (update.rule == Update::Rule::kAdagrad) return &update_tiles<Adagrad>;
+  return update.first_state == nullptr ? &update_tiles<Sgd> : &update_tiles<Momentum>;
+}
+
+}  // namespace
+
+Device::SquareSum make_square_sum(const float* values, std::span<const Range> ranges, double* sum,
+                                  KernelContext& context) {
+  reserve_totals(context);
+  std::vector<Update::Segment> segments;
+  for (const Range range : ranges) segments.push_back({range});
+  return [&context, values, sum, table = TileTable(segments, context)] {
+    launch_total("the gradients' norm", context, Squares(), table.tiles().size * kThreads, true,
+                 Span<double>{sum, 1}, table.tiles(), table.over(values));
+  };
+}
+
+Device::Updater make_updater(const Update& update, KernelContext& context) {
+  return [&context, update, table = TileTable(update.segments, context)](const UpdateStep& now) {
+    launch("the optimizer", kernel_for(update), blocks_for(table.tiles().size, 1, context),
+           kThreads, context.stream(), settings_of(update, now), table.tiles(),
+           table.over(update.weights), table.over(update.gradients), table.over(update.first_state),
+           table.over(update.second_state));
+  };
+}
+
+}  // namespace sortie::cuda
