@@ -210,8 +210,8 @@ struct Backward {
 template <typename T>
 class Group {
  public:
-  Group(const Tile& tile, int64_t block, KernelContext& context)
-      : tile_(tile), block_(block), context_(&context) {}
+  Group(const Tile& tile, int64_t block, Products& products, cudaStream_t stream)
+      : tile_(tile), block_(block), products_(&products), stream_(stream) {}
 
   void run(const Launch& call, const Forward<T>& in) {
     pack_part(call.inputs, 0, in.q);
@@ -220,15 +220,15 @@ class Group {
     for (int64_t first = 0; first < in.q.rows; first += block_) {
       move_to(first);
       score(in.q, in.k, in.products);
-      launch("attention softmax", softmax_kernel<T>, tile_.grid(), kThreads, stream(), tile_,
+      launch("attention softmax", softmax_kernel<T>, tile_.grid(), kThreads, stream_, tile_,
              in.products.values, in.probabilities.values, output(call, 1));
       sum_over_keys(in.probabilities, in.v, in.y);
     }
-    unpack(in.y, {}, output(call), window_of(call.outputs[0]), false, stream());
+    unpack(in.y, {}, output(call), window_of(call.outputs[0]), false, stream_);
   }
 
   void run(const Launch& call, const Backward<T>& in) {
-    pack(input(call, 0), window_of(call.inputs[0]), in.dy, stream());
+    pack(input(call, 0), window_of(call.inputs[0]), in.dy, stream_);
     pack_part(call.inputs.subspan(3), 0, in.q);
     pack_part(call.inputs.subspan(3), 1, in.k);
     pack_part(call.inputs.subspan(3), 2, in.v);
@@ -237,7 +237,7 @@ class Group {
       move_to(first);
       score(in.q, in.k, in.products);
       score(in.dy, in.v, in.dprobabilities);
-      launch("attention softmax gradient", softmax_grad_kernel<T>, tile_.grid(), kThreads, stream(),
+      launch("attention softmax gradient", softmax_grad_kernel<T>, tile_.grid(), kThreads, stream_,
              tile_, in.products.values, in.dprobabilities.values, input(call, 2), input(call, 1),
              in.dy.values, in.probabilities.values, in.dproducts.values);
       sum_over_queries(in.probabilities, in.dy, in.dv);
@@ -250,7 +250,6 @@ class Group {
   }
 
  private:
-  cudaStream_t stream() const { return context_->stream(); }
   int64_t queries() const { return tile_.queries.size; }
   int64_t keys() const { return tile_.keys(); }
 
@@ -271,13 +270,13 @@ class Group {
   void pack_part(std::span<const Tensor> qkv, int part, const Packed<T>& to) const {
     const bool fused = qkv.size() == 1;
     const Tensor& tensor = qkv[fused ? 0 : part];
-    pack(span_of<const float>(tensor), window_of(tensor, fused ? part : 0), to, stream());
+    pack(span_of<const float>(tensor), window_of(tensor, fused ? part : 0), to, stream_);
   }
 
   void unpack_part(const Packed<float>& from, std::span<const Tensor> qkv, int part) const {
     const bool fused = qkv.size() == 1;
     const Tensor& tensor = qkv[fused ? 0 : part];
-    unpack(from, {}, span_of<float>(tensor), window_of(tensor, fused ? part : 0), false, stream());
+    unpack(from, {}, span_of<float>(tensor), window_of(tensor, fused ? part : 0), false, stream_);
   }
 
   Matrix matrix_of_tile(const Packed<T>& tile) const {
@@ -287,31 +286,31 @@ class Group {
   // tile = of_queries[queries] of_keys[keys]'
   void score(const Packed<T>& of_queries, const Packed<T>& of_keys,
              const Packed<float>& tile) const {
-    context_->products().multiply(
-        {queries(), keys(), of_keys.columns, of_queries.from(tile_.queries.begin),
-         of_keys.from().transposed(), tile.row(0), keys(), tile_.heads.size, queries() * keys()});
+    products_->multiply({queries(), keys(), of_keys.columns, of_queries.from(tile_.queries.begin),
+                         of_keys.from().transposed(), tile.row(0), keys(), tile_.heads.size,
+                         queries() * keys()});
   }
 
   // sums[queries] = tile of_keys[keys]
   void sum_over_keys(const Packed<T>& tile, const Packed<T>& of_keys,
                      const Packed<float>& sums) const {
-    context_->products().multiply({queries(), sums.columns, keys(), matrix_of_tile(tile),
-                                   of_keys.from(), sums.row(tile_.queries.begin), sums.columns,
-                                   tile_.heads.size, sums.batch_stride()});
+    products_->multiply({queries(), sums.columns, keys(), matrix_of_tile(tile), of_keys.from(),
+                         sums.row(tile_.queries.begin), sums.columns, tile_.heads.size,
+                         sums.batch_stride()});
   }
 
   // sums[keys] += tile' of_queries[queries]
   void sum_over_queries(const Packed<T>& tile, const Packed<T>& of_queries,
                         const Packed<float>& sums) const {
-    context_->products().multiply({keys(), sums.columns, queries(),
-                                   matrix_of_tile(tile).transposed(),
-                                   of_queries.from(tile_.queries.begin), sums.row(0), sums.columns,
-                                   tile_.heads.size, sums.batch_stride(), keys() < sums.rows});
+    products_->multiply({keys(), sums.columns, queries(), matrix_of_tile(tile).transposed(),
+                         of_queries.from(tile_.queries.begin), sums.row(0), sums.columns,
+                         tile_.heads.size, sums.batch_stride(), keys() < sums.rows});
   }
 
   Tile tile_;
   int64_t block_;
-  KernelContext* context_;
+  Products* products_;
+  cudaStream_t stream_;
 };
 
 // A group has at least one head. Where even that outgrows the limit, scratch grows in proportion
@@ -333,7 +332,7 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
       std::max(int64_t{1}, std::min({limit / bytes(1, block), all_heads, kMostMatrices}));
   context.reserve_scratch(bytes(most, block));
 
-  return [tile, block, most, &context](const Launch& call) {
+  return [tile, block, most, &context, &products = context.products()](const Launch& call) {
     const int64_t heads = call.inputs[0].shape[0] * tile.heads_per_sequence;
     const int64_t groups = divide_up(heads, most);
     Tile mine = tile;
@@ -343,7 +342,7 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
       mine.heads = share(heads, groups, index);
       const Room room{Carver(context.scratch()), mine.heads.size, tile.length, tile.head_dim,
                       block};
-      Group<T>(mine, block, context).run(call, Pass<T>{room});
+      Group<T>(mine, block, products, context.stream()).run(call, Pass<T>{room});
     }
   };
 }

@@ -37,6 +37,7 @@ class TimesWeight {
  public:
   TimesWeight(const KernelSpec& spec, KernelContext& context, bool transpose)
       : context_(&context),
+        products_(&context.products()),
         transpose_(transpose),
         depth_(spec.inputs[1].shard.local()[transpose ? 1 : 0]),
         columns_(spec.inputs[1].shard.local()[transpose ? 0 : 1]),
@@ -79,8 +80,8 @@ class TimesWeight {
   }
 
   void multiply(const Product& product, Span<const float> bias) const {
-    if (bias.size > 0 && context_->products().multiply_with_bias(product, bias.data)) return;
-    context_->products().multiply(product);
+    if (bias.size > 0 && products_->multiply_with_bias(product, bias.data)) return;
+    products_->multiply(product);
     if (bias.size == 0) return;
     unpack({}, bias, {product.c, product.rows * columns_}, rows_of({0, product.rows}, columns_),
            true, context_->stream());
@@ -104,7 +105,7 @@ class TimesWeight {
                             staged ? packed.y.row(0) : y.data + first * columns_,
                             padded(columns_)};
       if (staged) {
-        context_->products().multiply(product);
+        products_->multiply(product);
         unpack(packed.y, bias, y, rows_of(block, columns_), false, stream);
       } else {
         multiply(product, bias);
@@ -113,6 +114,7 @@ class TimesWeight {
   }
 
   KernelContext* context_;
+  Products* products_;  // made with the kernel, and so before the first step
   bool transpose_;
   int64_t depth_;
   int64_t columns_;
@@ -125,6 +127,7 @@ class WeightGradient {
  public:
   WeightGradient(const KernelSpec& spec, KernelContext& context)
       : context_(&context),
+        products_(&context.products()),
         transposed_(spec.attributes.flag("transposed")),
         accumulate_(spec.accumulate),
         rows_(spec.outputs[0].shard.local()[0]),
@@ -147,14 +150,14 @@ class WeightGradient {
     } else if (context_->precision() == Precision::kBf16) {
       multiply_rounded(tokens, left, right, dw);
     } else {
-      context_->products().multiply({.rows = rows_,
-                                     .columns = columns_,
-                                     .depth = tokens,
-                                     .a = Matrix(left.data, rows_).transposed(),
-                                     .b = Matrix(right.data, columns_),
-                                     .c = dw.data,
-                                     .c_stride = columns_,
-                                     .accumulate = accumulate_});
+      products_->multiply({.rows = rows_,
+                           .columns = columns_,
+                           .depth = tokens,
+                           .a = Matrix(left.data, rows_).transposed(),
+                           .b = Matrix(right.data, columns_),
+                           .c = dw.data,
+                           .c_stride = columns_,
+                           .accumulate = accumulate_});
     }
   }
 
@@ -186,7 +189,7 @@ class WeightGradient {
       pack(right, rows_of(block, columns_), packed.right, stream);
       for (const Range rows : {Range{0, even}, Range{even, rows_ - even}}) {
         if (rows.size <= 0) continue;
-        context_->products().multiply(
+        products_->multiply(
             {.rows = rows.size,
              .columns = packed.right.columns,
              .depth = packed.right.rows,
@@ -201,6 +204,7 @@ class WeightGradient {
   }
 
   KernelContext* context_;
+  Products* products_;  // made with the kernel, and so before the first step
   bool transposed_;
   bool accumulate_;
   int64_t rows_;
