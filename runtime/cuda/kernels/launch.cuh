@@ -7,6 +7,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <concepts>
 #include <cstdint>
 
 #include "runtime/cuda/check.h"
@@ -35,7 +36,10 @@ struct Span {
     return *reinterpret_cast<Wide*>(data + index);
   }
 
-  __host__ __device__ operator Span<const T>() const { return {data, size}; }
+  template <std::same_as<const T> Constant>
+  __host__ __device__ operator Span<Constant>() const {
+    return {data, size};
+  }
 };
 
 // A launch with no blocks does nothing.
