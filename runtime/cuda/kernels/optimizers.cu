@@ -1,4 +1,5 @@
 // The gradients' norm and the optimizers. Each takes all parameters at once, as a table of tiles.
+#include <cstring>
 #include <memory>
 #include <vector>
 
@@ -56,7 +57,12 @@ class TileTable {
     check(cudaMalloc(&memory, bytes), "cudaMalloc for the table of parameters");
     memory_.reset(static_cast<Tile*>(memory), cudaFree);
     count_ = std::ssize(tiles);
-    check(cudaMemcpyAsync(memory, tiles.data(), bytes, cudaMemcpyHostToDevice, stream),
+
+    void* staging = nullptr;
+    check(cudaMallocHost(&staging, bytes), "cudaMallocHost for the table of parameters");
+    const std::shared_ptr<void> owner(staging, cudaFreeHost);
+    std::memcpy(staging, tiles.data(), bytes);
+    check(cudaMemcpyAsync(memory, staging, bytes, cudaMemcpyHostToDevice, stream),
           "cudaMemcpyAsync");
     check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
   }
