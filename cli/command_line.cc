@@ -27,6 +27,7 @@ constexpr auto kCommands = std::to_array<CommandEntry>({
     {Command::kCheck, "check", "Validate, plan and verify a job; run nothing"},
     {Command::kGraph, "graph", "Print the runtime graph"},
     {Command::kVerify, "verify", "Run a job on its mesh and on one rank, and compare the results"},
+    {Command::kDoctor, "doctor", "Describe this host, and test its devices and transports"},
 });
 
 constexpr size_t kHelpColumn = 32;
@@ -77,6 +78,7 @@ void add_own_options(CLI::App& app, Command command, Invocation& asked) {
 void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked) {
   CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
   app.footer("");
+  if (entry.command == Command::kDoctor) return;
   add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
     asked.job = text;
   })->required();
@@ -99,8 +101,9 @@ std::vector<std::string> command_names() {
 [[noreturn]] void refuse_word(const CLI::App& app, const CLI::App& command,
                               const std::string& word) {
   if (!word.starts_with('-')) {
-    throw InputError(fmt::format("{} takes one job, but {} follows it. See `{} {} --help`.",
-                                 command.get_name(), quote(word), app.get_name(),
+    const char* const jobs = command.get_option_no_throw("JOB") != nullptr ? "one" : "no";
+    throw InputError(fmt::format("{} takes {} job, but {} follows it. See `{} {} --help`.",
+                                 command.get_name(), jobs, quote(word), app.get_name(),
                                  command.get_name()));
   }
   const std::string flag = word.substr(0, word.find('='));

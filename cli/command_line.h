@@ -7,7 +7,7 @@
 
 namespace sortie {
 
-enum class Command { kPrint, kRun, kCarrier, kCheck, kGraph, kVerify };
+enum class Command { kPrint, kRun, kCarrier, kCheck, kGraph, kVerify, kDoctor };
 
 // What a command line asks for.
 struct Invocation {

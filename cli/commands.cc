@@ -12,6 +12,7 @@
 #include "carrier/devices.h"
 #include "carrier/output/reporter.h"
 #include "cli/command_line.h"
+#include "cli/doctor.h"
 #include "cli/exit_status.h"
 #include "cli/last_words.h"
 #include "cli/launcher.h"
@@ -143,6 +144,8 @@ void perform(const Invocation& asked, const Operators& operators) {
       return graph(asked, operators);
     case Command::kVerify:
       return verify(asked, operators);
+    case Command::kDoctor:
+      return run_doctor(print);
   }
 }
 

@@ -58,6 +58,13 @@ std::string core_of(void* library) {
   return find<decltype(openblas_get_corename)>(library, "openblas_get_corename")();
 }
 
+// The second word of "OpenBLAS 0.3.21 DYNAMIC_ARCH ...".
+std::string version_of(void* library) {
+  std::string words = find<decltype(openblas_get_config)>(library, "openblas_get_config")();
+  words.erase(0, words.find(' ') + 1);
+  return words.substr(0, words.find(' '));
+}
+
 void* load_openblas() {
   static Environment first({"OPENBLAS_NUM_THREADS=1"});
   void* library = first.open_openblas();
@@ -84,6 +91,7 @@ std::pair<CBLAS_TRANSPOSE, int> layout_of(const Matrix& matrix, int64_t columns)
 Blas::Blas() {
   void* library = load_openblas();
   core_ = core_of(library);
+  version_ = version_of(library);
   sgemm_ = reinterpret_cast<void*>(find<decltype(cblas_sgemm)>(library, "cblas_sgemm"));
   // The serial build shares its buffers between callers without a lock.
   reentrant_ = find<decltype(openblas_get_parallel)>(library, "openblas_get_parallel")() != 0;

@@ -17,6 +17,7 @@ class Blas {
 
   // Whose kernels it runs: "Zen", "Haswell".
   const std::string& core() const { return core_; }
+  const std::string& version() const { return version_; }
 
   // Threads may call this at once. Dimensions and strides must fit an int.
   void multiply(const Product& product) const;
@@ -25,6 +26,7 @@ class Blas {
   Blas();
 
   std::string core_;
+  std::string version_;
   void* sgemm_ = nullptr;
   bool reentrant_ = true;
   mutable std::mutex mutex_;
