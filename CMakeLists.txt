@@ -34,6 +34,7 @@ target_link_libraries(sortie PRIVATE sortie::sortie)
 
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(examples)
+  include(cmake/install.cmake)
 endif()
 if(SORTIE_TESTS)
   enable_testing()

@@ -54,7 +54,8 @@ configure() {
   shift
   # A folder that the user configured keeps its generator.
   [[ ! -e $folder/CMakeCache.txt ]] || generator=()
-  cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=WARNING "$@" >/dev/null
+  # Notices go to standard error. One says if the CUDA toolkit, which no script installs, is missing.
+  cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=NOTICE "$@" >/dev/null
 }
 
 # build FOLDER [TARGET]

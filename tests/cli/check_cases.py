@@ -2,48 +2,60 @@
 
     check_cases.py build/sortie tests/cases/mlp tests/cases/tied -- --pp 2 --mp 2
 
-Flags after -- go to `sortie run`.
+Flags after -- go to `sortie run`. Only the standard library is used, as scripts/gpu-check needs.
 """
 
 import argparse
 import json
+import struct
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import ArrayLike
-
-from tensor_files import read_tensors
+from typing import NamedTuple
 
 RELATIVE, ABSOLUTE = 1e-4, 2e-5
+STRUCT_CODES = {"F32": "f", "I64": "q", "BOOL": "?"}
 
 
 class Mismatch(Exception):
     """The run failed, or its result is not the expected one."""
 
 
+class Tensor(NamedTuple):
+    dtype: str
+    shape: list[int]
+    values: list[float]
+
+
 def read_metrics(out: Path) -> list[dict[str, float]]:
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
 
 
-def read_named(path: Path) -> dict[str, np.ndarray]:
-    return {name.removeprefix("transformer."): value for name, value in read_tensors(path).items()}
+def read_named(path: Path) -> dict[str, Tensor]:
+    raw = path.read_bytes()
+    start = 8 + int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8:start])
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        begin, end = entry["data_offsets"]
+        items = struct.iter_unpack(
+            "<" + STRUCT_CODES[entry["dtype"]], raw[start + begin : start + end]
+        )
+        values = [value for (value,) in items]
+        tensors[name.removeprefix("transformer.")] = Tensor(entry["dtype"], entry["shape"], values)
+    return tensors
 
 
-def compare(what: str, got: ArrayLike, want: ArrayLike) -> None:
-    got, want = np.ravel(got), np.ravel(want)
+def compare(what: str, got: Sequence[float | None], want: Sequence[float]) -> None:
     if len(got) != len(want):
         raise Mismatch(f"{what}: {len(got)} values, expected {len(want)}")
-    if want.dtype.kind == "f":
-        same = np.isclose(got.astype(float), want.astype(float), RELATIVE, ABSOLUTE)
-    else:
-        same = got == want
-    if not same.all():
-        i = same.argmin()
-        raise Mismatch(f"{what}[{i}] is {got[i]}, expected {want[i]}")
+    for i, (value, wanted) in enumerate(zip(got, want, strict=True)):
+        slack = ABSOLUTE + RELATIVE * abs(wanted) if isinstance(wanted, float) else 0
+        if value is None or not abs(value - wanted) <= slack:
+            raise Mismatch(f"{what}[{i}] is {value}, expected {wanted}")
 
 
 def compare_output(case: Path, out: Path) -> None:
@@ -59,7 +71,7 @@ def compare_output(case: Path, out: Path) -> None:
             raise Mismatch(
                 f"{expected['tensors']} has no {want.dtype} {name} of shape {want.shape}"
             )
-        compare(name, got[name], want)
+        compare(name, got[name].values, want.values)
 
 
 def check_run(sortie: Path, case: Path, flags: Sequence[str]) -> None:

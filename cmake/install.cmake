@@ -1,0 +1,57 @@
+# The component `bundle`, for scripts/bundle: a folder that runs wherever it is put, and takes only
+# glibc and NVIDIA's libraries from the host.
+set(bundle COMPONENT bundle EXCLUDE_FROM_ALL)
+
+add_executable(sortie_bundled EXCLUDE_FROM_ALL cli/main.cc)
+target_link_libraries(sortie_bundled PRIVATE sortie::sortie)
+set_target_properties(sortie_bundled PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/../lib")
+# RPATH, unlike RUNPATH, also holds for the libraries' own needs.
+target_link_options(sortie_bundled PRIVATE LINKER:--disable-new-dtags)
+install(PROGRAMS $<TARGET_FILE:sortie_bundled> DESTINATION bin RENAME sortie ${bundle})
+
+# The system's OpenBLAS and its Fortran runtime take 40 MB. This one is relinked from the archive,
+# with only the entry points of runtime/cpu/blas.cc, and takes 10.
+find_library(openblas_ARCHIVE libopenblas.a)
+if(openblas_ARCHIVE)
+  add_library(sortie_bundled_blas MODULE EXCLUDE_FROM_ALL ${PROJECT_BINARY_DIR}/empty.cc)
+  file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/empty.cc CONTENT "")
+  target_link_libraries(sortie_bundled_blas PRIVATE ${openblas_ARCHIVE} Threads::Threads m)
+  foreach(entry cblas_sgemm openblas_get_config openblas_get_corename openblas_get_parallel
+                openblas_set_num_threads)
+    target_link_options(sortie_bundled_blas PRIVATE LINKER:--undefined=${entry})
+  endforeach()
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    # Each family of CPUs has 1 MB of kernels. These older ones get the generic kernels instead.
+    foreach(family ATOM BARCELONA BOBCAT BULLDOZER CORE2 DUNNINGTON EXCAVATOR NANO OPTERON
+                   OPTERON_SSE3 PENRYN PILEDRIVER STEAMROLLER)
+      target_link_options(sortie_bundled_blas PRIVATE LINKER:--defsym=gotoblas_${family}=gotoblas_PRESCOTT)
+    endforeach()
+  endif()
+  target_link_options(sortie_bundled_blas PRIVATE LINKER:--no-undefined)
+  add_dependencies(sortie_bundled sortie_bundled_blas)
+  set(blas $<TARGET_FILE:sortie_bundled_blas>)
+else()
+  file(REAL_PATH ${openblas_LIBRARY} blas)
+endif()
+install(FILES ${blas} DESTINATION lib RENAME libopenblas.so.0 ${bundle})
+
+# Each library goes in as a plain file, under the name that is asked for: links may not survive a copy.
+install(CODE "set(program \"$<TARGET_FILE:sortie_bundled>\")\nset(blas \"${blas}\")" ${bundle})
+install(CODE [[
+  file(GET_RUNTIME_DEPENDENCIES EXECUTABLES "${program}" MODULES "${blas}"
+       RESOLVED_DEPENDENCIES_VAR libraries
+       PRE_EXCLUDE_REGEXES "^ld-linux" "^lib(c|dl|m|mvec|pthread|resolv|rt|util)\\.so")
+  foreach(library IN LISTS libraries)
+    get_filename_component(name "${library}" NAME)
+    file(REAL_PATH "${library}" contents)
+    file(INSTALL "${contents}" DESTINATION "${CMAKE_INSTALL_PREFIX}/lib" RENAME "${name}")
+  endforeach()
+]] ${bundle})
+
+# What gpu-check needs, where it is in a checkout.
+install(PROGRAMS scripts/gpu-check DESTINATION scripts ${bundle})
+install(FILES scripts/gpu_check.py DESTINATION scripts ${bundle})
+install(PROGRAMS benchmarks/gpu_gpt.py DESTINATION benchmarks ${bundle})
+install(FILES benchmarks/gpu_gpt_peer.py DESTINATION benchmarks ${bundle})
+install(FILES tests/cli/check_cases.py DESTINATION tests/cli ${bundle})
+install(DIRECTORY tests/cases DESTINATION tests ${bundle})
