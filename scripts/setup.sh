@@ -10,7 +10,7 @@ build_packages=(
   libcaf-dev libcli11-dev libfmt-dev libgloo-dev libgoogle-glog-dev libhwy-dev
   libopenblas-pthread-dev libprotobuf-dev libssl-dev nlohmann-json3-dev protobuf-compiler
 )
-test_packages=(libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
+test_packages=(libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
 
 say() { printf '==> %s\n' "$*" >&2; }

@@ -11,6 +11,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace sortie::emulator {
@@ -21,6 +22,7 @@ enum class Mode {
   kSynchronous,  // as kOneQueue, and a call returns only when its operation has finished
   kStarve,       // on each device, one stream runs only when no other can
 };
+std::string_view to_string(Mode mode);
 
 // Each comes from the variable SORTIE_EMULATOR_ and its name in capitals, if that is set.
 struct Settings {

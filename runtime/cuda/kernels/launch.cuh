@@ -16,6 +16,7 @@ namespace sortie::cuda {
 
 #ifdef __CUDACC__
 __device__ inline void check_bounds(int64_t /*first*/, int64_t /*count*/, int64_t /*size*/) {}
+__device__ inline void check_alignment(const void* /*address*/, size_t /*alignment*/) {}
 #endif
 
 // Device memory. Span<const T> is only read; an empty one stands for an absent operand.
@@ -33,6 +34,7 @@ struct Span {
   template <typename Wide>
   __device__ Wide& as(int64_t index) const {
     check_bounds(index, sizeof(Wide) / sizeof(T), size);
+    check_alignment(data + index, alignof(Wide));
     return *reinterpret_cast<Wide*>(data + index);
   }
 
