@@ -1,4 +1,6 @@
 // sortie::main, and what each command does.
+#include "cli/commands.h"
+
 #include <fmt/core.h>
 #include <glog/logging.h>
 
@@ -15,7 +17,6 @@
 #include "cli/doctor.h"
 #include "cli/exit_status.h"
 #include "cli/last_words.h"
-#include "cli/launcher.h"
 #include "cli/rank_environment.h"
 #include "cli/say.h"
 #include "cli/verify.h"
@@ -67,7 +68,7 @@ std::vector<std::string> carrier_flags(const Invocation& asked) {
   return flags;
 }
 
-void run(const Invocation& asked, const Operators& operators) {
+void run(const Invocation& asked, const Operators& operators, Launcher launcher) {
   const PreparedJob prepared = prepare_job(job_of(asked), operators);
   if (!std::filesystem::is_regular_file(asked.job)) {
     throw InputError(
@@ -78,7 +79,7 @@ void run(const Invocation& asked, const Operators& operators) {
   if (!asked.out.empty()) check_output_folder(asked.out, asked.overwrite);
   SignalWatch signals;  // first, so that the threads that CUDA starts leave signals to it
   check_local_devices(prepared.job, prepared.plan);
-  launch(prepared, asked.job, carrier_flags(asked), signals);
+  launcher(prepared, asked.job, carrier_flags(asked), signals);
 }
 
 void carrier(const Invocation& asked, const Operators& operators) {
@@ -122,20 +123,21 @@ void graph(const Invocation& asked, const Operators& operators) {
   print(kGraphFormats.at(name - names.begin()).print(prepared.plan));
 }
 
-void verify(const Invocation& asked, const Operators& operators) {
+void verify(const Invocation& asked, const Operators& operators, Launcher launcher) {
   print(verify_job(job_of(asked),
                    {.tolerance = asked.tolerance,
                     .all_steps = asked.flags.contains("--steps"),
-                    .carrier_flags = logging_flags(asked)},
+                    .carrier_flags = logging_flags(asked),
+                    .launcher = launcher},
                    operators));
 }
 
-void perform(const Invocation& asked, const Operators& operators) {
+void perform(const Invocation& asked, const Operators& operators, Launcher launcher) {
   switch (asked.command) {
     case Command::kPrint:
       return print(asked.text);
     case Command::kRun:
-      return run(asked, operators);
+      return run(asked, operators, launcher);
     case Command::kCarrier:
       return carrier(asked, operators);
     case Command::kCheck:
@@ -143,7 +145,7 @@ void perform(const Invocation& asked, const Operators& operators) {
     case Command::kGraph:
       return graph(asked, operators);
     case Command::kVerify:
-      return verify(asked, operators);
+      return verify(asked, operators, launcher);
     case Command::kDoctor:
       return run_doctor(print);
   }
@@ -152,19 +154,23 @@ void perform(const Invocation& asked, const Operators& operators) {
 }  // namespace
 
 int main(int argc, char** argv, const Operators& operators) {
+  return run_command_line(argc, argv, operators, launch);
+}
+
+int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher) {
   using Reason = LastWords::Reason;
   Invocation asked;
-  int launcher = -1;
+  int last_words = -1;
   const auto stop = [&](Reason reason, const std::string& message) {
     say(message);
-    if (launcher >= 0) LastWords(asked.rank.value_or(0), reason, message).send(launcher);
+    if (last_words >= 0) LastWords(asked.rank.value_or(0), reason, message).send(last_words);
     return reason == Reason::kBadInput ? kBadInput : kRunFailed;
   };
   try {
     asked = parse_command_line(argc, argv);
-    if (asked.command == Command::kCarrier) launcher = take_descriptor(kLastWordsVariable);
+    if (asked.command == Command::kCarrier) last_words = take_descriptor(kLastWordsVariable);
     start_logging(asked);
-    perform(asked, operators);
+    perform(asked, operators, launcher);
     return kSuccess;
   } catch (const InputError& error) {
     return stop(Reason::kBadInput, error.what());

@@ -1,8 +1,12 @@
 #include "cli/last_words.h"
 
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <climits>
+
+#include "cli/exit_status.h"
+#include "sortie/errors.h"
 
 namespace sortie {
 
@@ -22,6 +26,18 @@ std::optional<LastWords> LastWords::receive(int pipe) {
   if (read(pipe, &words, sizeof words) != sizeof words) return std::nullopt;
   words.text.back() = '\0';
   return words;
+}
+
+void LastWords::throw_verdict() const {
+  std::string_view cause = text.data();
+  if (reason == Reason::kFollowed) throw RunError(fmt::format("the run failed: {}", cause));
+  const bool bad_input = reason == Reason::kBadInput;
+  const std::string repeated = fmt::format("rank {} failed: ", rank);
+  if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
+  const std::string line = fmt::format("rank {} failed first, with exit status {}: {}", rank,
+                                       bad_input ? kBadInput : kRunFailed, cause);
+  if (bad_input) throw InputError(line);
+  throw RunError(line);
 }
 
 }  // namespace sortie

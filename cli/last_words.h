@@ -21,6 +21,9 @@ struct LastWords {
   void send(int pipe) const;
   static std::optional<LastWords> receive(int pipe);
 
+  // Throws InputError or RunError, with the line that ends a run in which these words came first.
+  [[noreturn]] void throw_verdict() const;
+
   int rank = 0;
   Reason reason = Reason::kFailed;
   std::array<char, 1016> text{};  // ends in NUL

@@ -17,16 +17,6 @@ namespace {
 
 constexpr int kMostLocalRanks = 1024;
 
-std::string fresh_token() {
-  std::array<unsigned char, 32> bytes{};
-  if (getentropy(bytes.data(), bytes.size()) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot draw the job's secret");
-  }
-  std::string token;
-  for (const unsigned char byte : bytes) token += fmt::format("{:02x}", byte);
-  return token;
-}
-
 void set_variable(RankCommand& command, const std::string& name, const std::string& value) {
   std::erase_if(command.environment,
                 [&](const std::string& entry) { return entry.starts_with(name + '='); });
@@ -55,6 +45,16 @@ std::chrono::duration<double> heartbeat_timeout(const Job& job) {
 }
 
 }  // namespace
+
+std::string fresh_token() {
+  std::array<unsigned char, 32> bytes{};
+  if (getentropy(bytes.data(), bytes.size()) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot draw the job's secret");
+  }
+  std::string token;
+  for (const unsigned char byte : bytes) token += fmt::format("{:02x}", byte);
+  return token;
+}
 
 void check_local_ranks(const PreparedJob& prepared) {
   const RankMesh mesh = mesh_of(prepared.plan);

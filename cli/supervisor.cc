@@ -169,22 +169,10 @@ bool Supervisor::any_running() const {
 }
 
 void Supervisor::throw_verdict() const {
-  if (first_failed_) {
-    const Rank& rank = ranks_[*first_failed_];
-    if (!rank.words) {
-      throw RunError(
-          fmt::format("rank {} failed first: {}", *first_failed_, describe_end(*rank.status)));
-    }
-    const bool bad_input = rank.words->reason == Reason::kBadInput;
-    std::string_view cause = rank.words->text.data();
-    const std::string repeated = fmt::format("rank {} failed: ", *first_failed_);
-    if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
-    const std::string line = fmt::format("rank {} failed first, with exit status {}: {}",
-                                         *first_failed_, bad_input ? kBadInput : kRunFailed, cause);
-    if (bad_input) throw InputError(line);
-    throw RunError(line);
-  }
-  throw RunError(fmt::format("the run failed: {}", ranks_[*first_follower_].words->text.data()));
+  const int first = first_failed_ ? *first_failed_ : *first_follower_;
+  const Rank& rank = ranks_[first];
+  if (rank.words) rank.words->throw_verdict();
+  throw RunError(fmt::format("rank {} failed first: {}", first, describe_end(*rank.status)));
 }
 
 }  // namespace sortie

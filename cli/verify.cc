@@ -9,7 +9,6 @@
 #include "base/temporary_folder.h"
 #include "base/text.h"
 #include "cli/compare.h"
-#include "cli/launcher.h"
 #include "cli/say.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
@@ -161,7 +160,8 @@ class RunPair {
            SignalWatch& signals) const {
     std::vector<std::string> flags = options.carrier_flags;
     flags.insert(flags.end(), {"--quiet", "--out", folder_.path(name)});
-    launch(prepared, folder_.write(name + ".pbtxt", job_to_text(prepared.job)), flags, signals);
+    options.launcher(prepared, folder_.write(name + ".pbtxt", job_to_text(prepared.job)), flags,
+                     signals);
   }
 
   PreparedJob mesh_;

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "cli/launcher.h"
 #include "graph/loader/job_loader.h"
 #include "sortie/operator.h"
 
@@ -12,6 +13,7 @@ struct VerifyOptions {
   double tolerance = 0;
   bool all_steps = false;                  // otherwise only the first few
   std::vector<std::string> carrier_flags;  // none that shape the job
+  Launcher launcher = launch;
 };
 
 // Runs the job on its mesh and on one rank. Returns a line that says what matched. Throws RunError

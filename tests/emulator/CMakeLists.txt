@@ -23,3 +23,7 @@ target_compile_definitions(sortie_emulator INTERFACE SORTIE_EMULATED)
 target_compile_options(sortie_emulator PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas)
 target_link_options(sortie_emulator INTERFACE
                     LINKER:--dynamic-list=${CMAKE_CURRENT_SOURCE_DIR}/exported_symbols.txt)
+
+add_executable(sortie-emulated main.cc)
+target_link_libraries(sortie-emulated PRIVATE sortie_cli sortie_emulator)
+set_target_properties(sortie-emulated PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,0 +1,150 @@
+// sortie-emulated: the command line on the emulator, with the ranks as threads of this process.
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "base/text.h"
+#include "carrier/carrier.h"
+#include "carrier/control/control.h"
+#include "carrier/control/socket.h"
+#include "cli/command_line.h"
+#include "cli/commands.h"
+#include "cli/exit_status.h"
+#include "cli/last_words.h"
+#include "cli/say.h"
+#include "proto/views.h"
+#include "tests/emulator/emulator.h"
+
+namespace sortie {
+namespace {
+
+using Clock = SignalWatch::Clock;
+using Reason = LastWords::Reason;
+
+// Ranks hear of a failure within milliseconds; this is their time to leave.
+constexpr auto kGrace = std::chrono::seconds(5);
+
+// Prints what the emulator has reported, which fails the run.
+int final_status(int status) {
+  const std::vector<std::string> reports = emulator::take_reports();
+  if (reports.empty()) return status;
+  for (const std::string& report : reports) say("emulator: " + report);
+  const emulator::Settings settings = emulator::settings();
+  say(fmt::format("the emulator made {} with SORTIE_EMULATOR_SEED={} SORTIE_EMULATOR_MODE={}.",
+                  counted(std::ssize(reports), "report"), settings.seed, to_string(settings.mode)));
+  return kRunFailed;
+}
+
+class RankThreads {
+ public:
+  void start(const Job& job, const CarrierSetup& setup) {
+    ++running_;
+    threads_.emplace_back([this, &job, setup] {
+      run(job, setup);
+      --running_;
+      [[maybe_unused]] const ssize_t written = write(news_.writer(), "", 1);
+    });
+  }
+
+  // As Supervisor::wait().
+  void wait(SignalWatch& signals) {
+    std::optional<Clock::time_point> deadline;
+    while (running_ > 0) {
+      if (!deadline && first_failure()) deadline = Clock::now() + kGrace;
+      if (signals.interrupted() || (deadline && Clock::now() >= *deadline)) abandon(signals);
+      signals.wait(news_.reader(), deadline);
+      for (char byte = 0; read(news_.reader(), &byte, 1) == 1;) {
+      }
+    }
+    threads_.clear();
+    throw_failure(signals);
+  }
+
+ private:
+  void run(const Job& job, const CarrierSetup& setup) {
+    const int rank = setup.options.rank;
+    try {
+      run_rank(prepare_job({job, SourceMap()}, {}), setup, {});
+    } catch (const InputError& error) {
+      note(rank, Reason::kBadInput, error);
+    } catch (const PeerFailure& error) {
+      note(rank, Reason::kFollowed, error);
+    } catch (const std::exception& error) {
+      note(rank, Reason::kFailed, error);
+    }
+  }
+
+  void note(int rank, Reason reason, const std::exception& error) {
+    say(error.what());
+    const std::scoped_lock lock(mutex_);
+    if (!first_ || (first_->reason == Reason::kFollowed && reason != Reason::kFollowed)) {
+      first_.emplace(rank, reason, error.what());
+    }
+  }
+
+  std::optional<LastWords> first_failure() {
+    const std::scoped_lock lock(mutex_);
+    return first_;
+  }
+
+  void throw_failure(SignalWatch& signals) {
+    signals.throw_if_interrupted();
+    if (const std::optional<LastWords> words = first_failure()) words->throw_verdict();
+  }
+
+  // A thread cannot be killed, so the process ends under it.
+  [[noreturn]] void abandon(SignalWatch& signals) {
+    int status = kRunFailed;
+    try {
+      throw_failure(signals);
+    } catch (const std::runtime_error& error) {
+      say(error.what());
+      if (dynamic_cast<const InputError*>(&error) != nullptr) status = kBadInput;
+    }
+    std::_Exit(final_status(status));
+  }
+
+  Pipe news_;
+  std::atomic<int> running_ = 0;
+  std::mutex mutex_;
+  std::optional<LastWords> first_;
+  std::vector<std::jthread> threads_;
+};
+
+void launch_threads(const PreparedJob& prepared, const std::string& /*job_path*/,
+                    const std::vector<std::string>& flags, SignalWatch& signals) {
+  // Only for the flags that are not already part of the prepared job.
+  std::vector<const char*> arguments{"sortie", "carrier", "job"};
+  for (const std::string& flag : flags) arguments.push_back(flag.c_str());
+  const Invocation asked = parse_command_line(static_cast<int>(arguments.size()), arguments.data());
+
+  const int world_size = mesh_of(prepared.plan).size();
+  Socket listener = world_size > 1 ? listen_on_loopback() : Socket();
+  const std::string master = listener ? listener.local_endpoint().text() : "";
+  const std::string token = fresh_token();
+  RankThreads ranks;
+  for (int rank = 0; rank < world_size; ++rank) {
+    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite},
+                               .listener = listener ? listener.release() : -1,
+                               .token = token,
+                               .quiet = asked.quiet});
+  }
+  ranks.wait(signals);
+}
+
+}  // namespace
+}  // namespace sortie
+
+int main(int argc, char** argv) {
+  try {
+    sortie::emulator::reset();
+  } catch (const sortie::InputError& error) {
+    sortie::say(error.what());
+    return sortie::kBadInput;
+  }
+  return sortie::final_status(sortie::run_command_line(argc, argv, {}, sortie::launch_threads));
+}
