@@ -17,6 +17,10 @@ Communicator::Communicator(Device& device, std::vector<std::unique_ptr<Ring>> ri
   }
 }
 
+Communicator::~Communicator() {
+  close();
+}
+
 Communicator::Member& Communicator::member(int ring) {
   if (ring < 0 || ring >= std::ssize(members_) || !members_[ring].ring) {
     throw std::logic_error("this rank is not a member of ring " + std::to_string(ring));
@@ -71,6 +75,8 @@ bool Communicator::must_be_polled() const {
 }
 
 void Communicator::close() {
+  // A ring that frees memory waits for the device, and so for all other rings.
+  for (Ring* ring : joined_) ring->abandon();
   joined_.clear();
   silent_.clear();
   members_.clear();

@@ -15,6 +15,9 @@ class Communicator {
  public:
   // `rings` has null where this rank is not a member.
   Communicator(Device& device, std::vector<std::unique_ptr<Ring>> rings);
+  Communicator(const Communicator&) = delete;
+  Communicator& operator=(const Communicator&) = delete;
+  ~Communicator();
 
   // The ring's later operations follow all compute enqueued so far, or only that up to an event.
   void wait_compute(int ring);
@@ -34,6 +37,8 @@ class Communicator {
   // Whether a ring has unfinished work whose progress rings no doorbell.
   bool must_be_polled() const;
   bool is_busy(int ring) const { return !members_.at(ring).last.done(); }
+  // See Ring::holds_back. Only a collective that is queued behind an unfinished one needs to ask.
+  bool holds_back(int ring) { return member(ring).ring->holds_back(); }
 
   // Ends all rings, in mid-operation if need be. Their events must not be used afterwards.
   void close();

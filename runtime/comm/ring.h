@@ -1,6 +1,7 @@
 // The seam between the runtime and a communication library.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <span>
@@ -41,6 +42,12 @@ class Ring : public Stream {
   virtual bool poll() = 0;
   // Whether the rank's doorbell rings when more can move. If not, only polling finds progress.
   virtual bool rings_doorbell() const = 0;
+
+  // Whether an operation has yet to put its first copy on the device's stream. Other members wait
+  // for that copy, so until then issue nothing that could stop the stream ahead of it.
+  virtual bool holds_back() const { return false; }
+  // Gives up unfinished work that could keep the device waiting. Only destruction may follow.
+  virtual void abandon() {}
 };
 
 struct RingSpec {
@@ -58,6 +65,8 @@ struct RingContext {
   std::string address;  // this rank's numeric IP address, to bind to
   // Throws once the job has failed. Called in every wait while connecting, unless empty.
   std::function<void()> check;
+  // For a wait inside a library's call, which the carrier cannot watch.
+  std::chrono::duration<double> patience = std::chrono::minutes(5);
 };
 
 // Connects rings of one library. All members call `connect` for their rings in one global order,

@@ -58,7 +58,9 @@ template <typename T>
 class ReusedQueue {
  public:
   bool empty() const { return size_ == 0; }
+  size_t size() const { return size_; }
   const T& front() const { return items_[first_]; }
+  T& operator[](size_t index) { return items_[wrap(first_ + index)]; }
 
   void push(const T& item) {
     if (size_ == items_.size()) {
