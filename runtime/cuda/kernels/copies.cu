@@ -119,7 +119,7 @@ __device__ void with_element(Span<Byte> bytes, DType dtype, int64_t index, Actio
   }
 }
 
-// Through a Number that holds any element of x exactly. Two kernels then serve all 64 pairs.
+// Through the widest Number of x's kind, float or integer. Two kernels then serve all 64 pairs.
 template <typename Number>
 __global__ void convert(int64_t elements, DType from, DType to, ConstBytes x, Bytes y) {
   for (int64_t i = grid_thread(); i < elements; i += grid_threads()) {
@@ -132,10 +132,15 @@ __global__ void convert(int64_t elements, DType from, DType to, ConstBytes x, By
   }
 }
 
+bool is_float(DType dtype) {
+  using enum DType;
+  return dtype == kF32 || dtype == kF64 || dtype == kF16 || dtype == kBF16;
+}
+
 Kernel cast(const KernelSpec& spec, KernelContext& context) {
   return [&context, from = spec.inputs[0].dtype, to = spec.outputs[0].dtype](const Launch& call) {
     const int64_t elements = call.outputs[0].shape.elements();
-    launch("cast", from == DType::kI64 ? &convert<int64_t> : &convert<double>,
+    launch("cast", is_float(from) ? &convert<double> : &convert<int64_t>,
            blocks_for(elements, kThreads, context), kThreads, context.stream(), elements, from, to,
            input<std::byte>(call, 0), output<std::byte>(call));
   };
