@@ -2,10 +2,17 @@
 
 #include <hwy/targets.h>
 
+#include <chrono>
 #include <cmath>
+#include <cstdlib>
 
 #include "base/types.h"
+#include "runtime/gpu.h"
 #include "tests/kernels/allocations.h"
+
+#ifdef SORTIE_EMULATED
+#include "tests/emulator/emulator.h"
+#endif
 
 namespace sortie {
 namespace {
@@ -31,27 +38,44 @@ void with_elements(const Tensor& tensor, const Action& action) {
   }
 }
 
-// Each tensor ends where its allocation does, so that AddressSanitizer sees any overrun.
+// On the heap if it can be, so that AddressSanitizer sees any overrun.
+DeviceMemory allocate(Device& device, size_t bytes) {
+  if (!device.shares_host_memory()) return device.allocate(bytes);
+  return {static_cast<std::byte*>(std::malloc(std::max<size_t>(bytes, 1))), std::free};
+}
+
+void finish(Device& device) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  for (const Event end = device.record(); !end.done();) {
+    if (std::chrono::steady_clock::now() > deadline) throw RunError("the device never finished");
+  }
+}
+
+int64_t forbidden_calls([[maybe_unused]] const Device& device) {
+#ifdef SORTIE_EMULATED
+  // The emulator's own queues are on the heap.
+  if (!device.shares_host_memory()) {
+    return emulator::counters().allocations + emulator::counters().synchronizations;
+  }
+#endif
+  return allocation_count();
+}
+
 struct Operands {
-  Operands(const std::vector<Array>& arrays, int misalignment) {
+  Operands(Device& device, const std::vector<Array>& arrays, int misalignment) {
     for (const Array& array : arrays) {
-      const size_t size = size_of(array.dtype);
-      memory.emplace_back((misalignment + array.size()) * size, std::byte{0xff});
-      tensors.push_back({memory.back().data() + misalignment * size, array.dtype, array.shape});
-      with_elements(tensors.back(), [&](auto elements) {
-        std::copy(array.values.begin(), array.values.end(), elements.begin());
-      });
+      tensors.push_back(placed.emplace_back(device, array, misalignment).tensor());
       const bool has_shard = array.shard.whole().rank() > 0;
       specs.push_back({array.dtype, has_shard ? array.shard : Shard(array.shape, {}, 1, 0)});
     }
   }
 
-  std::vector<std::vector<std::byte>> memory;
+  std::vector<Placed> placed;
   std::vector<Tensor> tensors;
   std::vector<KernelSpec::Operand> specs;
 };
 
-std::vector<Machine> machines() {
+std::vector<Machine> cpu_machines() {
   std::vector<Machine> all{{"Portable_3_threads", HWY_SCALAR | HWY_EMU128, 3}};
   for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_NEON}) {
     if ((hwy::SupportedTargets() & target) == 0) continue;
@@ -64,8 +88,18 @@ std::vector<Machine> machines() {
 
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(Cpu, Kernels, testing::ValuesIn(machines()),
+INSTANTIATE_TEST_SUITE_P(Cpu, Kernels, testing::ValuesIn(cpu_machines()),
                          testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Gpu, Kernels, testing::ValuesIn(gpu_machines()),
+                         testing::PrintToStringParamName());
+
+std::vector<Machine> gpu_machines() {
+#ifdef SORTIE_EMULATED
+  return {{.name = "Emulated_seed_1", .gpu_seed = 1}, {.name = "Emulated_seed_2", .gpu_seed = 2}};
+#else
+  return {};
+#endif
+}
 
 Array zeros(const Shape& shape, DType dtype) {
   return {shape, std::vector<double>(shape.elements()), dtype};
@@ -124,33 +158,74 @@ bool is_dropped(uint64_t stream, int64_t place, double p) {
   return (bits >> 8U) < std::floor(p * 0x1p24);
 }
 
+Placed::Placed(Device& device, const Array& array, int misalignment)
+    : device_(&device), tensor_{nullptr, array.dtype, array.shape} {
+  const size_t skipped = misalignment * size_of(array.dtype);
+  memory_ = allocate(device, skipped + tensor_.bytes());
+  staging_ = device.shares_host_memory() ? allocate(device, tensor_.bytes())
+                                         : device.allocate_staging(tensor_.bytes());
+  tensor_.data = memory_.get() + skipped;
+  write(array);
+}
+
+void Placed::write(const Array& array) {
+  std::fill_n(staging_.get(), tensor_.bytes(), std::byte{0xff});
+  with_elements({staging_.get(), tensor_.dtype, tensor_.shape}, [&](auto elements) {
+    std::copy(array.values.begin(), array.values.end(), elements.begin());
+  });
+  device_->upload(tensor_.data, staging_.get(), tensor_.bytes());
+  finish(*device_);
+}
+
+Array Placed::read() const {
+  device_->download(staging_.get(), tensor_.data, tensor_.bytes());
+  finish(*device_);
+  Array array{tensor_.shape, {}, tensor_.dtype};
+  with_elements({staging_.get(), tensor_.dtype, tensor_.shape},
+                [&](auto elements) { array.values.assign(elements.begin(), elements.end()); });
+  return array;
+}
+
+void expect_only_enqueues(const Device& device, const std::string& name,
+                          const std::function<void()>& launch) {
+  const int64_t before = forbidden_calls(device);
+  launch();
+  EXPECT_EQ(forbidden_calls(device) - before, 0) << name << " allocates or waits";
+}
+
+std::vector<Array> run_on(Device& device, const Call& call) {
+  const Operands inputs(device, call.inputs, call.misalignment);
+  const Operands outputs(device, call.outputs, call.misalignment);
+  const Shape& first = (call.inputs.empty() ? call.outputs : call.inputs)[0].shape;
+  const Kernel kernel = device.make_kernel({call.type, call.attributes, inputs.specs, outputs.specs,
+                                            call.accumulate, first[0], call.mp_size, call.mp_rank});
+  expect_only_enqueues(device, call.type, [&] {
+    kernel({inputs.tensors, outputs.tensors, call.step, call.first_row});
+  });
+  device.collect_faults();
+  finish(device);
+  device.throw_faults();
+
+  std::vector<Array> results = call.outputs;
+  for (size_t i = 0; i < results.size(); ++i) results[i].values = outputs.placed[i].read().values;
+  return results;
+}
+
 Kernels::Kernels() {
   hwy::SetSupportedTargetsForTest(GetParam().highway_targets);
-  device_ = make_cpu_device(GetParam().threads);
+#ifdef SORTIE_EMULATED
+  emulator::reset({.seed = GetParam().gpu_seed});
+#endif
+  device_ = GetParam().gpu_seed == 0 ? make_cpu_device(GetParam().threads)
+                                     : make_cuda_device(find_gpus().gpus.at(0), Precision::kFp32);
 }
 
 Kernels::~Kernels() {
+  device_.reset();
   hwy::SetSupportedTargetsForTest(0);
-}
-
-std::vector<Array> Kernels::run_all(const Call& call) {
-  const Operands inputs(call.inputs, call.misalignment);
-  const Operands outputs(call.outputs, call.misalignment);
-  const Shape& first = (call.inputs.empty() ? call.outputs : call.inputs)[0].shape;
-  const Kernel kernel =
-      device_->make_kernel({call.type, call.attributes, inputs.specs, outputs.specs,
-                            call.accumulate, first[0], call.mp_size, call.mp_rank});
-  const int64_t before = allocation_count();
-  kernel({inputs.tensors, outputs.tensors, call.step, call.first_row});
-  EXPECT_EQ(allocation_count() - before, 0) << call.type << " allocates";
-
-  std::vector<Array> results = call.outputs;
-  for (size_t i = 0; i < results.size(); ++i) {
-    with_elements(outputs.tensors[i], [&](auto elements) {
-      results[i].values.assign(elements.begin(), elements.end());
-    });
-  }
-  return results;
+#ifdef SORTIE_EMULATED
+  EXPECT_EQ(emulator::take_reports(), std::vector<std::string>());
+#endif
 }
 
 Array Kernels::random(const Shape& shape, double deviation) {

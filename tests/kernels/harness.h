@@ -52,17 +52,50 @@ testing::AssertionResult close(const Array& actual, const Array& expected, doubl
 // Dropout's choice, as docs/kernels.md defines it.
 bool is_dropped(uint64_t stream, int64_t place, double p);
 
+// An array in a device's memory.
+class Placed {
+ public:
+  Placed(Device& device, const Array& array, int misalignment = 0);
+
+  const Tensor& tensor() const { return tensor_; }
+  template <typename T = float>
+  T* data() const {
+    return static_cast<T*>(tensor_.data);
+  }
+
+  // These wait for the device.
+  void write(const Array& array);
+  Array read() const;
+
+ private:
+  Device* device_;
+  DeviceMemory memory_;
+  DeviceMemory staging_;
+  Tensor tensor_;
+};
+
+// Fails the test if `launch` allocates, or makes the host wait for a GPU.
+void expect_only_enqueues(const Device& device, const std::string& name,
+                          const std::function<void()>& launch);
+
+// Gives the outputs, or throws BadIndex.
+std::vector<Array> run_on(Device& device, const Call& call);
+
 struct Machine {
   std::string name;
-  int64_t highway_targets;
-  int threads;
+  int64_t highway_targets = 0;
+  int threads = 1;
+  uint64_t gpu_seed = 0;  // if set: an emulated GPU, which draws each launch's order of threads
 };
 
 inline std::ostream& operator<<(std::ostream& out, const Machine& machine) {
   return out << machine.name;
 }
 
-// Runs with each instruction set that this CPU has, on one thread and on three.
+// None in a build without the CUDA toolkit.
+std::vector<Machine> gpu_machines();
+
+// Runs with each instruction set that this CPU has, on one thread and on three, and on the GPUs.
 class Kernels : public testing::TestWithParam<Machine> {
  protected:
   Kernels();
@@ -70,8 +103,7 @@ class Kernels : public testing::TestWithParam<Machine> {
 
   Device& device() { return *device_; }
 
-  // Also fails the test if the launch allocates.
-  std::vector<Array> run_all(const Call& call);
+  std::vector<Array> run_all(const Call& call) { return run_on(*device_, call); }
   Array run(const Call& call) { return run_all(call)[0]; }
 
   Array random(const Shape& shape, double deviation = 1);

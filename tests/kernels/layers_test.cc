@@ -174,7 +174,8 @@ TEST_P(Kernels, TheFirstBadIdOrLabelIsReportedWithItsRow) {
       try {
         run(call);
       } catch (const BadIndex& error) {
-        EXPECT_EQ(error.row(), 500);
+        // A fault that is found later counts its row in the global batch.
+        EXPECT_EQ(error.row(), device().shares_host_memory() ? 500 : 507);
       }
     }
   }

@@ -128,17 +128,19 @@ TEST_P(Kernels, CountsLeaveOutIgnoredLabels) {
 }
 
 TEST_P(Kernels, SquaresAddUpOverTheirRangesWithoutLosingSmallTerms) {
-  std::vector<float> values(1000003, 0.001F);
+  Array values{{1000003}, std::vector<double>(1000003, 0.001)};
   values[1] = 1000;
-  values[5] = NAN;
+  values[5] = kNaN;
   const auto add_squares = [&](const std::vector<Range>& ranges) {
-    double sum = 2;
-    device().make_square_sum(values.data(), ranges, &sum)();
-    return sum;
+    const Placed placed(device(), values), sum(device(), count_of(2));
+    const auto add = device().make_square_sum(placed.data(), ranges, sum.data<double>());
+    expect_only_enqueues(device(), "the sum of squares", add);
+    return sum.read()[0];
   };
+  EXPECT_EQ(add_squares({}), 2);
   EXPECT_NEAR(add_squares({{1, 3}, {6, 0}, {7, 999996}}), 2 + 1e6 + 0.999998, 1e-3);
   EXPECT_TRUE(std::isnan(add_squares({{0, 1000003}})));
-  values.back() = INFINITY;
+  values.values.back() = kInfinity;
   EXPECT_EQ(add_squares({{6, 999997}}), kInfinity);
 }
 
@@ -173,26 +175,29 @@ TEST_P(Kernels, OptimizersFollowTheirFormulasAndZeroOnlyTheirOwnGradients) {
                         Update{.rule = kAdamW, .beta1 = 0.9, .beta2 = 0.99, .eps = 0.01},
                         Update{.rule = kAdagrad, .eps = 0.01}}) {
     Array want = random({kSize}), want_first = zeros({kSize}), want_second = want_first;
-    std::vector<float> weights(want.values.begin(), want.values.end()), first(kSize), second(kSize);
+    const Placed weights(device(), want), first(device(), want_first),
+        second(device(), want_second);
+    Placed gradients(device(), zeros({kSize}));
     update.segments = segments;
     update.weights = weights.data();
+    update.gradients = gradients.data();
     update.first_state = update.rule == kSgd && update.momentum == 0 ? nullptr : first.data();
     update.second_state = update.rule == kAdamW ? second.data() : nullptr;
+    const Device::Updater step = device().make_updater(update);
     for (UpdateStep now{.lr = 0.1, .gradient_scale = 0.25}; now.step <= 3; ++now.step) {
       Array gradient = random({kSize});
       if (now.step == 2) std::fill_n(gradient.values.begin() + 50, 200, 0);
       gradient[777] = kNaN;
-      std::vector<float> gradients(gradient.values.begin(), gradient.values.end());
-      update.gradients = gradients.data();
-      device().make_updater(update)(now);
+      gradients.write(gradient);
+      expect_only_enqueues(device(), "the optimizer", [&] { step(now); });
       for (const Update::Segment& segment : segments) {
         for (int64_t i = segment.elements.begin; i < segment.elements.end(); ++i) {
           reference_step(update, now, segment, std::exchange(gradient[i], 0), want[i],
                          want_first[i], want_second[i]);
         }
       }
-      EXPECT_TRUE(close({{kSize}, {weights.begin(), weights.end()}}, want, 1e-6));
-      EXPECT_TRUE(close({{kSize}, {gradients.begin(), gradients.end()}}, gradient, 0));
+      EXPECT_TRUE(close(weights.read(), want, 1e-6));
+      EXPECT_TRUE(close(gradients.read(), gradient, 0));
     }
   }
 }
