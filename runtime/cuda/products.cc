@@ -64,6 +64,7 @@ struct Layout {
         batch_stride(matrix.batch_stride),
         alignment(alignment_of(matrix.data, (stride | batch_stride) * (matrix.is_bf16 ? 2 : 4))) {}
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the 0 that <=> compares with
   std::strong_ordering operator<=>(const Layout&) const = default;
 
   cudaDataType type;
@@ -85,6 +86,7 @@ struct Problem {
         batches(static_cast<int32_t>(product.batches)),
         bias_alignment(bias == nullptr ? 0 : alignment_of(bias)) {}
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it mistakes the 0 that <=> compares with
   std::strong_ordering operator<=>(const Problem&) const = default;
 
   Layout a;

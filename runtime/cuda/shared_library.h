@@ -20,7 +20,9 @@ class SharedLibrary {
 };
 
 // As a member of a struct that has a SharedLibrary named `library`.
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is declared, not evaluated
 #define SORTIE_LOADED_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.find(#name))
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace sortie::cuda
