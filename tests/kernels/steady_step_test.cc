@@ -1,4 +1,4 @@
-// Here because this binary counts allocations.
+// Here because this binary counts allocations. On the CPU, as the emulated GPU works on the heap.
 #include <gtest/gtest.h>
 
 #include "tests/kernels/allocations.h"
@@ -17,7 +17,8 @@ TEST_F(SteadyStep, AllocatesNoTensorMemory) {
       task { op { type: 'linear' inputs: ['x', 'up'] outputs: 'h' } op { type: 'probe' inputs: 'x' } }
       task { op { type: 'linear' inputs: ['h', 'down'] outputs: 'y' }
              op { type: 'mse' inputs: ['y', 'x'] outputs: 'loss' } } loss: 'loss' }
-      data { batch_size: 256 shuffle: true } optimizer { name: 'adamw' } steps: 8)",
+      data { batch_size: 256 shuffle: true } optimizer { name: 'adamw' } steps: 8
+      device: 'cpu')",
                        {{"x", noise({512, 256}, 1)}});
   for (const char* transport : {"auto", "tcp"}) {
     size_t largest = 0;
