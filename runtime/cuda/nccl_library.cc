@@ -33,7 +33,7 @@ using Kind = Signature::Kind;
 // NCCL picks its algorithm by size, and has settled on the last one by here.
 constexpr size_t kMostWarmingBytes = size_t{64} << 20;
 // By then a peer has what was sent to it, and is only late to close.
-constexpr Seconds kFinalizeTime{2};
+constexpr Seconds kFinalizeTime{5};
 constexpr Seconds kFreeTime{10};
 
 struct Nccl {

@@ -155,6 +155,44 @@ TEST_P(Rings, AllGatherGivesEveryMemberEveryPart) {
   }
 }
 
+template <typename T>
+void expect_scattered_sum(TestRank& rank, Ring& ring, size_t part, DType dtype) {
+  std::vector<T> data = addend<T>(rank.index, part * rank.count);
+  rank.finish(ring.reduce_scatter(data.data(), part, dtype));
+  const std::vector<T> sum = sum_of_addends<T>(0, rank.count, data.size());
+  const size_t mine = rank.index * part;
+  EXPECT_TRUE(std::equal(data.begin() + mine, data.begin() + mine + part, sum.begin() + mine))
+      << part << " elements each, " << rank.count << " members";
+}
+
+TEST_P(Rings, ReduceScatterGivesEachMemberItsPartOfTheSumInMemberOrder) {
+  for (const int members : {2, 3, 5}) {
+    run(members, [](TestRank& rank) {
+      Ring& group = rank.group();
+      for (const size_t part : {0, 1, 1001, 32768, 270'001}) {
+        expect_scattered_sum<float>(rank, group, part, DType::kF32);
+      }
+      for (const size_t part : {1, 60'001})
+        expect_scattered_sum<double>(rank, group, part, DType::kF64);
+    });
+  }
+}
+
+TEST_P(Rings, BroadcastGivesEveryMemberTheBytesOfAnyRoot) {
+  for (const int members : {2, 3}) {
+    run(members, [](TestRank& rank) {
+      Ring& group = rank.group();
+      for (int root = 0; root < rank.count; ++root) {
+        for (const size_t size : {0, 1, 262'144, 800'003}) {
+          Bytes data = pattern(rank.index, size);
+          rank.finish(group.broadcast(data, root));
+          EXPECT_TRUE(data == pattern(root, size)) << size << " bytes from member " << root;
+        }
+      }
+    });
+  }
+}
+
 TEST_P(Rings, ACollectiveSeesTheResultOfTheOneQueuedBeforeIt) {
   run(3, [](TestRank& rank) {
     Ring& group = rank.group(size_t{1} << 20);
@@ -257,6 +295,10 @@ TEST_P(Rings, EveryMemberNamesACollectiveThatDiffers) {
        "rank 12 sums 20 bytes of F32"},
       {[](Ring& ring, Bytes& data) { ring.all_reduce(data.data(), data.data(), 2, DType::kF64); },
        "rank 12 sums 16 bytes of F64"},
+      {[](Ring& ring, Bytes& data) { ring.reduce_scatter(data.data(), 4, DType::kF32); },
+       "rank 12 sums and scatters parts of 16 bytes of F32"},
+      {[](Ring& ring, Bytes& data) { ring.broadcast(std::span(data).first(16), 1); },
+       "rank 12 broadcasts 16 bytes from member 1"},
       {[](Ring& ring, Bytes& data) { ring.all_gather(data); },
        "rank 12 gathers parts of 16 bytes"}};
   for (const auto& odd : odd_calls) {
@@ -288,6 +330,8 @@ TEST_P(Rings, ACallThatTheRingCannotTakeIsRefused) {
     EXPECT_THROW(link.all_gather({}), std::logic_error);
     EXPECT_THROW(group.send(data), std::logic_error);
     EXPECT_THROW(group.all_gather(data), std::logic_error);
+    EXPECT_THROW(group.broadcast(data, 2), std::logic_error);
+    EXPECT_THROW(group.reduce_scatter(nullptr, 0, DType::kI64), std::logic_error);
     EXPECT_THROW(group.all_reduce(nullptr, nullptr, 0, DType::kI64), std::logic_error);
   });
 }
