@@ -2,8 +2,9 @@
 
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
-#include <cstring>
+#include <system_error>
 
 #include "tests/emulator/fence.h"
 
@@ -12,6 +13,27 @@ namespace {
 
 constexpr size_t kMostQuarantined = 256;
 constexpr size_t kMostQuarantinedBytes = size_t{64} << 20;
+constexpr size_t kPoisonFileBytes = size_t{1} << 20;
+
+int make_poison_file() {
+  const std::string poison(kPoisonFileBytes, static_cast<char>(kPoison));
+  const int file = memfd_create("poison", MFD_CLOEXEC);
+  if (file >= 0 && write(file, poison.data(), poison.size()) == std::ssize(poison)) return file;
+  throw std::system_error(errno, std::generic_category(), "cannot make the emulator's poison");
+}
+
+// Copy-on-write, so that a large workspace which nothing touches costs neither time nor memory.
+bool poison(const Allocation& allocation) {
+  static const int file = make_poison_file();
+  for (size_t at = 0; at < allocation.size; at += kPoisonFileBytes) {
+    if (mmap(allocation.data + at, std::min(kPoisonFileBytes, allocation.size - at),
+             PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, file, 0) == MAP_FAILED) {
+      return false;
+    }
+  }
+  if (!allocation.pinned) fence_in(allocation.data, allocation.size);
+  return true;
+}
 
 const char* verb(const Access& access) {
   return access.writes ? "writes" : "reads";
@@ -25,23 +47,25 @@ std::string Allocation::describe() const {
 }
 
 void* Memory::allocate(size_t bytes, int device, bool pinned) {
-  void* const pages =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* const pages = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (pages == MAP_FAILED) return nullptr;
-  std::memset(pages, kPoison, bytes);
-  if (!pinned) fence_in(pages, bytes);
-  allocations_[pages] = {.data = static_cast<std::byte*>(pages),
-                         .size = bytes,
-                         .device = device,
-                         .pinned = pinned,
-                         .generation = generation()};
+  const Allocation allocation{.data = static_cast<std::byte*>(pages),
+                              .size = bytes,
+                              .device = device,
+                              .pinned = pinned,
+                              .generation = generation()};
+  if (!poison(allocation)) {
+    munmap(pages, bytes);
+    return nullptr;
+  }
+  allocations_[pages] = allocation;
   return pages;
 }
 
 void Memory::free(Allocation& allocation) {
   allocation.freed = true;
   allocation.history = {};
-  std::memset(allocation.data, kPoison, allocation.size);
+  poison(allocation);
   quarantine_.push_back(allocation.data);
   quarantined_bytes_ += allocation.size;
   while (quarantine_.size() > kMostQuarantined || quarantined_bytes_ > kMostQuarantinedBytes) {

@@ -168,13 +168,13 @@ Ticket append(EmulatedStream& stream, Operation operation) {
   return work;
 }
 
-Ticket enqueue(cudaStream_t handle, Operation operation) {
+Ticket enqueue(cudaStream_t stream, Operation operation) {
   const Lock lock;
-  EmulatedStream* const stream = stream_for(operation.name, handle);
-  if (stream == nullptr || stream->gpu->error != cudaSuccess) return nullptr;
-  if (!memory_is_usable(operation, *stream)) return nullptr;
-  stream->before_last = stream->last;
-  Ticket work = append(*stream, std::move(operation));
+  EmulatedStream* const target = stream_for(operation.name, stream);
+  if (target == nullptr || target->gpu->error != cudaSuccess) return nullptr;
+  if (!memory_is_usable(operation, *target)) return nullptr;
+  target->before_last = target->last;
+  Ticket work = append(*target, std::move(operation));
   for_each_range(work->operation, [&](Bytes range, bool writes) {
     if (!writes && is_pinned(range)) machine().pinned.lend(range, {work->label, work->end});
   });

@@ -93,8 +93,10 @@ class Grid {
     fiber_->suspend();
   }
 
-  [[noreturn]] void fail(const std::string& what) {
-    complain(fmt::format("thread {} {}", text(threadIdx), what));
+  // The fiber is dropped without unwinding, so no caller may hold a string.
+  template <typename... Args>
+  [[noreturn]] void fail(fmt::format_string<const Args&...> what, const Args&... arguments) {
+    complain(fmt::format("thread {} {}", text(threadIdx), fmt::format(what, arguments...)));
     fiber_->suspend();
     std::abort();  // it is never resumed
   }
@@ -246,12 +248,11 @@ uint64_t meet_warp(WarpCall call, unsigned mask, uint64_t value, int source) {
 }
 
 void fail_bounds(int64_t first, int64_t count, int64_t size) {
-  Grid::running->fail(
-      fmt::format("is out of bounds: it uses {} from index {} of {}", count, first, size));
+  Grid::running->fail("is out of bounds: it uses {} from index {} of {}", count, first, size);
 }
 
 void fail_alignment(size_t alignment) {
-  Grid::running->fail(fmt::format("makes a misaligned access of {} bytes", alignment));
+  Grid::running->fail("makes a misaligned access of {} bytes", alignment);
 }
 
 }  // namespace sortie::emulator
