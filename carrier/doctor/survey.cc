@@ -42,7 +42,7 @@ std::string or_cause(const Describe& describe) {
 
 std::vector<std::string> versions() {
   std::vector<std::string> lines{
-      "Sortie: " SORTIE_VERSION,
+      fmt::format("Sortie: {}", SORTIE_VERSION),
       "CAF: " + dotted(CAF_VERSION, 100),
       fmt::format("Gloo: {}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH),
       fmt::format("Highway: {}.{}.{}", HWY_MAJOR, HWY_MINOR, HWY_PATCH),

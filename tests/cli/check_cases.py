@@ -76,7 +76,7 @@ def compare_output(case: Path, out: Path) -> None:
 
 def check_run(sortie: Path, case: Path, flags: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as out:
-        command = [sortie, "run", case / "job.pbtxt", "--out", out, *flags]
+        command: list[str | Path] = [sortie, "run", case / "job.pbtxt", "--out", out, *flags]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         if done.returncode != 0:
             raise Mismatch(f"exit {done.returncode}: {done.stderr[-2000:]}")
