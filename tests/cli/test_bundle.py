@@ -57,18 +57,12 @@ def test_the_bundles_openblas_multiplies_like_the_systems(env, bundle, job, tmp_
         compare(key, [got[key]], [wanted[key]])
 
 
-def test_a_bundles_gpu_check_uses_its_own_binary(bundle, out):
-    env = {"CUDA_VISIBLE_DEVICES": "", "OUT": out}
+def test_a_bundles_gpu_check_uses_its_own_binary_and_no_numpy(bundle, tmp_path, out):
+    (tmp_path / "numpy.py").write_text("raise ImportError")
+    env = {"CUDA_VISIBLE_DEVICES": "", "OUT": out, "PYTHONPATH": tmp_path}
     ended = sortie(binary=bundle / "scripts/gpu-check", env=env).expect(1, "there is no GPU")
     assert f"Checked {bundle}/bin/sortie (commit " in ended.stdout
-
-
-def test_a_bundles_gpu_check_needs_only_the_standard_library(bundle, emulated, tmp_path, out):
-    (tmp_path / "numpy.py").write_text("raise ImportError")
-    env = {"PYTHONPATH": tmp_path, "OUT": out, "SORTIE_EMULATOR_GPUS": 1, "PATH": "/usr/bin:/bin"}
-    flags = ["--sortie", emulated, "--size", "tiny", "--case", "forward"]
-    ended = sortie(*flags, binary=bundle / "scripts/gpu-check", env=env)
-    assert re.search(r"ok +one rank .*\n +ok +benchmark", ended.stdout), ended.stderr
+    sortie("--help", binary=bundle / "benchmarks/gpu_gpt.py", env=env).expect(0)
 
 
 def test_a_bundle_over_the_limit_fails_and_leaves_the_earlier_one(bundle):

@@ -75,7 +75,7 @@ def gpu_check(tmp_path, out):
     def run(binary, *flags, **env):
         path = f"{tool.parent}:{Path(sys.executable).parent}:/usr/bin:/bin"
         flags = ["--sortie", binary, "--size", "tiny", "--case", "tied", *flags]
-        env = {"OUT": out, "PATH": path, "SORTIE_EMULATOR_GPUS": 1} | env
+        env = {"OUT": out, "PATH": path, "SORTIE_EMULATOR_GPUS": 8} | env
         return sortie(*flags, binary=ROOT / "scripts/gpu-check", env=env)
 
     return run
@@ -92,17 +92,11 @@ def test_gpu_check_refuses_a_host_without_a_gpu(gpu_check, out):
     assert verdicts_of(out) == {"doctor": "FAILED"}
 
 
-def test_gpu_check_runs_every_part_on_one_card(gpu_check, emulated, out):
+def test_gpu_check_runs_every_part(gpu_check, emulated, out):
     summary = gpu_check(emulated).expect(0).stdout
     assert verdicts_of(out) == dict.fromkeys(PARTS, "ok")
-    for fact in [
-        "NCCL: ",
-        "GPU 0: ",
-        "8 ranks on 1 GPU",
-        "comparison is skipped",
-        "has no PyTorch",
-    ]:
-        assert fact in summary
+    assert all(fact in summary for fact in ["NCCL: ", "GPU 7: ", "is skipped", "has no PyTorch"])
+    assert "SORTIE_SHARE_GPUS" not in (out / "commands.log").read_text()
 
 
 def test_gpu_check_goes_on_after_failures_and_finds_pips_libraries(gpu_check, tmp_path, out):
@@ -110,10 +104,13 @@ def test_gpu_check_goes_on_after_failures_and_finds_pips_libraries(gpu_check, tm
     library.parent.mkdir(parents=True)
     library.touch()
     # It has a GPU, and then succeeds at doing nothing.
-    idle = write_program(tmp_path / "idle", 'echo "  GPU 0: sees $LD_LIBRARY_PATH"')
+    idle = write_program(
+        tmp_path / "idle", 'echo "  GPU 0: sees $LD_LIBRARY_PATH, shares $SORTIE_SHARE_GPUS"'
+    )
     summary = gpu_check(idle, PYTHONPATH=tmp_path / "site").expect(1).stdout
     assert verdicts_of(out) == dict.fromkeys(PARTS, "FAILED") | {"doctor": "ok"}
     assert str(library.parent) in summary
+    assert re.search(r"--dp 2 .*\n.*shares 1\n", (out / "commands.log").read_text())
 
 
 def test_gpu_check_ends_a_part_that_hangs(gpu_check, tmp_path):
