@@ -208,7 +208,9 @@ RC_GTEST_FIXTURE_PROP(RandomGraph, OnARandomMeshMatchesOneRank, ()) {
     random.mutable_validation()->add_path(random.data().path(0));
     random.mutable_validation()->set_every(2);
   }
+  random.set_device("cpu");
   const Outcome wanted = run_job(random);
+  random.clear_device();
 
   const Layout layout{.dp = 1 + pick(3),
                       .pp = 1 + pick(std::min(4, random.program().task_size())),
@@ -218,6 +220,8 @@ RC_GTEST_FIXTURE_PROP(RandomGraph, OnARandomMeshMatchesOneRank, ()) {
                       .transport = one_in(6) ? "tcp" : "auto"};
   constrain(*random.mutable_program(), layout.pp);
   random = laid_out(random, layout);
+  // Where there are GPUs, this makes a mixed job.
+  if (one_in(3)) random.add_cpu_stages(pick(layout.pp));
   RC_LOG() << job_to_text(random);
   const testing::AssertionResult same =
       matches(run_job(random, {}, [](CarrierSetup& setup) { setup.poison = true; }), wanted);

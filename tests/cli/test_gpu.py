@@ -1,0 +1,93 @@
+"""The CUDA back end, through the command line, on the emulator."""
+
+import json
+
+import pytest
+
+from check_cases import compare_output
+from harness import CASES, SORTIE, case_job, sortie
+
+NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2"]
+MESHES = [
+    "--dp 2 --pp 2 --mp 2 --micro-batches 3",
+    "--pp 4 --micro-batches 8",
+    "--dp 2 --pp 2 --cpu-stages 0",
+    "--pp 2 --mp 2 --cpu-stages 1 --transport tcp --schedule gpipe",
+]
+MODES = ["independent", "one_queue", "synchronous", "starve"]
+RUNS = [
+    (name, mesh.replace("--pp 4", "--pp 2") if name == "sparse" else mesh, seed)
+    for i, name in enumerate(NAMES)
+    for j, mesh in enumerate(MESHES)
+    for seed in range(3 * (i + j), 3 * (i + j) + 3)
+]
+
+
+@pytest.fixture
+def on_gpu(emulated):
+    def run(job, *flags, **settings):
+        env = {f"SORTIE_EMULATOR_{name.upper()}": value for name, value in settings.items()}
+        return sortie("run", job, "--device", "cuda", *flags, binary=emulated, env=env)
+
+    return run
+
+
+def losses(out):
+    return [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.mark.parametrize(("name", "mesh", "seed"), RUNS)
+def test_case_matches_its_reference_with_no_race(name, mesh, seed, on_gpu, out):
+    ended = on_gpu(case_job(name), "--out", out, *mesh.split(), seed=seed, mode=MODES[seed % 4])
+    ended.expect(0, "Computing on GPUs")
+    compare_output(CASES / name, out)
+
+
+@pytest.mark.parametrize(("precision", "error"), [("tf32", 2**-10), ("bf16", 2**-7)])
+def test_a_lower_precision_is_close_but_not_the_same(precision, error, on_gpu, tmp_path):
+    for name in ("fp32", precision):
+        flags = ("--pp", 2, "--mp", 2, "--precision", name, "--out", tmp_path / name)
+        on_gpu(case_job("gpt2"), *flags).expect(0, name)
+    assert losses(tmp_path / precision) != losses(tmp_path / "fp32")
+    assert losses(tmp_path / precision) == pytest.approx(losses(tmp_path / "fp32"), rel=error)
+
+
+def test_the_host_waits_for_the_gpu_only_at_the_end_of_a_step(on_gpu):
+    for name in ("gpt2", "forward"):
+        trace = on_gpu(case_job(name), "--dp", 2, "--pp", 2, "--mp", 2, "--v", 3).expect(0).stderr
+        assert "waits for the other ranks to end the step" in trace
+        for wait in ("the device", "a collective", "the transfers"):
+            assert f"waits for {wait}" not in trace
+
+
+@pytest.mark.parametrize(
+    ("settings", "mention"),
+    [
+        ({"driver": 0}, "no NVIDIA driver"),
+        ({"gpus": 3}, "4 ranks need a GPU each, and see 3 GPUs"),
+        ({"memory": 4096}, "has 4.0 KiB"),
+    ],
+)
+def test_cuda_is_refused_at_once_with_the_cause(settings, mention, on_gpu, out):
+    on_gpu(case_job("mlp"), "--pp", 4, "--out", out, **settings).expect(2, mention)
+    assert not out.exists()
+
+
+def test_auto_says_what_it_chose(emulated):
+    def chosen(gpus):
+        env = {"SORTIE_EMULATOR_GPUS": gpus}
+        return sortie("run", case_job("mlp"), "--pp", 2, binary=emulated, env=env)
+
+    chosen(2).expect(0, "Computing on GPUs: 2 ranks. Rank 0 has GPU 0")
+    chosen(1).expect(0, "Computing on the CPU: 2 ranks need a GPU each, and see 1 GPU.")
+
+
+def test_the_shipped_binary_runs_where_it_finds_no_gpu():
+    hidden = {"env": {"CUDA_VISIBLE_DEVICES": ""}, "binary": SORTIE}
+    sortie("run", case_job("mlp"), **hidden).expect(0, "Computing on the CPU: ")
+    sortie("run", case_job("mlp"), "--device", "cuda", **hidden).expect(2, "--device cpu")
+    sortie("run", case_job("mlp"), "--precision", "bf16", **hidden).expect(2, "only GPUs")
+
+
+def test_verify_compares_a_mixed_mesh_with_one_rank(emulated):
+    sortie("verify", case_job("tied"), "--pp", 3, "--cpu-stages", 2, binary=emulated).expect(0)
