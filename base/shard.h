@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "sortie/tensor.h"
+#include "base/types.h"
 
 namespace sortie {
 
@@ -49,8 +49,9 @@ class Shard {
   Shard(const Shape& whole, const Split& split, int mp_size, int mp_rank)
       : whole_(whole), local_(whole), split_(split) {
     if (split.replicated()) return;
-    const Range units = share(extent() / split.unit, mp_size, mp_rank);
-    range_ = {units.begin * split.unit, units.size * split.unit};
+    const Range units = share(divide_up(extent(), split.unit), mp_size, mp_rank);
+    const auto cut = [&](int64_t unit) { return std::min(unit * split.unit, extent()); };
+    range_ = {cut(units.begin), cut(units.end()) - cut(units.begin)};
     local_[split.axis] = range_.size * split.groups;
   }
 

@@ -35,11 +35,18 @@ Shape broadcast(Types inputs) {
   return result;
 }
 
+// A BOOL counts as 0 or 1 of the other's dtype, which is how masks are applied.
+DType common_dtype(DType a, DType b) {
+  return a == DType::kBool ? b : a;
+}
+
 std::vector<TensorType> arithmetic_shapes(Types in, const Attributes& /*attributes*/) {
-  expect(in[0].dtype == DType::kF32 || in[0].dtype == DType::kI64, "a", in[0],
+  const DType dtype = common_dtype(in[0].dtype, in[1].dtype);
+  const bool first = dtype == in[0].dtype;
+  expect(dtype == DType::kF32 || dtype == DType::kI64, first ? "a" : "b", in[first ? 0 : 1],
          "have dtype F32 or I64; the operator \"cast\" converts");
-  expect_dtype("b", in[1], in[0].dtype);
-  return {{in[0].dtype, broadcast(in)}};
+  if (in[1].dtype != DType::kBool) expect_dtype("b", in[1], dtype);
+  return {{dtype, broadcast(in)}};
 }
 
 std::vector<TensorType> comparison_shapes(Types in, const Attributes& attributes) {
@@ -72,28 +79,28 @@ std::vector<TensorType> dropout_shapes(Types in, const Attributes& attributes) {
 }
 
 // The output is split like the first input that is split along an axis of the output.
-void emit_elementwise(Lowering& l, const Attributes& attributes, ir::GradientRule gradient) {
+void emit_elementwise(Lowering& l, std::vector<ir::ValueId> inputs, const Attributes& attributes,
+                      ir::GradientRule gradient) {
   const Shape& shape = l.output_type().shape;
-  const auto offset = [&](int input) { return shape.rank() - l[l.input(input)].type.shape.rank(); };
+  const auto offset = [&](int input) { return shape.rank() - l[inputs[input]].type.shape.rank(); };
   const auto spans = [&](int input, int axis) {
     return axis >= offset(input) &&
-           l[l.input(input)].type.shape[axis - offset(input)] == shape[axis];
+           l[inputs[input]].type.shape[axis - offset(input)] == shape[axis];
   };
   Split split;
   for (int i = 0; i < l.input_count() && split.replicated(); ++i) {
-    const Split& own = l.split_of(l.input(i));
+    const Split& own = l.split_of(inputs[i]);
     if (!own.replicated() && spans(i, own.axis + offset(i))) {
       split = {own.axis + offset(i), own.groups, own.unit};
     }
   }
-  std::vector<ir::ValueId> inputs;
   for (int i = 0; i < l.input_count(); ++i) {
     if (split.replicated()) {
-      inputs.push_back(l.whole(l.input(i)));
+      inputs[i] = l.whole(inputs[i]);
     } else if (spans(i, split.axis)) {
-      inputs.push_back(l.cut(l.input(i), {split.axis - offset(i), split.groups, split.unit}));
+      inputs[i] = l.cut(inputs[i], {split.axis - offset(i), split.groups, split.unit});
     } else {
-      inputs.push_back(l.shared(l.input(i)));
+      inputs[i] = l.shared(inputs[i]);
     }
   }
   l.emit({.type = l.definition().name,
@@ -105,7 +112,13 @@ void emit_elementwise(Lowering& l, const Attributes& attributes, ir::GradientRul
 
 template <ir::GradientRule kGradient>
 void lower(Lowering& l) {
-  emit_elementwise(l, l.attributes(), kGradient);
+  emit_elementwise(l, l.inputs(), l.attributes(), kGradient);
+}
+
+template <ir::GradientRule kGradient>
+void lower_binary(Lowering& l) {
+  const DType dtype = common_dtype(l[l.input(0)].type.dtype, l[l.input(1)].type.dtype);
+  emit_elementwise(l, {l.as(l.input(0), dtype), l.as(l.input(1), dtype)}, {}, kGradient);
 }
 
 // Gives an input the output of `op`, which is shaped like the forward output.
@@ -148,7 +161,7 @@ void gradient_from_input(Gradient& g) {
 void lower_dropout(Lowering& l) {
   const double p = dropout_rate(l.attributes());
   if (l.training() && p > 0) {
-    emit_elementwise(l, {{"p", p}, {"key", l.random_key()}}, same_kernel_gradient);
+    emit_elementwise(l, l.inputs(), {{"p", p}, {"key", l.random_key()}}, same_kernel_gradient);
   } else {
     l.view(l.input(0), l.output(l.split_of(l.input(0))));
   }
@@ -171,9 +184,9 @@ void add_gradient(Gradient& g) {
 
 std::vector<OpDefinition> elementwise_ops() {
   return {
-      binary("add", arithmetic_shapes, lower<add_gradient>),
-      binary("mul", arithmetic_shapes, lower<mul_gradient>),
-      binary("greater", comparison_shapes, lower<nullptr>),
+      binary("add", arithmetic_shapes, lower_binary<add_gradient>),
+      binary("mul", arithmetic_shapes, lower_binary<mul_gradient>),
+      binary("greater", comparison_shapes, lower_binary<nullptr>),
       activation("relu", lower<gradient_from_output>),
       activation("tanh", lower<gradient_from_output>),
       activation("sigmoid", lower<gradient_from_output>),

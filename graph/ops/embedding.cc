@@ -4,7 +4,7 @@ namespace sortie {
 namespace {
 
 std::vector<TensorType> embedding_shapes(Types in, const Attributes& /*attributes*/) {
-  expect_dtype("ids", in[0], DType::kI64);
+  if (in[0].dtype != DType::kI32) expect_dtype("ids", in[0], DType::kI64);
   expect_dtype("table", in[1], DType::kF32);
   expect_no_rows("table", in[1]);
   expect(in[1].shape.rank() == 2, "table", in[1], "have shape [ids, width]");
@@ -21,7 +21,9 @@ void lower_embedding(Lowering& l) {
   ir::ValueId table = l.input(1);
   if (l.split_of(table).axis == 0 && l.split_of(table).groups > 1) table = l.whole(table);
   Split split = l.split_of(table);
-  ir::Op lookup{.type = "embedding", .inputs = {l.whole(l.input(0)), table}, .gradient = gradient};
+  ir::Op lookup{.type = "embedding",
+                .inputs = {l.as(l.whole(l.input(0)), DType::kI64), table},
+                .gradient = gradient};
   if (split.axis == 0) {
     lookup.outputs = {l.temporary("partial", l.output_type())};
     l.emit(lookup);

@@ -16,6 +16,7 @@ class Emitter {
   const OpDefinition& definition() const { return *origin_.definition; }
   const Attributes& attributes() const { return origin_.attributes; }
   ir::ValueId input(int index) const { return origin_.inputs[index]; }
+  const std::vector<ir::ValueId>& inputs() const { return origin_.inputs; }
   int input_count() const { return static_cast<int>(origin_.inputs.size()); }
   int output_count() const { return static_cast<int>(origin_.outputs.size()); }
 

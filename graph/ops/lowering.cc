@@ -27,7 +27,7 @@ void gradient_by_slice(Gradient& g) {
 Split canonical_split(Split split, const Shape& shape, int mp) {
   if (split.replicated() || mp == 1) return {};
   const int64_t extent = shape[split.axis] / split.groups;
-  if (extent / split.unit % mp == 0) split.unit = extent / mp;
+  if (extent % split.unit == 0 && extent / split.unit % mp == 0) split.unit = extent / mp;
   return split;
 }
 
@@ -60,6 +60,13 @@ ir::ValueId Lowering::relayout(ir::ValueId id, const Split& split, std::string_v
   op.outputs = {to};
   emit(std::move(op));
   return to;
+}
+
+ir::ValueId Lowering::as(ir::ValueId id, DType dtype) {
+  if ((*this)[id].type.dtype == dtype) return id;
+  const ir::ValueId cast = relayout(id, split_of(id), name_of(dtype), {.type = "cast"});
+  program_.values[cast].type.dtype = dtype;
+  return cast;
 }
 
 ir::ValueId Lowering::whole(ir::ValueId id) {

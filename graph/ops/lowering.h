@@ -41,6 +41,7 @@ class Lowering : public Emitter {
   // A value that only this op's kernels see.
   ir::ValueId temporary(std::string_view what, const TensorType& type, const Split& split = {});
 
+  ir::ValueId as(ir::ValueId id, DType dtype);  // of a value that has no gradient
   ir::ValueId whole(ir::ValueId id);
   ir::ValueId cut(ir::ValueId id, const Split& split);
   // The whole value, for a kernel of which each rank runs a part: its gradient is a partial sum.

@@ -164,7 +164,10 @@ int GraphWriter::load(ir::ValueId id, int source) {
 }
 
 int GraphWriter::carry(int value, bool variable_rows, int from, int to) {
-  graph_.mutable_storages(graph_.values(value).storage())->set_region(plan::Storage::SLOTS);
+  plan::Storage& storage = *graph_.mutable_storages(graph_.values(value).storage());
+  // A view of a parameter never leaves its task, and lasts without an edge.
+  if (storage.has_param()) return value;
+  storage.set_region(plan::Storage::SLOTS);
   const bool remote = stage_of(from) != stage_of(to);
   // A message tells one row count, so a value whose rows vary travels alone.
   const bool alone = remote && variable_rows;

@@ -119,11 +119,10 @@ class Reader {
                                               name, to_string(shape), split.axis));
     }
     const int64_t size = shape[split.axis];
-    if (split.groups < 1 || split.unit < 1 || size % split.groups != 0 ||
-        size / split.groups % split.unit != 0) {
+    if (split.groups < 1 || size % split.groups != 0 || split.unit < 1 || split.unit > size) {
       map_.fail(field + ".split",
-                fmt::format("axis {} of {} is {}, which is not a multiple of split_groups {} times "
-                            "split_unit {}.",
+                fmt::format("axis {0} of {1} is {2}. split_groups ({3}) must divide that, and "
+                            "split_unit ({4}) must be from 1 to {2}.",
                             split.axis, name, size, split.groups, split.unit));
     }
     return split;

@@ -44,7 +44,7 @@ bool has_sound_shape(const Tensor& tensor) {
   const plan::Split& split = tensor.split();
   return within(split.axis(), tensor.shape_size()) && tensor.shape(split.axis()) != kBatch &&
          split.groups() >= 1 && split.unit() >= 1 &&
-         tensor.shape(split.axis()) % (split.groups() * split.unit()) == 0;
+         tensor.shape(split.axis()) % split.groups() == 0;
 }
 
 bool have_one_type(const plan::Value& a, const plan::Value& b) {

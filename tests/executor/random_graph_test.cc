@@ -77,7 +77,7 @@ class RandomProgram {
       added.set_split(pick(shape.rank()));
       const int64_t size = shape[added.split()];
       if (size % 3 == 0 && one_in(3)) added.set_split_groups(3);
-      if (size % 2 == 0 && one_in(3)) added.set_split_unit(2);
+      if (one_in(3)) added.set_split_unit(2);
     }
     return params_.emplace_back(Known{added.name(), shape}).name;
   }
@@ -113,7 +113,8 @@ class RandomProgram {
         x.name = emit(any_of(std::array{"identity", "tanh", "sigmoid", "gelu", "relu"}), {x.name});
         break;
       case 1:
-        x.name = emit(one_in(2) ? "add" : "mul", {x.name, partner(x)});
+        if (one_in(2)) x = linear(x, width);
+        x.name = emit(one_in(3) ? "add" : "mul", {x.name, partner(x)});
         break;
       case 2:
         x.name =

@@ -151,6 +151,23 @@ TEST_F(Training, AtMpTwoARankHoldsSixOfTwelveRows) {
   EXPECT_EQ(outcome.shards[1].at("block0.up.weight"), std::vector(whole.begin() + 48, whole.end()));
 }
 
+TEST_F(Training, AWholeParameterThatScalesASplitTensorMatches) {
+  const Job scaled = job(R"(program {
+      input { name: 'x' shape: [-1, 3] }
+      param { name: 'w' shape: [5, 3] split: 0 split_unit: 2 } param { name: 'q' shape: 3 }
+      param { name: 'temperature' init { constant: 0.5 } }
+      task { op { type: 'linear' inputs: ['x', 'w'] outputs: 'h' }
+             op { type: 'linear' inputs: ['q', 'w'] outputs: 'g' }
+             op { type: 'greater' inputs: ['h', 'g'] outputs: 'mask' }
+             op { type: 'mul' inputs: ['h', 'temperature'] outputs: 'a' }
+             op { type: 'mul' inputs: ['a', 'g'] outputs: 'b' }
+             op { type: 'mul' inputs: ['b', 'mask'] outputs: 'c' }
+             op { type: 'mean' inputs: 'c' outputs: 'loss' } } loss: 'loss' }
+      data { batch_size: 4 } optimizer { name: 'sgd' lr: 1 } steps: 3)",
+                         {{"x", noise({4, 3}, 1)}});
+  expect_matches(scaled, {{.mp = 2, .micro_batches = 2}, {.mp = 3}});
+}
+
 TEST_F(Training, IdleStagesUnusedThingsAndIntegerEdgesMatchAndStayUntouched) {
   const HostTensors weights{{"frozen", noise({3, 3}, 1)},
                             {"w", noise({3, 3}, 2)},
