@@ -8,32 +8,37 @@
 namespace sortie {
 namespace {
 
-// A pattern is a run of whole dot-separated parts of the name, or a glob over all of it. Plain
-// substrings would let "h.1" take in "h.10".
-bool matches(const std::string& pattern, const std::string& name) {
-  const std::string parts =
-      (pattern.starts_with('.') ? "" : ".") + pattern + (pattern.ends_with('.') ? "" : ".");
-  return ('.' + name + '.').find(parts) != std::string::npos ||
+// A run of whole dot-separated parts of the name, or a glob over all of it.
+bool matches_closely(const std::string& pattern, const std::string& name) {
+  return ('.' + name + '.').find('.' + pattern + '.') != std::string::npos ||
          fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
+bool is_within(const std::string& pattern, const std::string& name) {
+  return !pattern.empty() && name.find(pattern) != std::string::npos;
+}
+
+// Any substring serves only if nothing matches closely: else "h.1" would take in "h.10".
 void apply_group(const Group& group, const std::string& pattern, const std::string& field,
                  ir::Program& program, const SourceMap& map) {
-  std::vector<std::string> others;
-  for (ir::Param& param : program.params) {
-    const std::string& name = program.values[param.value].name;
-    if (!matches(pattern, name)) {
-      others.push_back(name);
-      continue;
+  std::vector<std::string> names;
+  for (const ir::Param& param : program.params) names.push_back(program.values[param.value].name);
+  for (const auto matches : {matches_closely, is_within}) {
+    bool matched = false;
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (!matches(pattern, names[i])) continue;
+      ir::Param& param = program.params[i];
+      if (group.has_lr_scale()) param.lr_scale = group.lr_scale();
+      if (group.has_weight_decay()) param.weight_decay = group.weight_decay();
+      if (group.has_frozen()) param.frozen = group.frozen();
+      matched = true;
     }
-    if (group.has_lr_scale()) param.lr_scale = group.lr_scale();
-    if (group.has_weight_decay()) param.weight_decay = group.weight_decay();
-    if (group.has_frozen()) param.frozen = group.frozen();
+    if (matched) return;
   }
-  if (others.size() < program.params.size()) return;
-  map.fail(field, fmt::format("{} matches no parameter. Give whole parts of a name, such as "
-                              "\"bias\", or a glob, such as \"*.ln_*\".{}",
-                              quote(pattern), suggest(pattern, others)));
+  map.fail(field,
+           fmt::format("{} matches no parameter. Give part of a name, such as \"bias\", or a "
+                       "glob, such as \"*.ln_*\".{}",
+                       quote(pattern), suggest(pattern, names)));
 }
 
 }  // namespace

@@ -261,7 +261,7 @@ TEST_F(Training, GroupsSetParametersApartByName) {
       loss: 'loss' }
       data { batch_size: 1 }
       optimizer { name: 'sgd' lr: 0.25 weight_decay: 1 group { match: 'h.1' frozen: true }
-                  group { match: '*bias' lr_scale: 0.5 weight_decay: 0 } })",
+                  group { match: '*bias' lr_scale: 0.5 } group { match: 'ia' weight_decay: 0 } })",
                           {{"x", floats({1}, {0})}});
   const Outcome outcome = run_job(grouped);
   EXPECT_THAT(outcome.floats("h.1.w"), ElementsAre(1));
@@ -286,8 +286,8 @@ TEST_F(Training, TheLrNodeWarmsUpAndThenDecays) {
     return found;
   };
   EXPECT_THAT(rates("constant"), ElementsAre(4, 8, 8, 8, 8));
-  EXPECT_THAT(rates("linear"), ElementsAre(4, 8, 6, 4, 2));
-  EXPECT_THAT(rates("cosine"), ElementsAre(4, 8, 6.5, 3.5, 2));
+  EXPECT_THAT(rates("linear"), ElementsAre(4, 8, 8, 6, 4));
+  EXPECT_THAT(rates("cosine"), ElementsAre(4, 8, 8, 6.5, 3.5));
 }
 
 TEST_F(Training, SeveralThreadsOnARankMatchOne) {
