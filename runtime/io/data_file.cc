@@ -215,7 +215,8 @@ DataFile open_sequences(SafetensorsReader reader, const DataRequest& request) {
           ids.shape[0],
           std::move(arrays),
           length,
-          padding};
+          padding,
+          labels != nullptr};
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct DataFile {
   std::vector<StoredArray> columns;
   int64_t sequence_length = 0;      // of tokens, text, and a language model's tensors
   std::optional<StoredArray> mask;  // a language model's attention_mask: 0 marks padding
+  bool has_labels = false;          // else a language model's targets are its ids
 };
 
 // Finds the file's format and checks it against the request. Throws InputError.

@@ -131,10 +131,17 @@ class FileDataset final : public Dataset {
     const int64_t length = file.sequence_length;
     for (int64_t row = rows.begin; row < rows.end(); ++row, out += length * kWidth) {
       const int64_t tokens = file.mask ? unpadded_length<RunError>(file, row) : length;
-      const int64_t targets = std::max<int64_t>(tokens - 1, 0);
+      // Given labels are kept, as in transformers: the last token may have one in the padding.
+      const int64_t targets = file.has_labels ? length - 1 : std::max<int64_t>(tokens - 1, 0);
       std::memmove(out, out + kWidth, targets * kWidth);
       for (int64_t i = targets; i < length; ++i) {
         std::memcpy(out + i * kWidth, &kIgnoredLabel, kWidth);
+      }
+      for (int64_t i = tokens; i < targets; ++i) {
+        if (std::memcmp(out + i * kWidth, &kIgnoredLabel, kWidth) == 0) continue;
+        throw RunError(describe(file, row) +
+                       ": its labels count a prediction made from padding. "
+                       "Set them to -100 where the attention_mask is 0.");
       }
     }
   }

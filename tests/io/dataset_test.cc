@@ -148,6 +148,14 @@ TEST_F(Data, PaddingIsNeverATargetAndMustBeOnTheRight) {
   EXPECT_TRUE(refused(masked({1, 1, 1, 0, 1, 1, 1, 1, 1}), {"row 1 of", "Pad on the right"}));
 }
 
+TEST_F(Data, GivenLabelsAreKeptButNoneIsPredictedFromPadding) {
+  const HostTensor ids = ints({2, 3}, {1, 2, 0, 4, 0, 0});
+  const auto data = open_dataset(
+      for_model({save({{"input_ids", ids}, {"labels", ids}, {"attention_mask", ids}})}));
+  EXPECT_EQ(read(*data, 1, {0}), (Ints{2, 0, kNo}));
+  EXPECT_TRUE(throws_with<RunError>([&] { read(*data, 1, {1}); }, {"row 1 of", "-100"}));
+}
+
 TEST_F(Data, LeftPaddingDeepInALargeFileStopsTheRun) {
   std::vector<uint8_t> ones(300 * 1000, 1);
   ones[299 * 1000] = 0;
