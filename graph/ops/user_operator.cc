@@ -1,4 +1,4 @@
-// A user's operator is opaque: it gets whole tensors, and every mp rank runs it.
+// A user's operator is opaque: it gets whole tensors, and gives replicated ones.
 #include "graph/ops/op.h"
 
 namespace sortie {

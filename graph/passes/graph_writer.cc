@@ -56,7 +56,8 @@ plan::Instruction& GraphWriter::add_instruction(int node, plan::Instruction::Kin
 plan::Instruction& GraphWriter::add_step(int node, plan::Instruction::Kind kind, const ir::Op& op) {
   plan::Instruction& instruction = add_instruction(node, kind);
   instruction.set_task(op.task);
-  if (kind == plan::Instruction::ALL_REDUCE || kind == plan::Instruction::ALL_GATHER) {
+  if (kind == plan::Instruction::ALL_REDUCE || kind == plan::Instruction::ALL_GATHER ||
+      kind == plan::Instruction::BROADCAST) {
     instruction.set_ring(mp_ring(plan_, stage_of(node)));
   }
   return instruction;
@@ -94,6 +95,13 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
   for (const ir::ValueId id : op.outputs) {
     instruction.add_outputs(write(id, node));
     instruction.set_weight_gradient(program_.values[id].kind == Kind::kGradient);
+  }
+  // A source takes its rows from the world, so only one mp rank may run it.
+  if (kind != plan::Instruction::OPERATOR || !op.inputs.empty() || plan_.mesh().mp() == 1) return;
+  for (const int output : instruction.outputs()) {
+    plan::Instruction& broadcast = add_step(node, plan::Instruction::BROADCAST, op);
+    broadcast.add_inputs(output);
+    broadcast.add_outputs(output);
   }
 }
 

@@ -39,6 +39,9 @@ int64_t collective_bytes(const plan::Plan& plan, const plan::Graph& graph, const
     case plan::Instruction::GATHER_TOTALS:
       return int64_t{mesh_of(plan).size()} * totals::size(plan.losses_size()) *
              static_cast<int64_t>(sizeof(double));
+    case plan::Instruction::BROADCAST:  // the rows go first
+      return std::max<int64_t>(bytes_of(plan, graph.values(instruction.inputs(0))),
+                               sizeof(int64_t));
     default:
       return bytes_of(plan, graph.values(instruction.inputs(0)));
   }

@@ -113,6 +113,8 @@ Action make_action(const ActionSite& site) {
     case Instruction::ALL_REDUCE:
     case Instruction::ALL_GATHER:
       return collective_action(site);
+    case Instruction::BROADCAST:
+      return broadcast_action(site);
     case Instruction::LOAD:
       return load_action(site);
     case Instruction::FETCH:

@@ -40,6 +40,7 @@ Action make_action(const ActionSite& site);
 Action load_action(const ActionSite& site);
 Action fetch_action(const ActionSite& site);
 Action operator_action(const ActionSite& site);
+Action broadcast_action(const ActionSite& site);
 Action operator_gradient_action(const ActionSite& site);
 // Notes in the totals if an output of the instruction is not finite.
 Action inspection_action(const ActionSite& site);

@@ -50,8 +50,9 @@ class OperatorRun {
         validating_(!site.graph.training() && site.rank.plan.has_optimizer()) {}
 
   void operator()(Call& call) {
-    // A sink has effects, which must happen once.
-    if (is_sink_ && (rank_.at.mp != 0 || rank_.round.inspect || validating_)) return;
+    // Sources and sinks have effects, which must happen once.
+    if ((is_source_ || is_sink_) && rank_.at.mp != 0) return;
+    if (is_sink_ && (rank_.round.inspect || validating_)) return;
     KernelCall given{.inputs = call.inputs,
                      .outputs = call.outputs,
                      .attributes = attributes_,
@@ -91,6 +92,45 @@ class OperatorRun {
   bool ended_ = false;
 };
 
+// Gives all mp ranks what the first one's source made. Only it knows how many rows that is, so the
+// count goes along, and the tensor at the size that it had room for.
+class Broadcast {
+ public:
+  explicit Broadcast(const ActionSite& site)
+      : rank_(site.rank),
+        ring_(site.instruction.ring()),
+        has_rows_(site.buffers.view(site.instruction.outputs(0)).has_rows),
+        memory_(rank_.device.allocate(sizeof(int64_t))),
+        rows_{memory_.get(), DType::kI64} {
+    rank_.host.reserve(HostArea::room_for(rows_.bytes()));
+  }
+
+  bool operator()(Call& call) {
+    const auto tell = [&](auto /*none*/, auto rows) { count_in(rows[0]) = call.rows; };
+    const auto learn = [&](auto rows, auto /*none*/) { call.rows = count_in(rows[0]); };
+    if (!started_) {
+      if (!rank_.host.run({}, {&rows_, 1}, tell)) return false;
+      Tensor room = call.outputs[0];
+      if (has_rows_) room.shape[0] = call.micro_batch.size;
+      rank_.communicator.wait_compute(ring_);
+      for (const Tensor& part : {rows_, room})
+        rank_.communicator.broadcast(ring_, part.values<std::byte>(), 0);
+    }
+    started_ = !rank_.communicator.wait_comm(ring_) || !rank_.host.run({&rows_, 1}, {}, learn);
+    return !started_;
+  }
+
+ private:
+  static int64_t& count_in(const Tensor& rows) { return rows.values<int64_t>()[0]; }
+
+  RankState& rank_;
+  int ring_;
+  bool has_rows_;
+  std::shared_ptr<std::byte> memory_;
+  Tensor rows_;
+  bool started_ = false;
+};
+
 bool is_finite(const Tensor& tensor) {
   const auto finite = [](auto number) { return std::isfinite(number); };
   if (tensor.dtype == DType::kF64) return std::ranges::all_of(tensor.values<double>(), finite);
@@ -101,6 +141,10 @@ bool is_finite(const Tensor& tensor) {
 
 Action operator_action(const ActionSite& site) {
   return on_host(site, OperatorRun(site));
+}
+
+Action broadcast_action(const ActionSite& site) {
+  return Broadcast(site);
 }
 
 Action operator_gradient_action(const ActionSite& site) {

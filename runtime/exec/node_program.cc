@@ -121,8 +121,10 @@ void NodeProgram::bind(Step& step) {
     if (!operand.has_rows) continue;
     if (i < inputs) {
       if (known && slot.rows != call_.rows) {
-        throw RunError(fmt::format("one input has {} and another {}. Drop rows from all alike.",
-                                   counted(call_.rows, "row"), slot.rows));
+        throw RunError(
+            fmt::format("one input has {} and another {}, as an amplifier or an operator before it "
+                        "dropped rows. Pass both inputs through that.",
+                        counted(call_.rows, "row"), slot.rows));
       }
       call_.rows = slot.rows;
       known = true;

@@ -16,7 +16,7 @@ def stream(tmp_path, text, *flags):
 
 def test_the_stream_example_gives_the_same_lines_on_any_pipeline(tmp_path):
     text = "\n".join(map(str, range(1, 21)))
-    for flags in [(), ("--pp", 1), ("--transport", "tcp")]:
+    for flags in [(), ("--pp", 1), ("--mp", 2), ("--transport", "tcp")]:
         assert stream(tmp_path, text, *flags).expect(0).stdout == "10.5\n14.5\n18.5\n"
 
 

@@ -1,6 +1,7 @@
 // Task graphs written by hand: sources, amplifiers, sinks and users' operators.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <numeric>
 #include <semaphore>
 #include <thread>
@@ -90,6 +91,30 @@ TEST_F(Streams, EachOpKeepsItsOwnStateAndASinkSeesEachRowOnce) {
                           "data { batch_size: 2 }");
   run_job(laid_out(sums, {.pp = 3, .mp = 2, .micro_batches = 2}), operators_);
   EXPECT_THAT(collected_, ElementsAre(0, 1, 4, 10, 20));
+}
+
+TEST_F(Streams, ASourceRunsOnceHoweverManyMpRanksReadIt) {
+  std::atomic<int> next = 0;
+  operators_[0].kernel = [&](KernelCall& call) {
+    call.outputs[0].values<float>()[0] = static_cast<float>(++next);
+    call.rows = 1;
+    call.end_of_stream = next == 3;
+  };
+  const Job spread = stream(0, R"(
+      param { name: 'ones' shape: [2, 1] split: 0 init { constant: 1 } }
+      task { op { type: 'column' inputs: 'n' outputs: 'c' }
+             op { type: 'linear' inputs: ['c', 'ones'] outputs: 'twice' } } fetch: 'twice')");
+  operators_.push_back({"column",
+                        [](auto, auto&) {
+                          return std::vector<TensorType>{{DType::kF32, {kBatch, 1}}};
+                        },
+                        [](KernelCall& call) {
+                          std::ranges::copy(call.inputs[0].values<float>(),
+                                            call.outputs[0].values<float>().begin());
+                        }});
+  EXPECT_THAT(
+      run_job(laid_out(spread, {.pp = 2, .mp = 2, .micro_batches = 2}), operators_).floats("twice"),
+      ElementsAre(1, 1, 2, 2, 3, 3));
 }
 
 TEST_F(Streams, ARowReachesTheSinkWhileTheSourceStillWaitsForTheNext) {
