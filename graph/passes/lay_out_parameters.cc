@@ -20,7 +20,6 @@ struct Moment {
   int entry = -1;
   int node = 0;
   int index = 0;
-  auto operator<=>(const Moment&) const = default;
 };
 
 struct Reduction {
@@ -103,7 +102,9 @@ class StageLayout {
 
   // In the order of completion, so that a bucket is contiguous and starts during the last backward.
   void place_own(std::vector<int> params) {
-    std::ranges::sort(params, {}, [&](int id) { return completed_.at(id); });
+    std::ranges::sort(params, {}, [&](int id) {
+      return std::pair(completed_.at(id).entry, completed_.at(id).index);
+    });
     int64_t total = 0;
     for (const int id : params) total += room_for(id);
     const int64_t target =

@@ -102,7 +102,6 @@ void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timel
     int id;
     int index;
     Entry::Kind kind;
-    auto operator<=>(const Event&) const = default;
   };
   std::vector<std::vector<Event>> lanes(timeline.order.size());
   for (size_t stage = 0; stage < lanes.size(); ++stage) {
@@ -119,7 +118,9 @@ void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timel
     }
   }
   for (std::vector<Event>& events : lanes) {
-    std::ranges::sort(events);
+    std::ranges::sort(events, {}, [](const Event& event) {
+      return std::tie(event.time, event.fires, event.id, event.index);
+    });
     plan::Lane& lane = *graph.add_lanes();
     for (const Event& event : events) {
       Entry& entry = *lane.add_order();

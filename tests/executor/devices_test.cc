@@ -15,7 +15,8 @@ using testing::ElementsAre;
 constexpr std::optional<int> kCpu;
 
 // One rank for each view, in which a letter is a GPU's UUID.
-DeviceChoice choose(const std::string& settings, const std::vector<std::string>& views, bool share = false) {
+DeviceChoice choose(const std::string& settings, const std::vector<std::string>& views,
+                    bool share = false) {
   Job job = laid_out(case_job("mlp"), {.pp = static_cast<int>(views.size())});
   job.MergeFrom(parse_job(settings).job);
   std::vector<wire::Hardware> ranks;
@@ -34,7 +35,8 @@ TEST(Devices, RanksTakeTheirHostsGpusInTurnOrTheOneBoundToThem) {
 }
 
 TEST(Devices, AStageOnTheCpuLeavesItsGpuToTheNext) {
-  EXPECT_THAT(choose("cpu_stages: [0, 2]", {"ab", "ab", "", "ab"}).gpus, ElementsAre(kCpu, 0, kCpu, 1));
+  EXPECT_THAT(choose("cpu_stages: [0, 2]", {"ab", "ab", "", "ab"}).gpus,
+              ElementsAre(kCpu, 0, kCpu, 1));
 }
 
 TEST(Devices, AutoTakesTheCpuUnlessAllCanHaveAGpuAndCudaRefuses) {
@@ -47,7 +49,8 @@ TEST(Devices, AutoTakesTheCpuUnlessAllCanHaveAGpuAndCudaRefuses) {
     const DeviceChoice choice = choose("device: 'auto'", entry.first);
     EXPECT_THAT(choice.gpus, Each(kCpu));
     EXPECT_EQ(choice.reason, entry.second);
-    EXPECT_TRUE(throws_with<InputError>([&] { choose("device: 'cuda'", entry.first); }, {entry.second}));
+    EXPECT_TRUE(
+        throws_with<InputError>([&] { choose("device: 'cuda'", entry.first); }, {entry.second}));
   }
 }
 
@@ -56,8 +59,10 @@ TEST(Devices, RanksShareAGpuOnlyWhenAskedTo) {
 }
 
 TEST(Devices, Bf16IsRefusedWhereNoRankHasAGpu) {
-  EXPECT_TRUE(throws_with<InputError>([] { choose("precision: 'bf16'", {""}); }, {"bf16", "no driver"}));
-  EXPECT_TRUE(throws_with<InputError>([] { choose("precision: 'bf16' device: 'cpu'", {"a"}); }, {"bf16"}));
+  EXPECT_TRUE(
+      throws_with<InputError>([] { choose("precision: 'bf16'", {""}); }, {"bf16", "no driver"}));
+  EXPECT_TRUE(
+      throws_with<InputError>([] { choose("precision: 'bf16' device: 'cpu'", {"a"}); }, {"bf16"}));
   EXPECT_THAT(choose("precision: 'tf32'", {""}).gpus, ElementsAre(kCpu));
 }
 
