@@ -15,7 +15,6 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
 constexpr microseconds kShortestNap{20};
-constexpr double kUsualStallSeconds = 600;
 // Only bounds how late a stall is noticed: whatever else can happen rings the doorbell.
 constexpr std::chrono::milliseconds kLongestSleep{250};
 
@@ -26,8 +25,7 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
     : control_(control),
       doorbell_(doorbell),
       rank_(setup.options.rank),
-      stall_timeout_(prepared.job.has_stall_timeout() ? prepared.job.stall_timeout()
-                                                      : kUsualStallSeconds),
+      stall_timeout_(stall_timeout(prepared.job)),
       links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
       device_(open_device(prepared)),

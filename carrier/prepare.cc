@@ -154,6 +154,12 @@ class Preparer {
 
 }  // namespace
 
+std::chrono::milliseconds stall_timeout(const Job& job) {
+  constexpr double kUsualSeconds = 600;
+  return std::chrono::duration_cast<std::chrono::milliseconds>(
+      std::chrono::duration<double>(job.has_stall_timeout() ? job.stall_timeout() : kUsualSeconds));
+}
+
 PreparedJob prepare_job(JobSource source, const Operators& operators) {
   return Preparer(std::move(source), operators).prepare();
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 
 #include "graph/loader/job_loader.h"
@@ -20,6 +21,8 @@ struct PreparedJob {
   std::unique_ptr<Dataset> validation;
   std::unique_ptr<WeightFiles> weights;
 };
+
+std::chrono::milliseconds stall_timeout(const Job& job);
 
 // Finds all that can be wrong before a rank starts. Throws InputError.
 PreparedJob prepare_job(JobSource source, const Operators& operators);

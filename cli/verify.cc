@@ -45,6 +45,7 @@ void damp_noise(Job& job, const plan::Plan& plan) {
 }
 
 Job on_one_rank(Job job, const plan::Plan& plan) {
+  job.clear_cpu_stages();
   bool counts_firings = false;
   if (job.has_program()) {
     for (Task& task : *job.mutable_program()->mutable_task()) {

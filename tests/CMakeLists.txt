@@ -31,6 +31,15 @@ endforeach()
 # RapidCheck draws a fresh seed unless it is given one, as when the binary is run by hand.
 set_tests_properties(executor PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=150")
 
+# The same tests of whole runs, on emulated GPUs. Those left out are about the CPU's own transfers.
+if(SORTIE_HAS_CUDA)
+  add_executable(executor_on_gpu_test emulated_gpus.cc $<TARGET_OBJECTS:executor_test>)
+  target_link_libraries(executor_on_gpu_test PRIVATE sortie_test_support sortie_emulator)
+  add_test(NAME executor_on_gpu COMMAND executor_on_gpu_test --gtest_brief=1 --gtest_filter=-Transfers.*)
+  set_tests_properties(executor_on_gpu PROPERTIES
+                       TIMEOUT 600 ENVIRONMENT "RC_PARAMS=seed=2 max_success=60")
+endif()
+
 # Driven by the Python tests in cli/.
 add_executable(faulty_sortie cli/faulty_sortie.cc)
 target_link_libraries(faulty_sortie PRIVATE sortie::sortie)

@@ -51,11 +51,15 @@ Action collective_action(const ActionSite& site) {
   };
 }
 
+// A ring that stages through the host may have no room yet. Its copy must not fall behind later
+// work.
 Action bucket_action(const ActionSite& site) {
   RankState& rank = site.rank;
-  return [&rank, &bucket = rank.plan.stages(rank.at.pp).buckets(site.instruction.index())](Call&) {
-    rank.reducer.start(bucket.ring(), {bucket.offset(), bucket.elements()});
-    return true;
+  return [&rank, &bucket = rank.plan.stages(rank.at.pp).buckets(site.instruction.index()),
+          started = false](Call&) mutable {
+    if (!started) rank.reducer.start(bucket.ring(), {bucket.offset(), bucket.elements()});
+    started = rank.communicator.holds_back(bucket.ring());
+    return !started;
   };
 }
 

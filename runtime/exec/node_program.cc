@@ -183,6 +183,7 @@ std::string NodeProgram::awaited() const {
   const Instruction& instruction = *steps_[next_step_].instruction;
   if (instruction.kind() == Instruction::GATHER_TOTALS) return "the other ranks to end the step";
   if (instruction.kind() == Instruction::END_STEP) return "the step's last sends to finish";
+  if (instruction.kind() == Instruction::REDUCE_BUCKET) return "room to stage a bucket";
   if (!instruction.has_ring()) return "the device";
   return fmt::format("a collective of {} on ring {}",
                      quote(graph_.values(instruction.inputs(0)).name()),

@@ -2,10 +2,12 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from check_cases import compare_output
 from harness import CASES, SORTIE, case_job, sortie
+from tensor_files import write_tensors
 
 NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2"]
 MESHES = [
@@ -91,3 +93,41 @@ def test_the_shipped_binary_runs_where_it_finds_no_gpu():
 
 def test_verify_compares_a_mixed_mesh_with_one_rank(emulated):
     sortie("verify", case_job("tied"), "--pp", 3, "--cpu-stages", 2, binary=emulated).expect(0)
+
+
+@pytest.mark.parametrize(
+    ("fault", "mentions"),
+    [
+        ("nccl_async_error", ["rank 1 failed first", "NCCL", "ring"]),
+        ("nccl_call_error", ["rank 1 failed first", "NCCL", "ring"]),
+        ("nccl_silence", ["no rank has made progress", "(ranks ", "has unfinished work"]),
+    ],
+)
+def test_a_fault_in_nccl_ends_in_a_named_failure(fault, mentions, on_gpu, out):
+    flags = ("--pp", 2, "--steps", 100, "--stall-timeout", 3, "--out", out)
+    ended = on_gpu(case_job("tied"), *flags, nccl_gpu=1, **{fault: 60})
+    ended.expect(1, *mentions)
+    assert 1 <= len(losses(out)) < 100
+    assert not (out / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize("fault", ["fail_launch", "fault_kernel"])
+def test_a_fault_in_a_kernel_ends_in_a_named_failure(fault, on_gpu):
+    on_gpu(case_job("mlp"), "--pp", 2, **{fault: 200}).expect(1, "failed first")
+
+
+@pytest.mark.parametrize(
+    "mutation",
+    [{"drop_wait": -1}, {"early_event": -1}, {"wrong_device": 1}, {"nccl_swap_sends": 3}],
+)
+def test_the_emulator_reports_a_mutation_of_a_real_job(mutation, on_gpu):
+    flags = ("--pp", 2, "--stall-timeout", 3)
+    on_gpu(case_job("tied"), *flags, patience=3, **mutation).expect(1, "emulator", "seed")
+
+
+def test_an_id_out_of_range_is_named_by_its_row(job, on_gpu, out):
+    rows = np.arange(24)
+    ids = np.where(rows == 13, 7, rows % 7)
+    write_tensors(job.data_path, {"x": np.ones((24, 3), "f4"), "id": ids, "label": rows % 5})
+    on_gpu(job.path, "--dp", 2, "--pp", 2, "--out", out).expect(1, "row 13 of", "id 7")
+    assert not (out / "model.safetensors").exists()
