@@ -71,6 +71,9 @@ Hardware survey_hardware(const Job& job, std::optional<int> rank) {
   if (job.device() == "cpu") return hardware;
   hardware.facts.set_shares_gpus(is_set("SORTIE_SHARE_GPUS"));
   if (hardware.facts.shares_gpus() && rank) pose_as_own_host(*rank);
+  // Loading a kernel at its first launch may block the host until the GPU is idle. In a mixed job
+  // the GPU may be waiting for a transfer that only this host's polling moves.
+  if (!job.cpu_stages().empty()) setenv("CUDA_MODULE_LOADING", "EAGER", 0);
   GpuSurvey survey = find_gpus();
   keep_bound_gpu(survey);
   for (const Gpu& gpu : survey.gpus) hardware.facts.add_gpus(gpu.uuid);
@@ -122,7 +125,7 @@ void check_fit(const plan::Plan& plan, int stage, const std::string& device, int
 }
 
 void check_local_devices(const Job& job, const plan::Plan& plan) {
-  // Starting the driver takes time, and otherwise `auto` cannot fail.
+  // Starting the driver takes time, so under `auto` the ranks check for themselves.
   if (job.device() != "cuda" && precision_of(job) != Precision::kBf16) return;
   const RankMesh mesh = mesh_of(plan);
   const Hardware hardware = survey_hardware(job, std::nullopt);

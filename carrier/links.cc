@@ -76,7 +76,7 @@ std::chrono::microseconds Links::spin() const {
 
 RingLibrary& Links::library_for(const std::vector<int>& members) {
   const RingContext context{control_, doorbell_, control_.local_address(),
-                            [this] { control_.check(); }, stall_timeout(prepared.job)};
+                            [this] { control_.check(); }, stall_timeout(prepared_.job)};
   if (std::ranges::all_of(members, [&](int rank) { return devices_.gpus[rank].has_value(); })) {
     if (!nccl_) nccl_ = make_nccl_library(context, *gpu_);
     return *nccl_;

@@ -167,7 +167,7 @@ class Checks:
             ("pp 2", 10, mesh(2, "--pp 2")),
             ("dp 2", 10, mesh(2, "--dp 2")),
             ("mp 2", 10, mesh(2, "--mp 2")),
-            ("a CPU stage", 8, mesh(2, "--pp 2 --cpu-stages 0")),
+            ("a CPU stage", 8, mesh(2, "--dp 2 --pp 2 --cpu-stages 0")),
             ("sanitizer", 9, self.sanitizer),
             ("2 x 2 x 2", 13, mesh(8, "--dp 2 --pp 2 --mp 2", "gpt2", "tied")),
         ]

@@ -115,7 +115,7 @@ class Session {
   }
 
   // In a group, all are told to stop before any is waited for. These calls block even on a
-  // non-blocking communicator, so they get a thread that can be left behind.
+  // non-blocking communicator, so they get a thread, which is given a deadline.
   void free_all(ncclResult_t (*free)(ncclComm_t)) try {
     if (comms_.empty()) return;
     std::packaged_task<void()> task(
@@ -128,9 +128,10 @@ class Session {
     const std::future<void> freed = task.get_future();
     std::thread thread(std::move(task));
     if (freed.wait_for(kFreeTime) == std::future_status::ready) return thread.join();
-    thread.detach();
     fmt::print(stderr, "sortie: NCCL has not let go of GPU {} after {:g} s.\n", gpu_,
                kFreeTime.count());
+    // Freeing memory would wait for the same kernel, with no deadline.
+    std::_Exit(EXIT_FAILURE);
   } catch (const std::exception& error) {
     fmt::print(stderr, "sortie: cannot close NCCL: {}\n", error.what());
   }

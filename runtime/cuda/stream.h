@@ -2,8 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
-#include <array>
 #include <cstdint>
+#include <vector>
 
 #include "runtime/event.h"
 
@@ -11,9 +11,8 @@ namespace sortie::cuda {
 
 // A non-blocking stream of the current device, with a pool of events made up front.
 //
-// Mark m uses event m % kEvents. When an event is reused, an old mark comes to stand for a later
-// point. That is safe: the later point was issued before anyone could wait on it, and waiting for
-// earlier-issued work cannot deadlock.
+// An event is reused only once its mark is known to be reached. Else a mark that the host polls
+// would come to stand for later work, which may be waiting for what the host does next.
 class CudaStream final : public Stream {
  public:
   CudaStream();
@@ -31,10 +30,12 @@ class CudaStream final : public Stream {
   [[nodiscard]] bool wait(const Event& event);
 
  private:
-  static constexpr size_t kEvents = 64;
+  void add_events(size_t count);
+  // Of a mark that is not known to be reached.
+  cudaEvent_t event_of(uint64_t mark) const { return events_[mark % events_.size()]; }
 
   cudaStream_t stream_ = nullptr;
-  std::array<cudaEvent_t, kEvents> events_{};
+  std::vector<cudaEvent_t> events_;
   uint64_t recorded_ = 0;
   mutable uint64_t reached_ = 0;
 };

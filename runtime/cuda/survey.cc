@@ -69,8 +69,12 @@ GpuSurvey find_gpus() {
                                       gpu.capability, kOldestCapability);
       }
     }
+    // A GPU is of no use without them, and `auto` should then take the CPU.
+    cuda::cublaslt_version();
+    nccl_version();
   } catch (const RunError& error) {
-    return {.why_none = error.what()};
+    const std::string_view cause = error.what();
+    return {.why_none = std::string(cause.substr(0, cause.find_last_not_of('.') + 1))};
   }
   if (!survey.gpus.empty()) survey.why_none.clear();
   return survey;

@@ -23,6 +23,7 @@ RUNS = [
     for j, mesh in enumerate(MESHES)
     for seed in range(3 * (i + j), 3 * (i + j) + 3)
 ]
+RUNS += [("tied", "--pp 3 --cpu-stages 1", seed) for seed in range(4)]
 
 
 @pytest.fixture
@@ -122,7 +123,7 @@ def test_a_fault_in_a_kernel_ends_in_a_named_failure(fault, on_gpu):
 )
 def test_the_emulator_reports_a_mutation_of_a_real_job(mutation, on_gpu):
     flags = ("--pp", 2, "--stall-timeout", 3)
-    on_gpu(case_job("tied"), *flags, patience=3, **mutation).expect(1, "emulator", "seed")
+    on_gpu(case_job("tied"), *flags, patience=3, **mutation).expect(1, "SORTIE_EMULATOR_SEED=1")
 
 
 def test_an_id_out_of_range_is_named_by_its_row(job, on_gpu, out):
