@@ -119,13 +119,13 @@ class Reader {
                                               name, to_string(shape), split.axis));
     }
     const int64_t size = shape[split.axis];
-    if (split.groups < 1 || size % split.groups != 0 || split.unit < 1 || split.unit > size) {
+    if (split.groups < 1 || size % split.groups != 0 || split.unit < 1) {
       map_.fail(field + ".split",
-                fmt::format("axis {0} of {1} is {2}. split_groups ({3}) must divide that, and "
-                            "split_unit ({4}) must be from 1 to {2}.",
+                fmt::format("axis {} of {} is {}. split_groups ({}) must divide that, and "
+                            "split_unit ({}) must be at least 1.",
                             split.axis, name, size, split.groups, split.unit));
     }
-    return split;
+    return {split.axis, split.groups, std::min(split.unit, size / split.groups)};
   }
 
   ir::Initializer read_init(const Init& init, const std::string& field) const {
