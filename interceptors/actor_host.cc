@@ -20,6 +20,8 @@
 #include <vector>
 
 // A Message never crosses the middleman, so CAF needs no serializer for it.
+#include "interceptors/behavior_actor.h"
+
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(sortie::Message)
 
 namespace sortie {
@@ -29,12 +31,17 @@ namespace {
 constexpr auto kQuietly = caf::hidden + caf::lazy_init;
 
 // Stands in for CAF's printer, which takes a thread and writes to standard output.
-caf::behavior silent_printer(caf::event_based_actor* self) {
-  self->set_default_handler([](caf::scheduled_actor*, caf::message_view&) {
-    return caf::result<caf::message>(caf::message());
-  });
-  return {[](caf::ok_atom) {}};  // an actor without any handler would quit
-}
+class SilentPrinter final : public caf::event_based_actor {
+ public:
+  explicit SilentPrinter(caf::actor_config& config) : event_based_actor(config) {}
+
+  caf::behavior make_behavior() override {
+    set_default_handler([](caf::scheduled_actor*, caf::message_view&) {
+      return caf::result<caf::message>(caf::message());
+    });
+    return {[](caf::ok_atom) {}};  // an actor without any handler would quit
+  }
+};
 
 // A scheduler without workers: runnable actors wait in a queue until the owner's thread runs them.
 class CallerScheduler final : public caf::scheduler::abstract_coordinator,
@@ -78,7 +85,7 @@ class CallerScheduler final : public caf::scheduler::abstract_coordinator,
  private:
   void start() override {
     timer_ = std::thread([this] { clock_.run_dispatch_loop(); });
-    utility_actors_[printer_id] = abstract_coordinator::system().spawn<kQuietly>(silent_printer);
+    utility_actors_[printer_id] = abstract_coordinator::system().spawn<SilentPrinter, kQuietly>();
   }
 
   // CAF stops its scheduler last, having told its own actors to exit. They must do so while the
@@ -195,8 +202,8 @@ int ActorHost::spawn(std::function<void(const Message&)> behavior) {
   auto handler = [state = state_.get(), behavior = std::move(behavior)](const Message& message) {
     state->handle(behavior, message);
   };
-  state_->actors.push_back(state_->system.spawn<kQuietly>(
-      [handler = std::move(handler)] { return caf::behavior(handler); }));
+  state_->actors.push_back(
+      state_->system.spawn<BehaviorActor, kQuietly>(caf::behavior(std::move(handler))));
   return static_cast<int>(state_->actors.size()) - 1;
 }
 

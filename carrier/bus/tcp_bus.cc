@@ -21,6 +21,7 @@
 
 #include "carrier/bus/message_bus.h"
 #include "carrier/control/greeting.h"
+#include "interceptors/behavior_actor.h"
 #include "sortie/errors.h"
 #include "sortie/messages.pb.h"
 
@@ -65,15 +66,13 @@ class Gateway {
  public:
   Gateway(caf::actor_system& system, Doorbell& doorbell)
       : inbox_(std::make_shared<Inbox>()),
-        actor_(system.spawn<caf::hidden + caf::lazy_init>(
-            [weak_inbox = std::weak_ptr(inbox_), &doorbell] {
-              return caf::behavior([weak_inbox, &doorbell](std::string& payload) {
-                const std::shared_ptr<Inbox> inbox = weak_inbox.lock();
-                if (!inbox) return;  // the bus is gone
-                inbox->push_back(std::move(payload));
-                doorbell.ring();
-              });
-            })) {}
+        actor_(system.spawn<BehaviorActor, caf::hidden + caf::lazy_init>(
+            caf::behavior([weak_inbox = std::weak_ptr(inbox_), &doorbell](std::string& payload) {
+              const std::shared_ptr<Inbox> inbox = weak_inbox.lock();
+              if (!inbox) return;  // the bus is gone
+              inbox->push_back(std::move(payload));
+              doorbell.ring();
+            }))) {}
   Gateway(const Gateway&) = delete;
   Gateway& operator=(const Gateway&) = delete;
   ~Gateway() { caf::anon_send_exit(actor_, caf::exit_reason::user_shutdown); }
