@@ -86,9 +86,11 @@ void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked)
   add_value(app, "--v", "LEVEL", "3 traces the derivation, and every message, firing and wait",
             [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
   for (const JobFlag& flag : job_flags()) {
-    add_value(app, flag.name, flag.value_name, flag.help, [&asked, &flag](const auto& text) {
-      asked.flags[flag.name] = text;
-    })->group("Flags that override the job");
+    const auto take = [&asked, &flag](const std::string& text) { asked.flags[flag.name] = text; };
+    CLI::Option* const option = *flag.value_name != '\0'
+                                    ? add_value(app, flag.name, flag.value_name, flag.help, take)
+                                    : app.add_flag(flag.name, flag.help)->each(take);
+    option->group("Flags that override the job");
   }
 }
 

@@ -61,7 +61,14 @@ std::vector<std::string> logging_flags(const Invocation& asked) {
 
 std::vector<std::string> carrier_flags(const Invocation& asked) {
   std::vector<std::string> flags = logging_flags(asked);
-  for (const auto& [name, value] : asked.flags) flags.insert(flags.end(), {name, value});
+  for (const auto& [name, value] : asked.flags) {
+    // A switch takes its value only after "=", and nothing may follow "=" if it is empty.
+    if (value.empty()) {
+      flags.insert(flags.end(), {name, value});
+    } else {
+      flags.push_back(name + '=' + value);
+    }
+  }
   if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
   if (asked.overwrite) flags.emplace_back("--overwrite");
   if (asked.quiet) flags.emplace_back("--quiet");

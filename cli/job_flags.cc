@@ -19,11 +19,17 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--dp", "mesh.dp", "N", "Data-parallel replicas"},
     {"--pp", "mesh.pp", "N", "Pipeline stages"},
     {"--mp", "mesh.mp", "N", "Tensor-parallel ranks in each stage"},
-    {"--sharding", "mesh.sharding", "N", "Optimizer shards; only 1 is supported"},
+    {"--sharding", "mesh.sharding", "N", "Further replicas, which share out the optimizer"},
     {"--order", "mesh.order", "AXES", "As in dp,pp,sharding,mp; the last varies fastest"},
-    {"--schedule", "schedule.name", "NAME", "1f1b or gpipe"},
+    {"--schedule", "schedule.name", "NAME",
+     "1f1b, gpipe, interleaved, zb-h1, zb-h2, zb-v, auto or FILE.csv"},
     {"--micro-batches", "schedule.micro_batches", "N", "Micro-batches per replica and step"},
-    {"--chunks", "schedule.chunks", "N", "Virtual stages per rank; only 1 is supported"},
+    {"--chunks", "schedule.chunks", "N", "Virtual stages per rank"},
+    {"--max-in-flight", "schedule.max_in_flight", "N", "Micro-batches that auto may hold per rank"},
+    {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
+    {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
+    {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
+    {"--memory", "memory", "BYTES", "What a rank may use"},
     {"--steps", "steps", "N", "Steps to run"},
     {"--seed", "seed", "N", "Seed of fresh weights, shuffling and dropout"},
     {"--device", "device", "NAME", "auto, cpu or cuda"},
@@ -33,6 +39,17 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--threads", "threads", "N", "Compute threads per rank"},
     {"--stall-timeout", "stall_timeout", "SECONDS", "Fail when no rank makes progress this long"},
     {"--heartbeat-timeout", "heartbeat_timeout", "SECONDS", "Fail when a rank is silent this long"},
+    {"--save-dtype", "save_dtype", "NAME", "Of the saved weights: f32, bf16 or f16"},
+    {"--save-shard-bytes", "save_shard_bytes", "BYTES", "Save a larger model in several files"},
+    {"--trace", "trace", "", "Write a timeline of all ranks for Perfetto"},
+    {"--checkpoint-every", "checkpoint.every", "STEPS", "Save a checkpoint this often"},
+    {"--checkpoint-keep", "checkpoint.keep", "N", "How many checkpoints to keep"},
+    {"--hosts", "cluster.hosts", "HOSTS", "As in a,b: start the ranks there over ssh"},
+    {"--nic", "cluster.nic", "NAME", "The network interface between hosts"},
+    {"--rendezvous-timeout", "cluster.rendezvous_timeout", "SECONDS",
+     "How long ranks may take to join"},
+    {"--max-restarts", "cluster.max_restarts", "N",
+     "Restart a failed job from its last checkpoint"},
 });
 
 std::vector<std::string> split(const std::string& text, char separator) {
@@ -45,6 +62,11 @@ std::vector<std::string> split(const std::string& text, char separator) {
     }
   }
   return parts;
+}
+
+bool parse_switch(std::string_view flag, const std::string& text) {
+  if (text == "true" || text == "false") return text == "true";
+  throw InputError(fmt::format("{}: expected true or false, found {}.", flag, quote(text)));
 }
 
 void set_field(Job& job, const JobFlag& flag, const std::string& text) {
@@ -71,6 +93,8 @@ void set_field(Job& job, const JobFlag& flag, const std::string& text) {
       return fields.SetInt32(owner, field, parse_number<int32_t>(flag.name, text));
     case FieldDescriptor::CPPTYPE_INT64:
       return fields.SetInt64(owner, field, parse_number<int64_t>(flag.name, text));
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return fields.SetBool(owner, field, parse_switch(flag.name, text));
     case FieldDescriptor::CPPTYPE_UINT64:
       return fields.SetUInt64(owner, field, parse_number<uint64_t>(flag.name, text));
     case FieldDescriptor::CPPTYPE_DOUBLE:

@@ -11,8 +11,8 @@ namespace sortie {
 
 struct JobFlag {
   const char* name;
-  const char* field;  // as SourceMap names it; a repeated one takes a comma list
-  const char* value_name;
+  const char* field;       // as SourceMap names it; a repeated one takes a comma list
+  const char* value_name;  // empty for a switch, which also takes =true and =false
   const char* help;
 };
 
