@@ -25,7 +25,7 @@ void add_graph(plan::Plan& plan, ir::Program program, const Settings& settings, 
     nodes.backward = differentiate(program, nodes.forward, settings, map);
     nodes.counting = count_ahead(program, nodes.backward, map);
   }
-  order_graph(plan, derive_graph(plan, program, nodes, training, map), map);
+  order_graph(plan, derive_graph(plan, program, nodes, training, map), settings, map);
   plan_memory(plan);
 }
 

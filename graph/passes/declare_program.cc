@@ -29,7 +29,8 @@ void declare_program(plan::Plan& plan, const ir::Program& program, const Setting
   mesh.set_sharding(settings.degrees.sharding);
   mesh.set_mp(settings.degrees.mp);
   for (const std::string& axis : settings.axis_order) mesh.add_order(axis);
-  plan.set_schedule(settings.schedule);
+  plan.set_schedule(settings.schedule.name);
+  plan.set_chunks(settings.schedule.chunks() / settings.degrees.pp);
   plan.set_micro_batches(settings.micro_batches.value());
   plan.set_batch_size(settings.batch_size);
   plan.set_max_rows(settings.max_rows());

@@ -134,10 +134,10 @@ void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timel
 }  // namespace
 
 void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
-                 const SourceMap& map) {
+                 const Settings& settings, const SourceMap& map) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
   check_size(graph, map);
-  Dataflow flow = schedule_graph(plan, graph);
+  Dataflow flow = schedule_graph(plan, graph, settings.schedule);
   const Timeline unbounded = simulate(flow);
   if (!unbounded.cycle.empty()) refuse_buffers(plan, graph, flow, unbounded.cycle, links, map);
 

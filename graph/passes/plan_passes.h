@@ -24,7 +24,8 @@ std::vector<const ir::Link*> derive_graph(plan::Plan& plan, const ir::Program& p
 
 // Gives the last graph its global order and its buffers. Refuses the job's own buffers if no order
 // suits them.
-void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links, const SourceMap& map);
+void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
+                 const Settings& settings, const SourceMap& map);
 
 // Gives every storage of the last graph its size, its slots and its place in the arena.
 void plan_memory(plan::Plan& plan);

@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "base/types.h"
-#include "graph/schedules/schedule.h"
+#include "graph/schedules/rules.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
@@ -59,9 +59,6 @@ Coordinates read_degrees(const Mesh& mesh, const SourceMap& map) {
     ranks *= degrees[axis];
     if (ranks > kMostRanks)
       map.fail(field, fmt::format("a mesh has at most {} ranks.", kMostRanks));
-  }
-  if (degrees.sharding > 1) {
-    map.fail("mesh.sharding", "this version cannot shard the optimizer. Use dp instead.");
   }
   return degrees;
 }
@@ -130,24 +127,31 @@ void refuse_foreign_settings(const Optimizer& given, const SourceMap& map) {
 }  // namespace
 
 int64_t Settings::max_rows() const {
-  return divide_up(divide_up(batch_size, degrees.dp), micro_batches.value());
+  return divide_up(divide_up(batch_size, int64_t{degrees.dp} * degrees.sharding),
+                   micro_batches.value());
 }
 
 Settings read_settings(const Job& job, const SourceMap& map) {
   const Checker check(map);
   check_run_settings(job, map);
   Settings settings{.degrees = read_degrees(job.mesh(), map),
-                    .schedule = job.schedule().has_name() ? job.schedule().name() : "1f1b",
+                    .schedule = {job.schedule().has_name() ? job.schedule().name() : "1f1b"},
+                    .cuts = {job.schedule().cuts().begin(), job.schedule().cuts().end()},
+                    .recompute = job.recompute(),
                     .batch_size = kStreamBatchSize,
                     .seed = job.seed()};
   settings.axis_order = read_axis_order(job.mesh(), settings.degrees, map);
   for (int i = 0; i < job.cpu_stages_size(); ++i) {
     check.between(fmt::format("cpu_stages[{}]", i), job.cpu_stages(i), 0, settings.degrees.pp - 1);
   }
-  check.one_of("schedule.name", "schedule", settings.schedule, schedule_names());
+  check.one_of("schedule.name", "schedule", settings.schedule.name, schedule_names());
+  settings.schedule.splits_backward = find_schedule(settings.schedule.name)->splits_backward;
+  for (int stage = 0; stage < settings.degrees.pp; ++stage)
+    settings.schedule.stage_of_chunk.push_back(stage);
+  if (job.schedule().has_fill_bubbles()) settings.fill_bubbles = job.schedule().fill_bubbles();
   if (job.schedule().has_chunks()) {
     check.that(job.schedule().chunks() == 1, "schedule.chunks", job.schedule().chunks(),
-               "1 under " + settings.schedule);
+               "1 under " + settings.schedule.name);
   }
   if (job.schedule().has_micro_batches()) {
     settings.micro_batches = job.schedule().micro_batches();

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/mesh.h"
+#include "graph/schedules/schedule.h"
 #include "graph/source_map.h"
 
 namespace sortie {
@@ -16,8 +17,11 @@ class Optimizer;
 struct Settings {
   Coordinates degrees;
   std::vector<std::string> axis_order;
-  std::string schedule;
+  ScheduleChoice schedule;
   std::optional<int> micro_batches;  // derive_rates chooses if the job does not
+  std::optional<bool> fill_bubbles;
+  std::vector<std::string> cuts;  // none, or the first task of each virtual stage but the first
+  bool recompute = false;
   int64_t batch_size = 0;
   uint64_t seed = 0;
 

@@ -1,4 +1,4 @@
-#include "graph/schedules/schedule.h"
+#include "graph/schedules/rules.h"
 
 namespace sortie {
 
@@ -6,9 +6,10 @@ namespace sortie {
 StageActions gpipe(const Pipeline& pipeline) {
   const int last_chunk = pipeline.chunks() - 1;
   const int forwards_end = pipeline.micro_batches + last_chunk;
-  return actions_by_tick(pipeline, [&](const Action& action) {
+  return actions_by_tick(pipeline, false, [&](const Action& action) {
+    const bool backward = action.kind == Action::kBackward;
     return action.micro_batch +
-           (action.backward ? forwards_end + last_chunk - action.chunk : action.chunk);
+           (backward ? forwards_end + last_chunk - action.chunk : action.chunk);
   });
 }
 

@@ -1,4 +1,4 @@
-#include "graph/schedules/schedule.h"
+#include "graph/schedules/rules.h"
 
 namespace sortie {
 
@@ -6,8 +6,9 @@ namespace sortie {
 // n warms up with n - c forwards, then alternates, and cools down with as many backwards.
 StageActions one_forward_one_backward(const Pipeline& pipeline) {
   const int round_trip = 2 * pipeline.chunks() - 1;
-  return actions_by_tick(pipeline, [&](const Action& action) {
-    return 2 * action.micro_batch + (action.backward ? round_trip - action.chunk : action.chunk);
+  return actions_by_tick(pipeline, false, [&](const Action& action) {
+    const bool backward = action.kind == Action::kBackward;
+    return 2 * action.micro_batch + (backward ? round_trip - action.chunk : action.chunk);
   });
 }
 

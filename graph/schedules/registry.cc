@@ -1,26 +1,23 @@
 #include <algorithm>
 #include <array>
 
-#include "graph/schedules/schedule.h"
+#include "graph/schedules/rules.h"
 
 namespace sortie {
 namespace {
 
-struct NamedSchedule {
-  std::string_view name;
-  ScheduleRule rule;
-};
-
 constexpr std::array kSchedules{
     NamedSchedule{"gpipe", gpipe},
     NamedSchedule{"1f1b", one_forward_one_backward},
+    NamedSchedule{"zb-h1", zero_bubble_h1, true},
+    NamedSchedule{"zb-h2", zero_bubble_h2, true},
 };
 
 }  // namespace
 
-ScheduleRule find_schedule(const std::string& name) {
+const NamedSchedule* find_schedule(std::string_view name) {
   for (const NamedSchedule& schedule : kSchedules) {
-    if (schedule.name == name) return schedule.rule;
+    if (schedule.name == name) return &schedule;
   }
   return nullptr;
 }
@@ -31,18 +28,23 @@ std::vector<std::string> schedule_names() {
   return names;
 }
 
-StageActions actions_by_tick(const Pipeline& pipeline,
+StageActions actions_by_tick(const Pipeline& pipeline, bool split,
                              const std::function<int64_t(const Action&)>& tick) {
   StageActions stages(pipeline.stages);
   for (int chunk = 0; chunk < pipeline.chunks(); ++chunk) {
     for (int micro_batch = 0; micro_batch < pipeline.micro_batches; ++micro_batch) {
-      for (const bool backward : {false, true}) {
-        stages[pipeline.stage_of_chunk[chunk]].push_back({chunk, backward, micro_batch});
-      }
+      std::vector<Action>& actions = stages[pipeline.stage_of_chunk[chunk]];
+      actions.push_back({chunk, Action::kForward, micro_batch});
+      actions.push_back({chunk, split ? Action::kInput : Action::kBackward, micro_batch});
+      if (split) actions.push_back({chunk, Action::kWeight, micro_batch});
     }
   }
   for (std::vector<Action>& actions : stages) std::ranges::stable_sort(actions, {}, tick);
   return stages;
+}
+
+StageActions actions_for(const ScheduleChoice& choice, const Pipeline& pipeline) {
+  return find_schedule(choice.name)->rule(pipeline);
 }
 
 }  // namespace sortie

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "graph/schedules/schedule.h"
-
 namespace sortie {
 namespace {
 
@@ -84,7 +82,8 @@ class Expander {
   std::vector<Dataflow::Firing> firings_of(const Action& action) const {
     std::vector<Dataflow::Firing> firings;
     const Chunk& chunk = chunks_[action.chunk];
-    for (const int node : action.backward ? chunk.backward : chunk.forward) {
+    if (action.kind == Action::kWeight) return firings;
+    for (const int node : action.kind != Action::kForward ? chunk.backward : chunk.forward) {
       const auto before = [&](int64_t micro_batch) {
         return static_cast<int>(micro_batch * flow_.nodes[node].firings / pipeline_.micro_batches);
       };
@@ -127,7 +126,8 @@ class Expander {
 
 }  // namespace
 
-Dataflow schedule_graph(const plan::Plan& plan, const plan::Graph& graph) {
+Dataflow schedule_graph(const plan::Plan& plan, const plan::Graph& graph,
+                        const ScheduleChoice& schedule) {
   Dataflow flow{.nodes = costed_nodes(plan, graph)};
   for (const plan::Edge& edge : graph.edges()) {
     flow.edges.push_back(
@@ -135,7 +135,7 @@ Dataflow schedule_graph(const plan::Plan& plan, const plan::Graph& graph) {
   }
   flow.wanted.resize(plan.mesh().pp());
   Expander expander(plan, graph, flow);
-  const StageActions actions = find_schedule(plan.schedule())(expander.pipeline());
+  const StageActions actions = actions_for(schedule, expander.pipeline());
   for (int stage = 0; stage < std::ssize(actions); ++stage) expander.expand(stage, actions[stage]);
   return flow;
 }
