@@ -28,6 +28,7 @@ struct Value {
   Kind kind = Kind::kComputed;
   int index = 0;               // which input or parameter, or the place in the totals
   bool variable_rows = false;  // its rows do not follow from the batch
+  bool is_state = false;       // keeps its contents from firing to firing, and never leaves its op
 };
 
 using GradientRule = void (*)(Gradient&);

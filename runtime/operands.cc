@@ -31,6 +31,14 @@ IndexedAxis IndexedAxis::classes_of(const KernelSpec::Operand& logits) {
   return {logits.shard, logits.shard.whole().rank() - 1, "label", "the classes"};
 }
 
+IndexedAxis IndexedAxis::lanes_of(const KernelSpec::Operand& cache) {
+  return {cache.shard, kLaneAxis, "lane", "the cache's lanes"};
+}
+
+IndexedAxis IndexedAxis::positions_of(const KernelSpec::Operand& cache) {
+  return {cache.shard, kPositionAxis, "position", "the cache's positions"};
+}
+
 std::string IndexedAxis::describe(int64_t bad_index) const {
   return fmt::format("{} {} is out of range: {} are numbered 0 to {}", noun_, bad_index, entries_,
                      size_ - 1);
@@ -38,6 +46,15 @@ std::string IndexedAxis::describe(int64_t bad_index) const {
 
 void IndexedAxis::refuse(const Tensor& indices, int64_t at) const {
   throw BadIndex(describe(indices.values<int64_t>()[at]), at / indices.shape.elements(1));
+}
+
+std::string describe_bad_row(int64_t index) {
+  return fmt::format("index {} is out of range: x has no such row in this micro-batch", index);
+}
+
+std::string describe_bad_logits() {
+  return "no token can be chosen, as the logits hold NaN or have no finite maximum. Check the "
+         "weights";
 }
 
 }  // namespace sortie

@@ -19,6 +19,8 @@ class IndexedAxis {
 
   static IndexedAxis rows_of(const KernelSpec::Operand& table);
   static IndexedAxis classes_of(const KernelSpec::Operand& logits);
+  static IndexedAxis lanes_of(const KernelSpec::Operand& cache);
+  static IndexedAxis positions_of(const KernelSpec::Operand& cache);
 
   constexpr bool has(int64_t index) const { return index >= 0 && index < size_; }
 
@@ -27,6 +29,11 @@ class IndexedAxis {
     if (held_.size == extent_) return index;
     const int64_t within = index % extent_ - held_.begin;
     return within >= 0 && within < held_.size ? index / extent_ * held_.size + within : kElsewhere;
+  }
+
+  // The same for an index that the axis may lack.
+  constexpr int64_t locate_any(int64_t index) const {
+    return has(index) ? locate(index) : kElsewhere;
   }
 
   // locate() for element `at` of `indices`, which are in host memory. Throws BadIndex.
@@ -51,5 +58,12 @@ class IndexedAxis {
   std::string_view noun_;
   std::string_view entries_;
 };
+
+// The axes of cached_attention's memory. kKeyOrValueAxis has the keys, then the values.
+enum CacheAxis { kLaneAxis, kHeadAxis, kKeyOrValueAxis, kPositionAxis, kFeatureAxis };
+
+// BadIndex's text for take_rows, and for logits from which no token can be chosen.
+std::string describe_bad_row(int64_t index);
+std::string describe_bad_logits();
 
 }  // namespace sortie

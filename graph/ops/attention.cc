@@ -1,3 +1,4 @@
+// Attention over whole sequences, and over single tokens with a cache of the earlier ones.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -8,34 +9,108 @@
 namespace sortie {
 namespace {
 
-constexpr int kFeatureAxis = 2;
+// Far above any real cache, and low enough that sums of sizes cannot overflow.
+constexpr double kMostCacheElements = 1e12;
 
 // How many of q, k and v each input holds.
 int64_t fused_parts(size_t inputs) {
   return inputs == 1 ? 3 : 1;
 }
 
-std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
-  if (in.size() == 2) throw InputError("it takes either one fused qkv, or q, k and v");
-  const int64_t heads = attributes.integer("heads");
-  attributes.number("scale", 1);
-  probability(attributes, "dropout", 0);
-  const std::string_view role = in.size() == 1 ? "qkv" : "q";
-  const int64_t parts = fused_parts(in.size());
-  expect_dtype(role, in[0], DType::kF32);
-  expect(in[0].shape.rank() == 3 && has_rows(in[0].shape), role, in[0],
-         "have shape [-1, length, features]");
-  const int64_t features = in[0].shape.back();
-  expect(heads > 0 && features % parts == 0 && features / parts % heads == 0, role, in[0],
-         fmt::format("end in {} of equal width{}", counted(heads, "head"),
-                     parts > 1 ? " for each of q, k and v" : ""));
-  for (const TensorType& other : in) {
-    expect(other == in[0], "k or v", other, "have the dtype and shape of q");
-  }
-  return {{DType::kF32, {kBatch, in[0].shape[1], features / parts}}};
+int64_t kv_heads_of(const Attributes& attributes) {
+  return attributes.integer("kv_heads", attributes.integer("heads"));
 }
 
-void gradient(Gradient& g) {
+// The output's type, from that of one fused qkv or those of q, k and v.
+TensorType attended_type(Types qkv, const Attributes& attributes, int rank) {
+  if (qkv.size() == 2) throw InputError("it takes either one fused qkv, or q, k and v");
+  const int64_t heads = attributes.integer("heads");
+  const int64_t kv_heads = kv_heads_of(attributes);
+  attributes.number("scale", 1);
+  const std::string_view role = qkv.size() == 1 ? "qkv" : "q";
+  const int64_t parts = fused_parts(qkv.size());
+  const TensorType& q = qkv[0];
+  expect_dtype(role, q, DType::kF32);
+  expect(q.shape.rank() == rank && has_rows(q.shape), role, q,
+         rank == 3 ? "have shape [-1, length, features]" : "have shape [-1, features]");
+  const int64_t features = q.shape.back();
+  expect(heads > 0 && features % parts == 0 && features / parts % heads == 0, role, q,
+         fmt::format("end in {} of equal width{}", counted(heads, "head"),
+                     parts > 1 ? " for each of q, k and v" : ""));
+  if (kv_heads < 1 || heads % kv_heads != 0) {
+    throw InputError(fmt::format("attribute \"kv_heads\" is {}, but must divide \"heads\", {}",
+                                 kv_heads, heads));
+  }
+  if (parts > 1 && kv_heads != heads) {
+    throw InputError("with fewer \"kv_heads\" than \"heads\", it takes q, k and v as three inputs");
+  }
+  TensorType shared = q;
+  shared.shape.back() = features / heads * kv_heads;
+  for (const TensorType& other : qkv.subspan(1)) {
+    expect(other == shared, "k or v", other,
+           kv_heads == heads ? "have the dtype and shape of q"
+                             : fmt::format("be {}, to hold {} as wide as q's", to_string(shared),
+                                           counted(kv_heads, "head")));
+  }
+  TensorType y = q;
+  y.shape.back() = features / parts;
+  return y;
+}
+
+// Shares the heads out over mp if q comes split, and else gives every rank all of them.
+class Heads {
+ public:
+  explicit Heads(Lowering& l)
+      : l_(l),
+        count_(l.attributes().integer("heads")),
+        kv_count_(kv_heads_of(l.attributes())),
+        width_(l.output_type().shape.back() / count_),
+        feature_axis_(l.output_type().shape.rank() - 1),
+        split_(l.split_of(l.input(0)).axis == feature_axis_) {
+    if (!split_ || kv_count_ % l.mp() == 0) return;
+    throw InputError(fmt::format(
+        "{} cannot be shared evenly by mp {}. Choose an mp that divides {}",
+        counted(kv_count_, kv_count_ == count_ ? "head" : "key-value head"), l.mp(), kv_count_));
+  }
+
+  int64_t count() const { return count_; }
+  int64_t kv_count() const { return kv_count_; }
+  int64_t width() const { return width_; }
+
+  Split along(int axis) const { return split_ ? Split{axis} : Split{}; }
+  Split of_features(int64_t groups = 1) const {
+    return split_ ? Split{feature_axis_, groups, width_} : Split{};
+  }
+
+  // This rank's part of the op's first `count` inputs.
+  std::vector<ir::ValueId> cut_inputs(int count) const {
+    std::vector<ir::ValueId> qkv(count);
+    for (int i = 0; i < count; ++i) qkv[i] = l_.cut(l_.input(i), of_features(fused_parts(count)));
+    return qkv;
+  }
+
+  Attributes kernel_attributes() const {
+    const double usual_scale = 1 / std::sqrt(static_cast<double>(width_));
+    return {{"head_dim", width_},
+            {"group", count_ / kv_count_},
+            {"scale", l_.attributes().number("scale", usual_scale)}};
+  }
+
+ private:
+  Lowering& l_;
+  int64_t count_;
+  int64_t kv_count_;
+  int64_t width_;
+  int feature_axis_;
+  bool split_;
+};
+
+std::vector<TensorType> causal_shapes(Types in, const Attributes& attributes) {
+  probability(attributes, "dropout", 0);
+  return {attended_type(in, attributes, 3)};
+}
+
+void causal_gradient(Gradient& g) {
   ir::Op op{.type = "causal_attention_grad",
             .inputs = {g.of_output(), g.output(0), g.output(1)},
             .attributes = g.attributes()};
@@ -47,50 +122,82 @@ void gradient(Gradient& g) {
   for (int i = 0; i < g.input_count(); ++i) g.give(i, op.outputs[i]);
 }
 
-void lower(Lowering& l) {
-  const Shape& shape = l.output_type().shape;
-  const int64_t heads = l.attributes().integer("heads");
-  const int64_t head_dim = shape.back() / heads;
-  const bool by_heads = l.split_of(l.input(0)).axis == kFeatureAxis;
-  if (by_heads && heads % l.mp() != 0) {
-    throw InputError(
-        fmt::format("{} cannot be shared evenly by mp {}. Choose an mp that divides {}",
-                    counted(heads, "head"), l.mp(), heads));
-  }
-  const auto split = [&](int64_t groups, int64_t unit) {
-    return by_heads ? Split{kFeatureAxis, groups, unit} : Split{};
-  };
-  std::vector<ir::ValueId> inputs(l.input_count());
-  for (int i = 0; i < l.input_count(); ++i) {
-    inputs[i] = l.cut(l.input(i), split(fused_parts(inputs.size()), head_dim));
-  }
-  const TensorType lse{DType::kF32, {kBatch, shape[1], heads}};
-  const double usual_scale = 1 / std::sqrt(static_cast<double>(head_dim));
+void lower_causal(Lowering& l) {
+  const Heads heads(l);
+  const TensorType lse{DType::kF32, {kBatch, l.output_type().shape[1], heads.count()}};
+  Attributes attributes = heads.kernel_attributes();
+  attributes.set("p", l.training() ? l.attributes().number("dropout", 0) : 0.0);
+  attributes.set("key", l.random_key());
   l.emit({.type = "causal_attention",
-          .inputs = inputs,
-          .outputs = {l.output(split(1, head_dim)), l.temporary("lse", lse, split(1, 1))},
-          .attributes = {{"head_dim", head_dim},
-                         {"scale", l.attributes().number("scale", usual_scale)},
-                         {"p", l.training() ? l.attributes().number("dropout", 0) : 0.0},
-                         {"key", l.random_key()}},
-          .gradient = gradient});
+          .inputs = heads.cut_inputs(l.input_count()),
+          .outputs = {l.output(heads.of_features()), l.temporary("lse", lse, heads.along(2))},
+          .attributes = attributes,
+          .gradient = causal_gradient});
 }
 
 // The mask halves the two products, and the softmax between them costs about as much again.
-double flops(Types /*inputs*/, Types out) {
+double causal_flops(Types /*inputs*/, Types out) {
   return 4.0 * static_cast<double>(out[0].shape.elements()) * static_cast<double>(out[0].shape[1]);
+}
+
+std::vector<TensorType> cached_shapes(Types in, const Attributes& attributes) {
+  const TensorType y = attended_type(in.first(in.size() - 2), attributes, 2);
+  const TensorType per_row{DType::kI64, {kBatch}};
+  expect(in[in.size() - 2] == per_row, "lanes", in[in.size() - 2], "be " + to_string(per_row));
+  expect(in.back() == per_row, "positions", in.back(), "be " + to_string(per_row));
+  const int64_t lanes = positive_integer(attributes, "lanes");
+  const int64_t length = positive_integer(attributes, "length");
+  if (static_cast<double>(lanes) * static_cast<double>(length) *
+          static_cast<double>(y.shape.back()) >
+      kMostCacheElements) {
+    throw InputError(fmt::format("a cache of {} with {} each is too large for any machine",
+                                 counted(lanes, "lane"), counted(length, "position")));
+  }
+  return {y};
+}
+
+void lower_cached(Lowering& l) {
+  if (l.training()) {
+    throw InputError(
+        "it keeps a cache, so it needs a job without an optimizer. To train, use "
+        "\"causal_attention\"");
+  }
+  const Heads heads(l);
+  const int count = l.input_count() - 2;
+  const std::vector<ir::ValueId> qkv = heads.cut_inputs(count);
+  const ir::ValueId lanes = l.input(count);
+  const ir::ValueId positions = l.input(count + 1);
+  const Shape shape{l.attributes().integer("lanes"), heads.kv_count(), 2,
+                    l.attributes().integer("length"), heads.width()};
+  const ir::ValueId cache = l.state("cache", {DType::kF32, shape}, heads.along(1));
+  l.emit({.type = "cache_store",
+          .inputs = count == 1 ? std::vector{lanes, positions, qkv[0]}
+                               : std::vector{lanes, positions, qkv[1], qkv[2]},
+          .outputs = {cache}});
+  l.emit({.type = "cached_attention",
+          .inputs = {lanes, positions, qkv[0], cache},
+          .outputs = {l.output(heads.of_features())},
+          .attributes = heads.kernel_attributes()});
 }
 
 }  // namespace
 
-OpDefinition attention_op() {
-  return {.name = "causal_attention",
-          .inputs = {"q", "k", "v"},
-          .optional_inputs = 2,
-          .attributes = {"heads", "scale", "dropout"},
-          .shapes = shapes,
-          .lower = lower,
-          .flops = flops};
+std::vector<OpDefinition> attention_ops() {
+  return {
+      {.name = "causal_attention",
+       .inputs = {"q", "k", "v"},
+       .optional_inputs = 2,
+       .attributes = {"heads", "kv_heads", "scale", "dropout"},
+       .shapes = causal_shapes,
+       .lower = lower_causal,
+       .flops = causal_flops},
+      {.name = "cached_attention",
+       .inputs = {"q", "k", "v", "lanes", "positions"},
+       .optional_inputs = 2,
+       .attributes = {"heads", "kv_heads", "scale", "lanes", "length"},
+       .shapes = cached_shapes,
+       .lower = lower_cached},
+  };
 }
 
 }  // namespace sortie

@@ -69,6 +69,12 @@ std::vector<TensorType> scale_shapes(Types in, const Attributes& attributes) {
   return unary_shapes(in, attributes);
 }
 
+std::vector<TensorType> swiglu_shapes(Types in, const Attributes& /*attributes*/) {
+  expect_dtype("gate", in[0], DType::kF32);
+  expect(in[1] == in[0], "up", in[1], "have the dtype and shape of gate");
+  return {in[0]};
+}
+
 double dropout_rate(const Attributes& attributes) {
   return probability(attributes, "p", 0.5);
 }
@@ -158,6 +164,14 @@ void gradient_from_input(Gradient& g) {
   g.compute(0, {.type = g.definition().name + "_grad", .inputs = {g.of_output(), g.input(0)}});
 }
 
+void swiglu_gradient(Gradient& g) {
+  const std::vector gradients{g.like(g.input(0)), g.like(g.input(1))};
+  g.emit({.type = "swiglu_grad",
+          .inputs = {g.of_output(), g.input(0), g.input(1)},
+          .outputs = gradients});
+  for (const int input : {0, 1}) g.give(input, gradients[input]);
+}
+
 void lower_dropout(Lowering& l) {
   const double p = dropout_rate(l.attributes());
   if (l.training() && p > 0) {
@@ -191,6 +205,11 @@ std::vector<OpDefinition> elementwise_ops() {
       activation("tanh", lower<gradient_from_output>),
       activation("sigmoid", lower<gradient_from_output>),
       activation("gelu", lower<gradient_from_input>),
+      activation("silu", lower<gradient_from_input>),
+      {.name = "swiglu",
+       .inputs = {"gate", "up"},
+       .shapes = swiglu_shapes,
+       .lower = lower<swiglu_gradient>},
       {.name = "where",
        .inputs = {"condition", "a", "b"},
        .shapes = where_shapes,

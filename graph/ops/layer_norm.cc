@@ -1,3 +1,4 @@
+// layer_norm, and rms_norm, which is the same with a mean and a shift of 0.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -23,14 +24,15 @@ std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
   expect(gain.rank() > 0 && gain.rank() <= x.rank() &&
              std::equal(gain.begin(), gain.end(), x.end() - gain.rank()),
          "gain", in[1], "have the shape of the last axes of x");
-  expect(in[2] == in[1], "shift", in[2], "have the dtype and shape of gain");
+  if (in.size() > 2) expect(in[2] == in[1], "shift", in[2], "have the dtype and shape of gain");
   return {in[0]};
 }
 
 void gradient(Gradient& g) {
   const ir::ValueId dy = g.of_output();
   const ir::ValueId stats = g.output(1);
-  g.compute(0, {.type = "layer_norm_grad_input", .inputs = {dy, g.input(0), g.input(1), stats}});
+  g.compute(0, {.type = g.definition().name + "_grad_input",
+                .inputs = {dy, g.input(0), g.input(1), stats}});
   g.accumulate(1, {.type = "layer_norm_grad_gain", .inputs = {dy, g.input(0), stats}});
   g.accumulate(2, {.type = "sum_to", .inputs = {dy}});
 }
@@ -39,8 +41,10 @@ void lower(Lowering& l) {
   const Shape& x = l.output_type().shape;
   Shape stats = shape_from(std::span(x.begin(), x.end() - l[l.input(1)].type.shape.rank()));
   stats.push_back(2);
-  l.emit({.type = "layer_norm",
-          .inputs = {l.whole(l.input(0)), l.whole(l.input(1)), l.whole(l.input(2))},
+  std::vector<ir::ValueId> inputs = l.inputs();
+  for (ir::ValueId& input : inputs) input = l.whole(input);
+  l.emit({.type = l.definition().name,
+          .inputs = inputs,
           .outputs = {l.output(), l.temporary("stats", {DType::kF32, stats})},
           .attributes = {{"eps", epsilon(l.attributes())}},
           .gradient = gradient});
@@ -51,15 +55,19 @@ ir::Initializer initializer(int input, Types /*inputs*/) {
   return {ir::Initializer::Kind::kConstant, input == 1 ? 1.0 : 0.0};
 }
 
-}  // namespace
-
-OpDefinition layer_norm_op() {
-  return {.name = "layer_norm",
-          .inputs = {"x", "gain", "shift"},
+OpDefinition norm(const char* name, std::vector<std::string> inputs) {
+  return {.name = name,
+          .inputs = std::move(inputs),
           .attributes = {"eps"},
           .shapes = shapes,
           .lower = lower,
           .initializer = initializer};
+}
+
+}  // namespace
+
+std::vector<OpDefinition> norm_ops() {
+  return {norm("layer_norm", {"x", "gain", "shift"}), norm("rms_norm", {"x", "gain"})};
 }
 
 }  // namespace sortie

@@ -49,6 +49,13 @@ ir::ValueId Lowering::temporary(std::string_view what, const TensorType& type, c
                        .variable_rows = std::ranges::any_of(origin_.inputs, is_variable)});
 }
 
+ir::ValueId Lowering::state(std::string_view what, const TensorType& type, const Split& split) {
+  const ir::ValueId id = temporary(what, type, split);
+  program_.values[id].variable_rows = false;
+  program_.values[id].is_state = true;
+  return id;
+}
+
 ir::ValueId Lowering::relayout(ir::ValueId id, const Split& split, std::string_view what,
                                ir::Op op) {
   const ir::Value& from = (*this)[id];

@@ -32,6 +32,7 @@ class Lowering : public Emitter {
   int mp() const { return scope_.mp; }
   bool training() const { return scope_.training; }
   int64_t random_key() const;  // of this op alone
+  uint64_t seed() const { return scope_.seed; }
 
   const Split& split_of(ir::ValueId id) const { return (*this)[id].split; }
   const TensorType& output_type() const { return (*this)[origin_.outputs[0]].type; }
@@ -40,6 +41,8 @@ class Lowering : public Emitter {
   ir::ValueId output(const Split& split = {}, int index = 0);
   // A value that only this op's kernels see.
   ir::ValueId temporary(std::string_view what, const TensorType& type, const Split& split = {});
+  // The same, but without rows, and keeping its contents from one firing to the next.
+  ir::ValueId state(std::string_view what, const TensorType& type, const Split& split = {});
 
   ir::ValueId as(ir::ValueId id, DType dtype);  // of a value that has no gradient
   ir::ValueId whole(ir::ValueId id);

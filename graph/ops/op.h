@@ -47,9 +47,11 @@ std::vector<OpDefinition> elementwise_ops();
 std::vector<OpDefinition> view_ops();
 std::vector<OpDefinition> embedding_ops();
 std::vector<OpDefinition> loss_ops();
+std::vector<OpDefinition> norm_ops();
+std::vector<OpDefinition> attention_ops();
+std::vector<OpDefinition> decoding_ops();
 OpDefinition linear_op();
-OpDefinition layer_norm_op();
-OpDefinition attention_op();
+OpDefinition rope_op();
 OpDefinition user_op(const Operator& user);
 
 void add_gradient(Gradient& g);
@@ -59,5 +61,6 @@ void expect(bool holds, std::string_view role, const TensorType& found, std::str
 void expect_dtype(std::string_view role, const TensorType& found, DType dtype);
 void expect_no_rows(std::string_view role, const TensorType& found);
 double probability(const Attributes& attributes, std::string_view name, double fallback);
+int64_t positive_integer(const Attributes& attributes, std::string_view name);
 
 }  // namespace sortie

@@ -7,9 +7,9 @@
 
 namespace sortie {
 
-OpRegistry::OpRegistry(const Operators& operators)
-    : definitions_{linear_op(), layer_norm_op(), attention_op()} {
-  for (const auto& family : {elementwise_ops(), view_ops(), embedding_ops(), loss_ops()}) {
+OpRegistry::OpRegistry(const Operators& operators) : definitions_{linear_op(), rope_op()} {
+  for (const auto& family : {elementwise_ops(), view_ops(), embedding_ops(), loss_ops(), norm_ops(),
+                             attention_ops(), decoding_ops()}) {
     definitions_.insert(definitions_.end(), family.begin(), family.end());
   }
   for (const Operator& user : operators) {
@@ -57,6 +57,12 @@ double probability(const Attributes& attributes, std::string_view name, double f
   const double p = attributes.number(name, fallback);
   if (p >= 0 && p <= 1) return p;
   throw InputError(fmt::format("attribute {} is {}, but must be from 0 to 1", quote(name), p));
+}
+
+int64_t positive_integer(const Attributes& attributes, std::string_view name) {
+  const int64_t value = attributes.integer(name);
+  if (value > 0) return value;
+  throw InputError(fmt::format("attribute {} is {}, but must be at least 1", quote(name), value));
 }
 
 }  // namespace sortie

@@ -158,7 +158,8 @@ int GraphWriter::write(ir::ValueId id, int node) {
   if (value.kind != Kind::kComputed && value.kind != Kind::kInput) {
     return lasting_value(value, stage_of(node));
   }
-  const int storage = add_storage(plan::Storage::SCRATCH, stage_of(node));
+  const int storage =
+      add_storage(value.is_state ? plan::Storage::STATE : plan::Storage::SCRATCH, stage_of(node));
   graph_.mutable_storages(storage)->set_writer(node);
   producers_[id] = node;
   return seen_[{id, node}] = add_value(value, storage);

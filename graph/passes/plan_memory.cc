@@ -11,6 +11,10 @@ namespace {
 using plan::Storage;
 using Entry = plan::Lane::Entry;
 
+bool outlives_firing(const Storage& storage) {
+  return storage.region() == Storage::SLOTS || storage.region() == Storage::STATE;
+}
+
 template <typename Visit>
 void for_each_storage(const plan::Graph& graph, const plan::Instruction& instruction, Visit visit) {
   for (const int value : instruction.inputs()) visit(graph.values(value).storage());
@@ -20,8 +24,7 @@ void for_each_storage(const plan::Graph& graph, const plan::Instruction& instruc
 void size_storages(const plan::Plan& plan, plan::Graph& graph) {
   for (const plan::Value& value : graph.values()) {
     Storage& storage = *graph.mutable_storages(value.storage());
-    const bool in_arena =
-        storage.region() == Storage::SCRATCH || storage.region() == Storage::SLOTS;
+    const bool in_arena = storage.region() == Storage::SCRATCH || outlives_firing(storage);
     const int64_t bytes = round_up(bytes_of(plan, value), in_arena ? kAlignment : 1);
     storage.set_bytes(std::max(storage.bytes(), bytes));
   }
@@ -121,7 +124,7 @@ void plan_memory(plan::Plan& plan) {
   count_slots(graph);
   std::vector<int64_t> slots_end(graph.lanes_size());
   for (Storage& storage : *graph.mutable_storages()) {
-    if (storage.region() != Storage::SLOTS) continue;
+    if (!outlives_firing(storage)) continue;
     storage.set_offset(slots_end[storage.stage()]);
     slots_end[storage.stage()] += storage.bytes() * storage.slots();
   }

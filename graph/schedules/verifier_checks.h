@@ -37,7 +37,8 @@ struct Subject {
 int64_t largest_shard(const plan::Param& param, const plan::Plan& plan);  // in elements
 
 inline bool in_arena(const plan::Storage& storage) {
-  return storage.region() == plan::Storage::SCRATCH || storage.region() == plan::Storage::SLOTS;
+  return storage.region() == plan::Storage::SCRATCH || storage.region() == plan::Storage::SLOTS ||
+         storage.region() == plan::Storage::STATE;
 }
 
 inline bool runs_instructions(const plan::Node& node, int firing) {

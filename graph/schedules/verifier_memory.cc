@@ -58,7 +58,10 @@ void check_slots_stand_alone(const Subject& subject) {
   const plan::Graph& graph = subject.graph;
   std::vector<Occupancy> arenas(graph.lanes_size(), Occupancy(subject));
   for (int id = 0; id < graph.storages_size(); ++id) {
-    if (has_slots(graph.storages(id))) arenas[graph.storages(id).stage()].add(id, kWhy);
+    const plan::Storage& storage = graph.storages(id);
+    if (has_slots(storage) || storage.region() == plan::Storage::STATE) {
+      arenas[storage.stage()].add(id, kWhy);
+    }
   }
   for (int id = 0; id < graph.storages_size(); ++id) {
     const plan::Storage& storage = graph.storages(id);

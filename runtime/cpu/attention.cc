@@ -27,11 +27,13 @@ using PerQuery = std::array<float, kQueries>;
 struct Settings {
   Settings(const KernelSpec& spec, const KernelSpec::Operand& y)
       : head_dim(spec.attributes.integer("head_dim")),
+        group(spec.attributes.integer("group", 1)),
         scale(static_cast<float>(spec.attributes.number("scale", 1 / std::sqrt(head_dim)))),
         dropout(spec.attributes),
         y_shard(y.shard) {}
 
   int64_t head_dim;
+  int64_t group;  // how many heads share one of keys and values
   float scale;
   Dropout dropout;
   Shard y_shard;
@@ -61,6 +63,7 @@ class Head {
         size_(settings.head_dim),
         length_(lse.shape[1]),
         heads_(lse.shape[2]),
+        group_(settings.group),
         sequence_(index / heads_),
         head_(index % heads_),
         lse_(static_cast<float*>(lse.data) + sequence_ * length_ * heads_ + head_),
@@ -76,7 +79,7 @@ class Head {
 
   void forward(const Launch& launch) {
     const auto [q, k, v] = parts_of(launch.inputs);
-    const Columns y = columns_of(launch.outputs[0]);
+    const Columns y = columns_of(launch.outputs[0], head_);
     for (int64_t first = 0; first < length_; first += kQueries) {
       const Range queries{first, std::min(kQueries, length_ - first)};
       load_queries(q, queries);
@@ -101,11 +104,12 @@ class Head {
   }
 
   void backward(const Launch& launch) {
-    const Columns dy = columns_of(launch.inputs[0]);
-    const Columns y = columns_of(launch.inputs[1]);
+    const Columns dy = columns_of(launch.inputs[0], head_);
+    const Columns y = columns_of(launch.inputs[1], head_);
     const auto [q, k, v] = parts_of(launch.inputs.subspan(3));
     const auto [dq, dk, dv] = parts_of(launch.outputs);
-    // The last queries see every key, so going backwards the first round can overwrite dk and dv.
+    // The last queries see every key, so going backwards a group's first round can overwrite dk
+    // and dv.
     for (int64_t first = (length_ - 1) / kQueries * kQueries; first >= 0; first -= kQueries) {
       const Range queries{first, std::min(kQueries, length_ - first)};
       load_queries(q, queries);
@@ -130,17 +134,18 @@ class Head {
   }
 
  private:
-  Columns columns_of(const Tensor& tensor, int64_t third = 0) const {
+  Columns columns_of(const Tensor& tensor, int64_t head) const {
     const int64_t stride = tensor.shape.back();
-    return {static_cast<float*>(tensor.data) + sequence_ * length_ * stride +
-                (third * heads_ + head_) * size_,
-            stride};
+    return {static_cast<float*>(tensor.data) + sequence_ * length_ * stride + head * size_, stride};
   }
 
   // Of q, k and v, whether they are one tensor or three.
   std::array<Columns, 3> parts_of(std::span<const Tensor> qkv) const {
-    if (qkv.size() == 3) return {columns_of(qkv[0]), columns_of(qkv[1]), columns_of(qkv[2])};
-    return {columns_of(qkv[0], 0), columns_of(qkv[0], 1), columns_of(qkv[0], 2)};
+    const Columns q = columns_of(qkv[0], head_);
+    if (qkv.size() == 1) {
+      return {q, columns_of(qkv[0], heads_ + head_), columns_of(qkv[0], 2 * heads_ + head_)};
+    }
+    return {q, columns_of(qkv[1], head_ / group_), columns_of(qkv[2], head_ / group_)};
   }
 
   void load_panel(const Columns& from, Range queries, float* panel) const {
@@ -190,7 +195,7 @@ class Head {
                           rows.from(queries.begin),
                           sums.row(keys.begin),
                           sums.stride};
-    multiply(product.adding_to_c(queries.end() < length_), scratch_);
+    multiply(product.adding_to_c(queries.end() < length_ || head_ % group_ > 0), scratch_);
   }
 
   void score(const Columns& k, Range keys, int64_t first_query) const {
@@ -272,6 +277,7 @@ class Head {
   int64_t size_;
   int64_t length_;
   int64_t heads_;
+  int64_t group_;
   int64_t sequence_;
   int64_t head_;
   uint64_t stream_;
@@ -284,14 +290,16 @@ class Head {
   float* sum_panel_;  // of y, or of dq
 };
 
+// A thread takes whole groups, as their heads add to the same gradients.
 void for_heads(const Settings& settings, const Launch& launch, const Tensor& lse, Workers& workers,
                void (Head::*pass)(const Launch&)) {
   const int64_t length = lse.shape[1];
   if (length == 0) return;
-  const int64_t cost = length * length * settings.head_dim / 8;
-  workers.split(lse.shape[0] * lse.shape[2], cost, [&](Part part) {
-    for (int64_t index = part.begin; index < part.end(); ++index) {
-      (Head(settings, launch, lse, index, part.scratch).*pass)(launch);
+  const int64_t group = settings.group;
+  const int64_t cost = group * length * length * settings.head_dim / 8;
+  workers.split(lse.shape[0] * lse.shape[2] / group, cost, [&](Part groups) {
+    for (int64_t index = groups.begin * group; index < groups.end() * group; ++index) {
+      (Head(settings, launch, lse, index, groups.scratch).*pass)(launch);
     }
   });
 }

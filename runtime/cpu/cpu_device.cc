@@ -22,9 +22,10 @@ constexpr size_t kHugePage = size_t{2} << 20U;
 
 std::vector<KernelType> all_kernels() {
   std::vector<KernelType> all;
-  for (const KernelTable family : {attention_kernels(), cast_kernels(), copy_kernels(),
-                                   elementwise_kernels(), embedding_kernels(), layer_norm_kernels(),
-                                   linear_kernels(), loss_kernels(), selection_kernels()}) {
+  for (const KernelTable family :
+       {attention_kernels(), cache_kernels(), cast_kernels(), copy_kernels(), elementwise_kernels(),
+        embedding_kernels(), layer_norm_kernels(), linear_kernels(), loss_kernels(), rope_kernels(),
+        sampling_kernels(), selection_kernels()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

@@ -65,6 +65,22 @@ HWY_INLINE Floats gelu_grad(Floats dy, Floats x) {
   return dy * hn::MulAdd(slope, hn::NegMulAdd(gate, gate, gate), gate);
 }
 
+HWY_INLINE Floats silu(Floats x) {
+  return x * sigmoid(x);
+}
+
+HWY_INLINE Floats silu_slope(Floats x, Floats gate) {
+  return hn::MulAdd(x, hn::NegMulAdd(gate, gate, gate), gate);
+}
+
+HWY_INLINE Floats silu_grad(Floats dy, Floats x) {
+  return dy * silu_slope(x, sigmoid(x));
+}
+
+HWY_INLINE Floats swiglu(Floats gate, Floats up) {
+  return silu(gate) * up;
+}
+
 HWY_INLINE Floats plus(Floats a, Floats b) {
   return a + b;
 }
@@ -91,6 +107,28 @@ Kernel mapping(const KernelSpec&, Workers& workers) {
     workers.split(launch.outputs[0].shape.elements(), 2, [&](Part part) {
       map<kFunction>(part, output(launch), input(launch, kInputs)...);
     });
+  };
+}
+
+void write_swiglu_gradients(const Launch& launch, Range range) {
+  const float* dy = input(launch, 0);
+  const float* gate = input(launch, 1);
+  const float* up = input(launch, 2);
+  float* dgate = output(launch, 0);
+  float* dup = output(launch, 1);
+  for_vectors(range, [&](auto place) HWY_ATTR {
+    const Floats x = place.read(gate);
+    const Floats open = sigmoid(x);
+    const Floats incoming = place.read(dy);
+    place.write(incoming * place.read(up) * silu_slope(x, open), dgate);
+    place.write(incoming * (x * open), dup);
+  });
+}
+
+Kernel swiglu_grad(const KernelSpec&, Workers& workers) {
+  return [&workers](const Launch& launch) {
+    workers.split(launch.outputs[0].shape.elements(), 5,
+                  [&](Part part) { write_swiglu_gradients(launch, part); });
   };
 }
 
@@ -225,6 +263,10 @@ KernelTable kernels() {
       {"sigmoid_grad", mapping<sigmoid_grad, 0, 1>},
       {"gelu", mapping<gelu, 0>},
       {"gelu_grad", mapping<gelu_grad, 0, 1>},
+      {"silu", mapping<silu, 0>},
+      {"silu_grad", mapping<silu_grad, 0, 1>},
+      {"swiglu", mapping<swiglu, 0, 1>},
+      {"swiglu_grad", swiglu_grad},
   };
   return kKernels;
 }

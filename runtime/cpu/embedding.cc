@@ -37,7 +37,8 @@ void add_to(float* sums, const float* terms, Range columns) {
 }
 
 Kernel embedding_grad(const KernelSpec& spec, Workers& workers) {
-  return [&workers, rows = IndexedAxis::rows_of(spec.outputs[0]),
+  const IndexedAxis rows = IndexedAxis::rows_of(spec.outputs[0]);
+  return [&workers, rows, padding = rows.locate_any(spec.attributes.integer("padding_index", -1)),
           accumulate = spec.accumulate](const Launch& launch) {
     const Tensor& ids = launch.inputs[1];
     const int64_t items = ids.shape.elements();
@@ -47,10 +48,23 @@ Kernel embedding_grad(const KernelSpec& spec, Workers& workers) {
     workers.split(width, items, [&](Part columns) {
       for (int64_t item = 0; item < items; ++item) {
         const int64_t row = rows.find(ids, item);
-        if (row == IndexedAxis::kElsewhere) continue;
+        if (row == IndexedAxis::kElsewhere || row == padding) continue;
         add_to(output(launch) + row * width, input(launch, 0) + item * width, columns);
       }
     });
+  };
+}
+
+Kernel take_rows(const KernelSpec&, Workers&) {
+  return [](const Launch& launch) {
+    const Tensor& x = launch.inputs[0];
+    const size_t bytes = x.shape.elements(1) * size_of(x.dtype);
+    for (int64_t row = 0; row < launch.inputs[1].shape[0]; ++row) {
+      const int64_t index = input<int64_t>(launch, 1)[row];
+      if (index < 0 || index >= x.shape[0]) throw BadIndex(describe_bad_row(index), row);
+      std::copy_n(input<std::byte>(launch, 0) + index * bytes, bytes,
+                  output<std::byte>(launch) + row * bytes);
+    }
   };
 }
 
@@ -68,6 +82,7 @@ KernelTable kernels() {
   static constexpr KernelType kKernels[] = {
       {"embedding", embedding},
       {"embedding_grad", embedding_grad},
+      {"take_rows", take_rows},
       {"positions", positions},
   };
   return kKernels;

@@ -18,6 +18,7 @@ struct KernelType {
 using KernelTable = std::span<const KernelType>;
 
 KernelTable attention_kernels();
+KernelTable cache_kernels();
 KernelTable cast_kernels();
 KernelTable copy_kernels();
 KernelTable elementwise_kernels();
@@ -25,6 +26,8 @@ KernelTable embedding_kernels();
 KernelTable layer_norm_kernels();
 KernelTable linear_kernels();
 KernelTable loss_kernels();
+KernelTable rope_kernels();
+KernelTable sampling_kernels();
 KernelTable selection_kernels();
 
 template <typename T = float>

@@ -1,4 +1,5 @@
-// A row's stats are its mean and the reciprocal of its standard deviation.
+// A row's stats are its mean and the reciprocal of its standard deviation. rms_norm takes the
+// mean to be 0, and has no shift.
 #include <algorithm>
 #include <cmath>
 
@@ -17,14 +18,16 @@ HWY_INLINE Floats normalized(Floats x, const float* stats) {
   return (x - all(stats[0])) * all(stats[1]);
 }
 
+template <bool kCentered>
 void normalize(const Launch& launch, Range rows, int64_t width, float eps) {
   const float* gain = input(launch, 1);
-  const float* shift = input(launch, 2);
+  const float* shift = kCentered ? input(launch, 2) : nullptr;
   const double per_element = 1.0 / static_cast<double>(std::max<int64_t>(width, 1));
   for (int64_t row = rows.begin; row < rows.end(); ++row) {
     const float* x = input(launch, 0) + row * width;
     float* y = output(launch, 0) + row * width;
-    const double sum = sum_over({0, width}, [&](auto place) HWY_ATTR { return place.read(x); });
+    const double sum =
+        kCentered ? sum_over({0, width}, [&](auto place) HWY_ATTR { return place.read(x); }) : 0;
     const auto mean = static_cast<float>(sum * per_element);
     const double squares = sum_over({0, width}, [&](auto place) HWY_ATTR {
       const Floats centered = place.read(x) - all(mean);
@@ -33,22 +36,24 @@ void normalize(const Launch& launch, Range rows, int64_t width, float eps) {
     const std::array stats{mean, 1 / std::sqrt(static_cast<float>(squares * per_element) + eps)};
     for_vectors({0, width}, [&](auto place) HWY_ATTR {
       const Floats unit = normalized(place.read(x), stats.data());
-      place.write(hn::MulAdd(unit, place.read(gain), place.read(shift)), y);
+      place.write(hn::MulAdd(unit, place.read(gain), kCentered ? place.read(shift) : all(0)), y);
     });
     std::copy(stats.begin(), stats.end(), output(launch, 1) + 2 * row);
   }
 }
 
-Kernel layer_norm(const KernelSpec& spec, Workers& workers) {
+template <bool kCentered>
+Kernel norm(const KernelSpec& spec, Workers& workers) {
   const auto eps = static_cast<float>(spec.attributes.number("eps", 1e-5));
   return [&workers, eps](const Launch& launch) {
     const int64_t width = launch.inputs[1].shape.elements();
     workers.split(launch.outputs[1].shape.elements() / 2, 3 * width,
-                  [&](Part rows) { normalize(launch, rows, width, eps); });
+                  [&](Part rows) { normalize<kCentered>(launch, rows, width, eps); });
   };
 }
 
-// dx is dy * gain, less its components along the two directions that normalizing removes.
+// dx is dy * gain, less its components along the directions that normalizing removes.
+template <bool kCentered>
 void write_input_gradient(const Launch& launch, Range rows, int64_t width) {
   const float* gain = input(launch, 2);
   const float per_element = 1.0F / static_cast<float>(std::max<int64_t>(width, 1));
@@ -61,7 +66,7 @@ void write_input_gradient(const Launch& launch, Range rows, int64_t width) {
     Floats along_x = all(0);
     for_vectors({0, width}, [&](auto place) HWY_ATTR {
       const Floats gained = place.read(dy) * place.read(gain);
-      along_ones += gained;
+      if constexpr (kCentered) along_ones += gained;
       along_x =
           hn::MulAdd(gained, place.padded(normalized(place.read(x), stats.data()), 0), along_x);
     });
@@ -75,11 +80,12 @@ void write_input_gradient(const Launch& launch, Range rows, int64_t width) {
   }
 }
 
-Kernel layer_norm_grad_input(const KernelSpec&, Workers& workers) {
+template <bool kCentered>
+Kernel norm_grad_input(const KernelSpec&, Workers& workers) {
   return [&workers](const Launch& launch) {
     const int64_t width = launch.inputs[2].shape.elements();
     workers.split(launch.inputs[3].shape.elements() / 2, 3 * width,
-                  [&](Part rows) { write_input_gradient(launch, rows, width); });
+                  [&](Part rows) { write_input_gradient<kCentered>(launch, rows, width); });
   };
 }
 
@@ -104,9 +110,11 @@ Kernel layer_norm_grad_gain(const KernelSpec& spec, Workers& workers) {
 
 KernelTable kernels() {
   static constexpr KernelType kKernels[] = {
-      {"layer_norm", layer_norm},
-      {"layer_norm_grad_input", layer_norm_grad_input},
+      {"layer_norm", norm<true>},
+      {"layer_norm_grad_input", norm_grad_input<true>},
       {"layer_norm_grad_gain", layer_norm_grad_gain},
+      {"rms_norm", norm<false>},
+      {"rms_norm_grad_input", norm_grad_input<false>},
   };
   return kKernels;
 }

@@ -1,0 +1,101 @@
+// From a model's rows to its next tokens. These operators have no gradient.
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "base/random.h"
+#include "graph/ops/op.h"
+
+namespace sortie {
+namespace {
+
+void expect_index_per_row(std::string_view role, const TensorType& found) {
+  const TensorType wanted{DType::kI64, {kBatch}};
+  expect(found == wanted, role, found, "be " + to_string(wanted));
+}
+
+std::vector<TensorType> take_rows_shapes(Types in, const Attributes& /*attributes*/) {
+  expect(has_rows(in[0].shape), "x", in[0],
+         "have a shape that starts with -1; the operator \"embedding\" takes rows of a table");
+  expect_index_per_row("indices", in[1]);
+  return {in[0]};
+}
+
+void lower_take_rows(Lowering& l) {
+  l.emit(
+      {.type = "take_rows", .inputs = l.inputs(), .outputs = {l.output(l.split_of(l.input(0)))}});
+}
+
+struct Sampling {
+  explicit Sampling(const Attributes& attributes)
+      : temperature(attributes.number("temperature", 1)),
+        top_k(attributes.integer("top_k", 0)),
+        top_p(probability(attributes, "top_p", 1)) {
+    if (temperature < 0 || !std::isfinite(temperature)) {
+      throw InputError(
+          fmt::format("attribute \"temperature\" is {}, but must be a positive number, or 0 for "
+                      "the likeliest token",
+                      temperature));
+    }
+    if (top_k < 0) {
+      throw InputError(fmt::format(
+          "attribute \"top_k\" is {}, but must be positive, or 0 for all tokens", top_k));
+    }
+  }
+
+  double temperature;
+  int64_t top_k;
+  double top_p;
+};
+
+std::vector<TensorType> sample_shapes(Types in, const Attributes& attributes) {
+  const Sampling checked(attributes);
+  expect_dtype("logits", in[0], DType::kF32);
+  expect(in[0].shape.rank() == 2 && has_rows(in[0].shape), "logits", in[0],
+         "have shape [-1, tokens]");
+  expect_index_per_row("streams", in[1]);
+  expect_index_per_row("positions", in[2]);
+  return {in[1]};
+}
+
+// Ranks that share the tokens exchange two numbers per row, never the logits.
+void lower_greedy(Lowering& l) {
+  const Split& split = l.split_of(l.input(0));
+  const bool by_tokens = !split.replicated() && split.groups == 1;
+  const ir::ValueId peaks = l.temporary(
+      "peaks", {DType::kF64, {kBatch, by_tokens ? 2 * l.mp() : 2}}, by_tokens ? Split{1} : Split{});
+  l.emit({.type = "logit_peak",
+          .inputs = {by_tokens ? l.input(0) : l.whole(l.input(0))},
+          .outputs = {peaks}});
+  l.emit({.type = "highest_peak", .inputs = {l.whole(peaks)}, .outputs = {l.output()}});
+}
+
+void lower_sample(Lowering& l) {
+  const Sampling sampling(l.attributes());
+  if (sampling.temperature == 0) return lower_greedy(l);
+  l.emit({.type = "sample",
+          .inputs = {l.whole(l.input(0)), l.input(1), l.input(2)},
+          .outputs = {l.output()},
+          .attributes = {{"temperature", sampling.temperature},
+                         {"top_k", sampling.top_k},
+                         {"top_p", sampling.top_p},
+                         {"key", static_cast<int64_t>(random_key(l.seed(), "sample"))}}});
+}
+
+}  // namespace
+
+std::vector<OpDefinition> decoding_ops() {
+  return {
+      {.name = "take_rows",
+       .inputs = {"x", "indices"},
+       .shapes = take_rows_shapes,
+       .lower = lower_take_rows},
+      {.name = "sample",
+       .inputs = {"logits", "streams", "positions"},
+       .attributes = {"temperature", "top_k", "top_p"},
+       .shapes = sample_shapes,
+       .lower = lower_sample},
+  };
+}
+
+}  // namespace sortie
