@@ -28,7 +28,7 @@ struct Value {
   Kind kind = Kind::kComputed;
   int index = 0;               // which input or parameter, or the place in the totals
   bool variable_rows = false;  // its rows do not follow from the batch
-  bool is_state = false;       // keeps its contents from firing to firing, and never leaves its op
+  bool is_state = false;       // keeps its contents from firing to firing, within one node
 };
 
 using GradientRule = void (*)(Gradient&);
@@ -42,6 +42,8 @@ struct Op {
     kGather,  // of a split value over mp
     kOperator,
     kOperatorGradient,
+    kKeep,    // puts its input on `shelf`, for a later graph or a cond
+    kRecall,  // takes its output from there
   };
   Kind kind = Kind::kKernel;
   std::string type;
@@ -51,6 +53,7 @@ struct Op {
   GradientRule gradient = nullptr;
   bool accumulate = false;
   int loss = -1;  // the loss that it adds to
+  int shelf = -1;
   int task = -1;
   std::string field;  // of the job, for errors
   const OpDefinition* definition = nullptr;
@@ -68,7 +71,7 @@ struct Amplification {
   }
 };
 
-enum class TaskType { kCompute, kSource, kAmplifier, kSink };
+enum class TaskType { kCompute, kSource, kAmplifier, kSink, kCond };
 
 struct Task {
   std::string name;

@@ -84,12 +84,19 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
     case ir::Op::Kind::kOperatorGradient:
       kind = plan::Instruction::OPERATOR_GRADIENT;
       break;
+    case ir::Op::Kind::kKeep:
+      kind = plan::Instruction::KEEP;
+      break;
+    case ir::Op::Kind::kRecall:
+      kind = plan::Instruction::RECALL;
+      break;
     case ir::Op::Kind::kKernel:
       break;
   }
   plan::Instruction& instruction = add_step(node, kind, op);
   instruction.set_type(op.type);
   instruction.set_accumulate(op.accumulate);
+  if (op.shelf >= 0) instruction.set_index(op.shelf);
   instruction.mutable_inputs()->Assign(inputs.begin(), inputs.end());
   set_attributes(*instruction.mutable_attrs(), op.attributes);
   for (const ir::ValueId id : op.outputs) {
