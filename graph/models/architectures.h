@@ -6,6 +6,11 @@
 
 namespace sortie {
 
+// Far beyond any real model, and low enough that no product of sizes overflows.
+constexpr int64_t kWidest = 1 << 24;
+constexpr int64_t kMostLayers = 10'000;
+
 Program write_gpt2(const ModelConfig& config, ModelWriter& writer);
+Program write_llama(const ModelConfig& config, ModelWriter& writer);
 
 }  // namespace sortie

@@ -11,12 +11,7 @@
 namespace sortie {
 namespace {
 
-// Far beyond any real model, and low enough that no product of sizes overflows.
-constexpr int64_t kWidest = 1 << 24;
-constexpr int64_t kMostLayers = 10'000;
-
 constexpr const char* kPrefix = "transformer.";
-constexpr const char* kOutputTable = "lm_head.weight";
 
 struct Settings {
   int64_t vocabulary = 0;
@@ -66,7 +61,7 @@ std::string read_activation(const ModelConfig& config) {
               fmt::format("is {}, and Sortie has only {}.", quote(shortened(name)), join(known)));
 }
 
-Settings read_settings(const ModelConfig& config, int64_t sequence_length) {
+Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
   config.refuse_if_on("add_cross_attention", "cross-attention");
   config.refuse_if_on("pruned_heads", "pruned heads");
   const std::string positions = config.aliased("n_positions", "max_position_embeddings");
@@ -74,7 +69,7 @@ Settings read_settings(const ModelConfig& config, int64_t sequence_length) {
   const std::string heads = config.aliased("n_head", "num_attention_heads");
   Settings settings{
       .vocabulary = config.size("vocab_size", 50257, kWidest),
-      .positions = config.size(positions, 1024, kWidest),
+      .positions = writer.context(positions, 1024),
       .width = config.size(width, 768, kWidest),
       .layers = config.size(config.aliased("n_layer", "num_hidden_layers"), 12, kMostLayers),
       .heads = config.size(heads, 12, kWidest),
@@ -94,22 +89,19 @@ Settings read_settings(const ModelConfig& config, int64_t sequence_length) {
     config.fail(heads, fmt::format("is {}, which does not divide {}, {}.", settings.heads,
                                    quote(width), settings.width));
   }
-  if (sequence_length > settings.positions) {
-    config.fail(positions, fmt::format("is {}, so data.sequence_length cannot be {}.",
-                                       settings.positions, sequence_length));
-  }
   return settings;
 }
 
 class Gpt2 {
  public:
   Gpt2(const ModelConfig& config, ModelWriter& writer)
-      : settings_(read_settings(config, writer.sequence_length())),
+      : settings_(read_settings(config, writer)),
         writer_(writer),
         prefix_(writer.is_stored("wpe.weight") ? "" : kPrefix) {}
 
   Program write() {
-    const std::string table = token_table(input_table_name());
+    const std::string table =
+        token_table(writer_.input_table_name(prefix_ + "wte.weight", settings_.tied));
     std::string hidden = embed(table);
     for (int64_t layer = 0; layer < settings_.layers; ++layer) {
       hidden = mlp(layer, attention(layer, hidden));
@@ -117,21 +109,15 @@ class Gpt2 {
     writer_.task("head");
     hidden = norm("ln_f", hidden);
     // Old files store the causal masks, and some store a tied table under both names.
-    return writer_.finish(hidden, settings_.tied ? table : token_table(kOutputTable),
+    return writer_.finish(hidden, settings_.tied ? table : token_table(ModelWriter::kOutputTable),
                           [](std::string_view name) {
                             return name.ends_with(".attn.bias") ||
-                                   name.ends_with(".attn.masked_bias") || name == kOutputTable;
+                                   name.ends_with(".attn.masked_bias") ||
+                                   name == ModelWriter::kOutputTable;
                           });
   }
 
  private:
-  // safetensors' save_model keeps one name of a tied pair, and that may be the head's.
-  std::string input_table_name() const {
-    const std::string name = prefix_ + "wte.weight";
-    const bool only_head = !writer_.is_stored(name) && writer_.is_stored(kOutputTable);
-    return settings_.tied && only_head ? kOutputTable : name;
-  }
-
   std::string token_table(const std::string& name) {
     return writer_.param(name, {settings_.vocabulary, settings_.width},
                          normal_init(settings_.deviation), {.axis = 0});
@@ -143,7 +129,7 @@ class Gpt2 {
         writer_.param(prefix_ + "wpe.weight", {settings_.positions, settings_.width},
                       normal_init(settings_.deviation));
     const std::string tokens = writer_.op("embedding", {ModelWriter::kIds, table}, "wte");
-    const std::string ids = writer_.op("positions", {ModelWriter::kIds}, "position_ids");
+    const std::string ids = writer_.positions("position_ids");
     const std::string positions = writer_.op("embedding", {ids, position_table}, "wpe");
     return dropout(writer_.op("add", {tokens, positions}, "embed.sum"), "embed",
                    settings_.embedding_dropout);
@@ -156,7 +142,7 @@ class Gpt2 {
     const int64_t unit = settings_.head_size();
     std::string x = norm(fmt::format("h.{}.ln_1", layer), input);
     x = widen(task + ".c_attn", x, 3 * width, 3, unit);
-    x = writer_.op("causal_attention", {x}, task + ".context", attention_attributes(layer));
+    x = writer_.attention({x}, task + ".context", attention_attributes(layer));
     return residual(task, input, narrow(task + ".c_proj", x, width, unit));
   }
 

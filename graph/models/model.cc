@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cctype>
 #include <filesystem>
 
 #include "base/text.h"
@@ -16,11 +17,14 @@ namespace {
 
 struct Architecture {
   std::string_view model_type;
+  std::string_view language_model;  // the class of transformers
+  std::string_view headless;
   Program (*write)(const ModelConfig&, ModelWriter&);
 };
 
 constexpr std::array kArchitectures{
-    Architecture{"gpt2", write_gpt2},
+    Architecture{"gpt2", "GPT2LMHeadModel", "GPT2Model", write_gpt2},
+    Architecture{"llama", "LlamaForCausalLM", "LlamaModel", write_llama},
 };
 
 const Architecture& find_architecture(const ModelConfig& config) {
@@ -36,11 +40,29 @@ const Architecture& find_architecture(const ModelConfig& config) {
                   model_type.empty() ? "missing" : quote(shortened(model_type)), join(known)));
 }
 
+// A classifier, say, shares its model_type with the language model.
+void refuse_other_heads(const ModelConfig& config, const Architecture& architecture) {
+  for (const std::string& key : config.items("architectures")) {
+    const std::string name = config.text(key, "");
+    // The first Llama files spell it "LLaMAForCausalLM".
+    const auto is = [&](std::string_view known) {
+      return std::ranges::equal(name, known, [](unsigned char a, unsigned char b) {
+        return std::tolower(a) == std::tolower(b);
+      });
+    };
+    if (is(architecture.language_model) || is(architecture.headless)) continue;
+    config.fail("architectures",
+                fmt::format("names {}, and Sortie can build only {}.", quote(shortened(name)),
+                            quote(architecture.language_model)));
+  }
+}
+
 }  // namespace
 
 Program build_model(const ModelRequest& request) {
   const ModelConfig config(request.folder);
   const Architecture& architecture = find_architecture(config);
+  refuse_other_heads(config, architecture);
   config.refuse_if_on("quantization_config", "quantized weights");
   if (request.sequence_length < 1) {
     throw InputError(fmt::format("{}: a model needs a data.sequence_length of 1 or more, not {}.",

@@ -15,6 +15,10 @@ namespace {
 
 using Json = nlohmann::json;
 
+constexpr const char* kNull = "null";
+constexpr const char* kList = "a list";
+constexpr const char* kObject = "an object";
+
 void require_folder(const std::string& folder) {
   std::error_code error;
   if (std::filesystem::is_directory(folder, error)) return;
@@ -42,23 +46,29 @@ Json parse_object(const std::string& path) {
 
 }  // namespace
 
-ModelConfig::ModelConfig(const std::string& folder)
-    : path_(std::filesystem::path(folder) / "config.json") {
+ModelConfig::ModelConfig(const std::string& folder, const std::string& file)
+    : path_(std::filesystem::path(folder) / file) {
   require_folder(folder);
+  const auto entry_of = [](const Json& value) -> Entry {
+    if (value.is_boolean()) {
+      return {value.get<bool>(), value.get<bool>() ? "true" : "false", value.get<bool>()};
+    }
+    if (value.is_number()) {
+      const auto number = value.get<double>();
+      return {number, fmt::format("{}", number), number != 0};
+    }
+    if (value.is_string()) {
+      const auto& text = value.get_ref<const std::string&>();
+      return {text, "the string " + quote(shortened(text)), !text.empty()};
+    }
+    return {{}, value.is_null() ? kNull : value.is_array() ? kList : kObject, !value.empty()};
+  };
   const Json json = parse_object(path_);
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
-    Entry& entry = entries_[key];
-    if (value.is_boolean()) {
-      entry = {value.get<bool>(), value.get<bool>() ? "true" : "false", value.get<bool>()};
-    } else if (value.is_number()) {
-      const auto number = value.get<double>();
-      entry = {number, fmt::format("{}", number), number != 0};
-    } else if (value.is_string()) {
-      const auto& text = value.get_ref<const std::string&>();
-      entry = {text, "the string " + quote(shortened(text)), !text.empty()};
-    } else {
-      const char* shown = value.is_null() ? "null" : value.is_array() ? "a list" : "an object";
-      entry = {{}, shown, !value.empty()};
+    entries_[key] = entry_of(value);
+    if (!value.is_structured()) continue;
+    for (const auto& inner : value.items()) {
+      entries_[key + "." + inner.key()] = entry_of(inner.value());
     }
   }
 }
@@ -69,7 +79,25 @@ std::string ModelConfig::aliased(const std::string& key, const std::string& alia
 
 bool ModelConfig::is_set(const std::string& key) const {
   const Entry* entry = find(key);
-  return entry != nullptr && entry->shown != "null";
+  return entry != nullptr && entry->shown != kNull;
+}
+
+bool ModelConfig::has_object(const std::string& key) const {
+  if (!is_set(key)) return false;
+  const Entry& entry = *find(key);
+  if (entry.shown != kObject) fail(key, fmt::format("must be an object, not {}.", entry.shown));
+  return entry.on;
+}
+
+std::vector<std::string> ModelConfig::items(const std::string& key) const {
+  if (!is_set(key)) return {};
+  if (find(key)->shown != kList) return {key};
+  std::vector<std::string> keys;
+  while (true) {
+    std::string item = fmt::format("{}.{}", key, keys.size());
+    if (find(item) == nullptr) return keys;
+    keys.push_back(std::move(item));
+  }
 }
 
 bool ModelConfig::flag(const std::string& key, bool fallback) const {
@@ -86,15 +114,21 @@ std::string ModelConfig::text(const std::string& key, const std::string& fallbac
   fail(key, fmt::format("must be a string, not {}.", entry->shown));
 }
 
-int64_t ModelConfig::size(const std::string& key, int64_t fallback, int64_t most) const {
+int64_t ModelConfig::integer(const std::string& key, int64_t fallback, int64_t least,
+                             int64_t most) const {
   const Entry* entry = find(key);
   if (entry == nullptr) return fallback;
   const auto* value = std::get_if<double>(&entry->value);
-  if (value == nullptr || *value < 1 || *value > static_cast<double>(most) ||
-      *value != std::trunc(*value)) {
-    fail(key, fmt::format("must be a whole number from 1 to {}, not {}.", most, entry->shown));
+  if (value == nullptr || *value < static_cast<double>(least) ||
+      *value > static_cast<double>(most) || *value != std::trunc(*value)) {
+    fail(key,
+         fmt::format("must be a whole number from {} to {}, not {}.", least, most, entry->shown));
   }
   return static_cast<int64_t>(*value);
+}
+
+int64_t ModelConfig::size(const std::string& key, int64_t fallback, int64_t most) const {
+  return integer(key, fallback, 1, most);
 }
 
 double ModelConfig::number(const std::string& key, double fallback, double most) const {

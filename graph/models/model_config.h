@@ -5,21 +5,28 @@
 #include <string>
 #include <string_view>
 #include <variant>
+#include <vector>
 
 namespace sortie {
 
-// The top-level keys of a Hugging Face config.json. A getter gives its fallback for an absent key,
-// and throws InputError that names the file and the key for a value of another type or range.
+// The keys of a Hugging Face config.json, and as "key.inner" or "key.0" what they hold. A getter
+// gives its fallback for an absent key, and throws InputError that names the file and the key for a
+// value of another type or range.
 class ModelConfig {
  public:
-  explicit ModelConfig(const std::string& folder);
+  explicit ModelConfig(const std::string& folder, const std::string& file = "config.json");
 
   // Which of two names for one setting to read. As in transformers, the alias wins.
   std::string aliased(const std::string& key, const std::string& alias) const;
 
-  bool is_set(const std::string& key) const;  // there, and not null
+  bool is_set(const std::string& key) const;      // there, and not null
+  bool has_object(const std::string& key) const;  // set, and not empty
+  // The keys of a list's items. A single value is a list of one, and null is a list of none.
+  std::vector<std::string> items(const std::string& key) const;
+
   bool flag(const std::string& key, bool fallback) const;
   std::string text(const std::string& key, const std::string& fallback) const;
+  int64_t integer(const std::string& key, int64_t fallback, int64_t least, int64_t most) const;
   int64_t size(const std::string& key, int64_t fallback, int64_t most) const;  // from 1
   double number(const std::string& key, double fallback, double most) const;   // from 0
 

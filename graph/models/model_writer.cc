@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
+#include "graph/models/architectures.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -45,6 +46,19 @@ ModelWriter::ModelWriter(const ModelRequest& request, const ModelConfig& config)
   }
 }
 
+int64_t ModelWriter::context(const std::string& key, int64_t fallback) {
+  const int64_t positions = config_.size(key, fallback, kWidest);
+  if (sequence_length_ > positions) {
+    config_.fail(key, fmt::format("is {}, so data.sequence_length cannot be {}.", positions,
+                                  sequence_length_));
+  }
+  return positions;
+}
+
+std::string ModelWriter::input_table_name(const std::string& usual, bool tied) const {
+  return tied && !is_stored(usual) && is_stored(kOutputTable) ? kOutputTable : usual;
+}
+
 std::string ModelWriter::param(const std::string& name, const Shape& shape, const Init& init,
                                const Split& split) {
   if (!fresh_ && !is_stored(name)) {
@@ -78,6 +92,15 @@ std::string ModelWriter::op(const std::string& type, const std::vector<std::stri
     set_value(attr, value);
   }
   return output;
+}
+
+std::string ModelWriter::positions(const std::string& output) {
+  return op("positions", {kIds}, output);
+}
+
+std::string ModelWriter::attention(const std::vector<std::string>& inputs,
+                                   const std::string& output, const Attributes& attributes) {
+  return op("causal_attention", inputs, output, attributes);
 }
 
 Program ModelWriter::finish(const std::string& hidden, const std::string& output_table,

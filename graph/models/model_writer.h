@@ -21,11 +21,16 @@ Init normal_init(double deviation);
 class ModelWriter {
  public:
   static constexpr const char* kIds = "input_ids";
+  static constexpr const char* kOutputTable = "lm_head.weight";
 
   ModelWriter(const ModelRequest& request, const ModelConfig& config);
 
-  int64_t sequence_length() const { return sequence_length_; }
+  // How many positions the model has, by the config's `key`. Throws InputError if too few.
+  int64_t context(const std::string& key, int64_t fallback);
+
   bool is_stored(const std::string& name) const { return stored_.contains(name); }
+  // safetensors' save_model keeps one name of a tied pair, and that may be the head's.
+  std::string input_table_name(const std::string& usual, bool tied) const;
 
   // Throws InputError if there are stored weights, and they lack `name`.
   std::string param(const std::string& name, const Shape& shape, const Init& init,
@@ -35,6 +40,13 @@ class ModelWriter {
   void task(const std::string& name);
   std::string op(const std::string& type, const std::vector<std::string>& inputs,
                  const std::string& output, const Attributes& attributes = {});
+
+  // These two alone know how tokens are laid out in sequences. Each token's place in its own, for
+  // the current task:
+  std::string positions(const std::string& output);
+  // `inputs` is either q, k and v, or the three fused.
+  std::string attention(const std::vector<std::string>& inputs, const std::string& output,
+                        const Attributes& attributes);
 
   // Adds `logits` and the loss to the last task. Throws InputError for a stored tensor that is
   // neither a parameter nor `ignored`.

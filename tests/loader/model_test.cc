@@ -136,7 +136,7 @@ TEST_F(Gpt2, RefusesWeightsOfAnotherArchitecture) {
 
 TEST_F(Gpt2, ErrorsNameTheFileAndTheKey) {
   for (const auto& test : std::vector<std::pair<std::string, std::string>>{
-           {R"("model_type": "llama")", R"("model_type" is "llama", and Sortie can build only)"},
+           {R"("model_type": "bert")", R"("model_type" is "bert", and Sortie can build only)"},
            {R"("activation_function": "gelu")", R"("activation_function" is "gelu", the exact)"},
            {R"("activation_function": "silu")", R"("activation_function" is "silu")"},
            {R"("activation_function": null)", R"("activation_function" must be a string)"},
