@@ -44,10 +44,14 @@ Interceptor::Interceptor(const plan::Graph& graph, int graph_id, int node)
         .push_back({id, incoming ? edge.from() : edge.to(),
                     std::vector<Port::Slot>(std::min(edge.buffer(), tokens))});
   }
+  for (const plan::Lane::Entry& entry : graph.lanes(node_.stage()).order()) {
+    if (entry.kind() == plan::Lane::Entry::FIRE && entry.id() == node)
+      order_.push_back(entry.index());
+  }
 }
 
 void Interceptor::begin_round(const Context& context) {
-  firing_ = 0;
+  fired_ = 0;
   if (VLOG_IS_ON(3) && !awaited(context).empty()) trace_wait(context);
 }
 
@@ -90,16 +94,16 @@ const Interceptor::Port* Interceptor::full_output() const {
 bool Interceptor::fire(Context& context) {
   const bool run_ops = firings_ % node_.run_per_steps() == node_.run_at_offset();
   if (VLOG_IS_ON(3) && !launching_) {
-    context.trace(id_, fmt::format("fires for micro-batch {}{}", firing_,
+    context.trace(id_, fmt::format("fires for micro-batch {}{}", next_firing(),
                                    run_ops ? "" : ", without running its ops"));
     traced_wait_.clear();
   }
-  launching_ = !context.launch(id_, firing_, run_ops);
+  launching_ = !context.launch(id_, next_firing(), run_ops);
   if (launching_) return false;
 
   const int incoming = incoming_token();
   const int outgoing = outgoing_token();
-  const int fired = ++firing_;
+  const int fired = ++fired_;
   ++firings_;
   const bool output_done = fired % send_down_per_steps_ == 0;
   if (output_done) {
@@ -149,10 +153,11 @@ std::string Interceptor::awaited(const Context& context) const {
 }
 
 void Interceptor::trace_wait(const Context& context) {
-  if (firing_ == node_.firings()) return;
+  if (fired_ == node_.firings()) return;
   std::string wait = awaited(context);
   if (wait.empty()) {
-    wait = fmt::format("its turn for micro-batch {}, behind {}", firing_, context.next_in_order());
+    wait = fmt::format("its turn for micro-batch {}, behind {}", next_firing(),
+                       context.next_in_order());
   }
   if (wait != traced_wait_) context.trace(id_, "waits for " + wait);
   traced_wait_ = std::move(wait);

@@ -48,8 +48,9 @@ class Interceptor {
     const Slot& slot(int token) const { return slots[token % slots.size()]; }
   };
 
-  int incoming_token() const { return firing_ / reply_up_per_steps_; }
-  int outgoing_token() const { return firing_ / send_down_per_steps_; }
+  int next_firing() const { return order_[fired_]; }
+  int incoming_token() const { return next_firing() / reply_up_per_steps_; }
+  int outgoing_token() const { return next_firing() / send_down_per_steps_; }
   const Port* missing_input() const;
   const Port* full_output() const;
 
@@ -65,8 +66,9 @@ class Interceptor {
   int reply_up_per_steps_;
   std::vector<Port> inputs_;  // both sorted by edge
   std::vector<Port> outputs_;
-  int firing_ = 0;       // the next, within its round
-  int64_t firings_ = 0;  // over all steps
+  std::vector<int> order_;  // of its firings within a round
+  int fired_ = 0;           // in this round
+  int64_t firings_ = 0;     // over all steps
   bool launching_ = false;
   std::string traced_wait_;
 };

@@ -26,10 +26,13 @@ Sequencer::Sequencer(const plan::Plan& plan, int graph, int rank, ActorHost& hos
       outbox_(std::move(outbox)),
       interceptors_(graph_.nodes_size()),
       actors_(graph_.nodes_size()),
-      released_(graph_.edges_size()) {
+      unsent_(graph_.edges_size()) {
   const int stage = mesh_of(plan).coordinates_of(rank).pp;
   for (const plan::Lane::Entry& entry : graph_.lanes(stage).order()) {
-    order_.push_back({entry.kind(), entry.id(), entry.index()});
+    if (entry.kind() == kFire && graph_.nodes(entry.id()).role() == plan::Node::WEIGHT) {
+      fillers_.push_back(order_.size());
+    }
+    order_.push_back({entry.kind(), entry.id(), entry.index(), entry.lead()});
   }
   next_ = order_.size();
   for (const plan::Edge& edge : graph_.edges()) {
@@ -47,7 +50,8 @@ Sequencer::Sequencer(const plan::Plan& plan, int graph, int rank, ActorHost& hos
 void Sequencer::begin_round(int64_t step) {
   step_ = step;
   next_ = 0;
-  std::ranges::fill(released_, 0);
+  next_filler_ = 0;
+  std::ranges::fill(unsent_, 0);
   for (std::optional<Interceptor>& interceptor : interceptors_) {
     if (interceptor) interceptor->begin_round(*this);
   }
@@ -68,6 +72,29 @@ bool Sequencer::run() {
   }
 }
 
+// Only the W's instructions run early. Its messages wait for its turn, so credits are as planned.
+bool Sequencer::fill_bubble() {
+  filler_waits_ = false;
+  while (next_filler_ < fillers_.size() && fillers_[next_filler_] <= next_) ++next_filler_;
+  if (next_filler_ == fillers_.size()) return false;
+  const Entry& filler = order_[fillers_[next_filler_]];
+  if (next_ + filler.lead < fillers_[next_filler_]) return false;
+  // The W whose turn it is comes first.
+  if (next_filler_ > 0 && fillers_[next_filler_ - 1] == next_) return false;
+
+  const Worker::Ahead progress = worker_.run_ahead(filler.id, filler.index);
+  filler_waits_ = progress == Worker::Ahead::kNotNow;
+  if (filler_waits_) return false;
+  if (progress == Worker::Ahead::kWholly) {
+    ++next_filler_;
+    if (VLOG_IS_ON(3)) {
+      trace(filler.id, fmt::format("has run micro-batch {} early, in the wait for {}", filler.index,
+                                   next_in_order()));
+    }
+  }
+  return true;
+}
+
 bool Sequencer::post_transfers() {
   const size_t first = next_;
   while (!round_done() && order_[next_].kind != kFire && post(order_[next_])) ++next_;
@@ -78,7 +105,8 @@ bool Sequencer::post(const Entry& entry) {
   const plan::Edge& edge = graph_.edges(entry.id);
   const bool sends = entry.kind == kSend;
   if (sends) {
-    if (entry.index >= released_[entry.id]) return false;
+    if (unsent_[entry.id] == 0) return false;
+    --unsent_[entry.id];
     worker_.send(entry.id, entry.index);
   } else {
     std::optional<int64_t> rows;
@@ -104,7 +132,7 @@ bool Sequencer::launch(int node, int firing, bool run_ops) {
 }
 
 int64_t Sequencer::release(int edge, int token) {
-  released_[edge] = token + 1;
+  ++unsent_[edge];
   return worker_.rows(edge, token);
 }
 

@@ -29,11 +29,15 @@ class Sequencer final : private Context {
 
   // Into the mailbox of the node that the message is for. It may come between rounds.
   void deliver(const Message& message);
-  bool launch_waits() const { return launch_waits_; }
+  // Whether the round could go on once the device has caught up.
+  bool launch_waits() const { return launch_waits_ || filler_waits_; }
   // Says that a transfer or the device has moved, so a launch that waits for one may go on.
   void retry() { turn_noticed_ = turn_noticed_ && !launch_waits_; }
   // Runs actors and posts transfers until neither can go on. Returns whether any did.
   bool run();
+  // For when nothing else can move: runs one instruction of the next W, if its window is open. So
+  // the late task is held up by one kernel at most. Returns whether it did.
+  bool fill_bubble();
 
   // What the round waits for, as a sentence.
   std::string describe_wait() const;
@@ -43,6 +47,7 @@ class Sequencer final : private Context {
     plan::Lane::Entry::Kind kind;
     int id;
     int index;
+    int lead;
   };
   struct Route {
     int producer_rank;
@@ -72,15 +77,18 @@ class Sequencer final : private Context {
   Worker& worker_;
   Outbox outbox_;
   std::vector<Entry> order_;
+  std::vector<size_t> fillers_;                           // the places of the Ws in `order_`
   std::vector<std::optional<Interceptor>> interceptors_;  // by node
   std::vector<int> actors_;                               // by node
   std::vector<Route> routes_;                             // by edge
-  std::vector<int> released_;                             // by edge: tokens in this round
+  std::vector<int> unsent_;                               // by edge: tokens that are released
 
   int64_t step_ = 0;
   size_t next_ = 0;
+  size_t next_filler_ = 0;
   bool turn_noticed_ = false;
   bool launch_waits_ = false;
+  bool filler_waits_ = false;
 };
 
 }  // namespace sortie

@@ -34,7 +34,20 @@ class GraphWorker final : public Worker {
 
   bool fire(int node, int firing, bool run_ops) override {
     firing_ = programs_[node].get();
-    return firing_->fire(firing, run_ops);
+    idle_after_.reset();
+    const bool done = firing_->fire(firing, run_ops);
+    interrupted_ = !done && firing_->has_begun();
+    return done;
+  }
+
+  // A collective's other members are about to join it, and a GPU that still has work is not late.
+  Ahead run_ahead(int node, int firing) override {
+    if (interrupted_) return Ahead::kNotNow;
+    if (!idle_after_) idle_after_ = rank_.device.record();
+    if (!idle_after_->done()) return Ahead::kNotNow;
+    const Ahead progress = programs_[node]->run_ahead(firing);
+    if (progress != Ahead::kNotNow) idle_after_.reset();
+    return progress;
   }
 
   std::string awaited() const override {
@@ -86,6 +99,8 @@ class GraphWorker final : public Worker {
   std::vector<std::unique_ptr<NodeProgram>> programs_;  // null for other stages' nodes
   std::vector<std::vector<BufferView>> cargo_;          // by edge: this rank's end
   NodeProgram* firing_ = nullptr;
+  bool interrupted_ = false;  // that firing waits in the middle of its instructions
+  std::optional<Event> idle_after_;
 };
 
 }  // namespace

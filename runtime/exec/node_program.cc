@@ -55,6 +55,9 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
   Step step{.instruction = &instruction,
             .action = make_action(site),
             .inspection = inspection_action(site)};
+  if (instruction.kind() == Instruction::KERNEL && instruction.type() == "take_rows") {
+    step.first_paired = 1;
+  }
   for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
     for (const int value : *values) {
       const BufferView view = buffers.view(value);
@@ -67,36 +70,68 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
 }
 
 bool NodeProgram::fire(int firing, bool run_ops) {
-  if (phase_ == Phase::kClaiming) {
-    incoming_token_ = firing / node_.reply_up_per_steps();
-    outgoing_token_ = firing / node_.send_down_per_steps();
-    if (!claim()) return false;
-    if (firing % node_.send_down_per_steps() == 0) {
-      for (Buffer* buffer : written_) {
-        buffer->slot(outgoing_token_).rows = 0;
-        if (rank_.hooks.poison) buffer->poison(outgoing_token_, rank_.device);
-      }
-    }
-    if (!run_ops) return true;
-    call_.micro_batch = rank_.micro_batch(
-        static_cast<int>(int64_t{firing} * rank_.plan.micro_batches() / node_.firings()));
-    phase_ = Phase::kBinding;
+  if (finished_early_ > 0) {
+    --finished_early_;
+    return true;
   }
-  for (; next_step_ < steps_.size(); ++next_step_) {
-    Step& step = steps_[next_step_];
-    const bool early_bucket =
-        step.instruction->kind() == Instruction::REDUCE_BUCKET && firing + 1 < node_.firings();
-    if (early_bucket) continue;
+  if (!has_begun() && !begin(firing)) return false;
+  while (run_ops && next_step_ < steps_.size()) {
+    if (!run_next_step()) return false;
+  }
+  finish(run_ops);
+  return true;
+}
+
+Worker::Ahead NodeProgram::run_ahead(int firing) {
+  // Host work waits for a GPU, and would hold the rank's staging meanwhile.
+  const bool on_host =
+      rank_.round.inspect || steps_[next_step_].instruction->kind() != Instruction::KERNEL;
+  if ((on_host && !rank_.device.shares_host_memory()) || (!has_begun() && !begin(firing)) ||
+      !run_next_step()) {
+    return Worker::Ahead::kNotNow;
+  }
+  if (next_step_ < steps_.size()) return Worker::Ahead::kPartly;
+  finish(true);
+  ++finished_early_;
+  return Worker::Ahead::kWholly;
+}
+
+bool NodeProgram::begin(int firing) {
+  incoming_token_ = firing / node_.reply_up_per_steps();
+  outgoing_token_ = firing / node_.send_down_per_steps();
+  if (!claim()) return false;
+  if (firing % node_.send_down_per_steps() == 0) {
+    for (Buffer* buffer : written_) {
+      buffer->slot(outgoing_token_).rows = 0;
+      if (rank_.hooks.poison) buffer->poison(outgoing_token_, rank_.device);
+    }
+  }
+  call_.micro_batch = rank_.micro_batch(
+      static_cast<int>(int64_t{firing} * rank_.plan.micro_batches() / node_.firings()));
+  phase_ = Phase::kBinding;
+  return true;
+}
+
+bool NodeProgram::run_next_step() {
+  Step& step = steps_[next_step_];
+  const bool early_bucket =
+      step.instruction->kind() == Instruction::REDUCE_BUCKET && finished_ + 1 < node_.firings();
+  if (!early_bucket) {
     rank_.hooks.working();
     if (!run(step)) return false;
   }
-  if (!refilled_.empty()) {
+  ++next_step_;
+  return true;
+}
+
+void NodeProgram::finish(bool ran_ops) {
+  if (ran_ops && !refilled_.empty()) {
     const Event read = rank_.device.record();
     for (Buffer* buffer : refilled_) buffer->slot(incoming_token_).last_read = read;
   }
+  if (++finished_ == node_.firings()) finished_ = 0;
   next_step_ = 0;
   phase_ = Phase::kClaiming;
-  return true;
 }
 
 // Its inputs must have arrived, and the slots that it overwrites must have left.
@@ -119,6 +154,10 @@ void NodeProgram::bind(Step& step) {
         operand.buffer->slot(operand.own ? outgoing_token_ : incoming_token_);
     step.tensors[i].data = slot.data;
     if (!operand.has_rows) continue;
+    if (i < step.first_paired) {
+      step.tensors[i].shape[0] = slot.rows;
+      continue;
+    }
     if (i < inputs) {
       if (known && slot.rows != call_.rows) {
         throw RunError(

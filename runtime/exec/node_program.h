@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "runtime/exec/action.h"
+#include "runtime/exec/worker.h"
 
 namespace sortie {
 
@@ -16,9 +17,12 @@ class NodeProgram {
  public:
   NodeProgram(const plan::Graph& graph, int node, RankState& rank, Buffers& buffers);
 
-  // See Worker::fire and Worker::awaited.
+  // See Worker for these three.
   [[nodiscard]] bool fire(int firing, bool run_ops);
+  Worker::Ahead run_ahead(int firing);
   std::string awaited() const;
+
+  bool has_begun() const { return phase_ != Phase::kClaiming; }
 
  private:
   struct Operand {
@@ -32,12 +36,16 @@ class NodeProgram {
     std::vector<Tensor> tensors;
     Action action;
     Action inspection;
+    size_t first_paired = 0;  // inputs before this one keep their own rows
   };
   enum class Phase { kClaiming, kBinding, kActing, kInspecting };
 
   void find_transferred_buffers(int id, Buffers& buffers);
   Step compile(const plan::Instruction& instruction, int id, Buffers& buffers) const;
+  bool begin(int firing);
   bool claim();
+  bool run_next_step();
+  void finish(bool ran_ops);
   void bind(Step& step);
   bool run(Step& step);
   std::string describe(const plan::Instruction& instruction) const;
@@ -51,6 +59,8 @@ class NodeProgram {
   std::vector<Buffer*> refilled_;  // by a receive, of those that it reads
   std::vector<Buffer*> sent_;      // of those that it writes
   std::vector<Buffer*> written_;   // that outlive a firing
+  int finished_ = 0;               // firings of this round
+  int finished_early_ = 0;         // whose turn has yet to come
 
   // The firing under way.
   Phase phase_ = Phase::kClaiming;

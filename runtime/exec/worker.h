@@ -10,10 +10,16 @@ namespace sortie {
 // returns false waits for a transfer or for the device, and must be repeated before any other.
 class Worker {
  public:
+  enum class Ahead { kNotNow, kPartly, kWholly };
+
   virtual ~Worker() = default;
 
   // Enqueues a node's firing. Without `run_ops`, outputs that no firing has written go on empty.
   [[nodiscard]] virtual bool fire(int node, int firing, bool run_ops) = 0;
+  // Runs one more instruction of a W before its turn, if the device has nothing else to do. Any
+  // call may follow, and `fire` does what is left. It may also come between repeats of another
+  // call.
+  virtual Ahead run_ahead(int node, int firing) = 0;
   // What the last call that returned false waits for, completing "waits for ...".
   virtual std::string awaited() const = 0;
 

@@ -71,6 +71,7 @@ class Pipeline {
       if (!waiting) pipeline.count(node, run_ops);
       return !waiting;
     }
+    Ahead run_ahead(int /*node*/, int /*firing*/) override { return Ahead::kNotNow; }
     std::string awaited() const override { return "chance"; }
     int64_t rows(int /*edge*/, int /*token*/) const override { return 1; }
     void send(int /*edge*/, int /*token*/) override {}
