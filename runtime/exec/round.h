@@ -7,7 +7,7 @@ namespace sortie {
 
 class Batching;
 class Dataset;
-class Requests;
+class Prompts;
 
 // One pass through a graph: a step, or a batch of validation.
 struct Round {
@@ -19,7 +19,7 @@ struct Round {
   const Batching* batching = nullptr;
   // Looks for the first instruction whose output is not finite, and changes no weights.
   bool inspect = false;
-  Requests* requests = nullptr;  // the prompts of a loop that decodes
+  Prompts* prompts = nullptr;  // of a loop that decodes
 };
 
 }  // namespace sortie
