@@ -11,6 +11,7 @@
 
 #include "base/shard.h"
 #include "runtime/event.h"
+#include "runtime/stopwatch.h"
 #include "sortie/errors.h"
 #include "sortie/operator.h"
 
@@ -103,6 +104,9 @@ class Device {
   // Orders all later work after `event`. A device that computes on the calling thread cannot hold
   // work back, so it returns false until the event has happened: enqueue nothing, and ask again.
   [[nodiscard]] virtual bool wait(const Event& event) = 0;
+  // Only before the first step. Null where work happens during the call, so the host's clock
+  // serves.
+  virtual std::unique_ptr<Stopwatch> make_stopwatch(size_t /*marks*/) { return nullptr; }
 
   virtual void fill(void* memory, std::byte value, size_t bytes) = 0;
   // `host` is staging memory, which must stay untouched until an event recorded after the copy is

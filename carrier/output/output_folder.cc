@@ -19,7 +19,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kOwnFiles{kJobFile, kMetricsFile, kModelFile, kOutputsFile};
+constexpr std::array kOwnFiles{kJobFile,     kMetricsFile, kModelFile, kOutputsFile,
+                               kTimingsFile, kTraceFile,   kReportFile};
+// These describe a run, so they must not stay beside another run's job.
+constexpr std::array kAccounts{kMetricsFile, kTimingsFile, kTraceFile, kReportFile};
 constexpr std::string_view kAside = ".replaced-";
 // Tells a job.pbtxt that may be deleted from one that a person wrote.
 constexpr std::string_view kJobMark = "# Written by Sortie";
@@ -120,7 +123,9 @@ OutputFolder::OutputFolder(std::string path, bool overwrite, std::string_view jo
       fmt::format("{}: the job, with all flags folded in.\n{}", kJobMark, job_text);
   job.file().write(0, std::as_bytes(std::span(text)));
 
-  if (overwrite) move_aside(kMetricsFile);
+  if (overwrite) {
+    for (const std::string_view name : kAccounts) move_aside(name);
+  }
   const std::string metrics = this->path(kMetricsFile);
   // O_EXCL also settles a race on a file system that has no locks.
   const int descriptor = open(metrics.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
@@ -184,7 +189,8 @@ std::string OutputFolder::move_aside(std::string_view name) const {
 bool OutputFolder::is_stale(const std::string& name, std::string_view result) const {
   if (name == kModelFile || name == kOutputsFile) return name != result;
   if (was_moved_aside(name, kJobFile)) return has_job_mark(path(name));
-  return was_moved_aside(name, kMetricsFile) ||
+  const auto is_earlier = [&](std::string_view account) { return was_moved_aside(name, account); };
+  return std::ranges::any_of(kAccounts, is_earlier) ||
          std::ranges::count(kOwnFiles, StagedFile::target_of(name)) > 0;
 }
 

@@ -12,11 +12,15 @@ inline constexpr std::string_view kJobFile = "job.pbtxt";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
 inline constexpr std::string_view kModelFile = "model.safetensors";
 inline constexpr std::string_view kOutputsFile = "outputs.safetensors";
+inline constexpr std::string_view kTimingsFile = "timings.json";
+inline constexpr std::string_view kTraceFile = "trace.json";
+inline constexpr std::string_view kReportFile = "report.html";
 
 // One run's sole claim on an output folder.
 //
-// Overwriting destroys nothing until the run has succeeded. An earlier job.pbtxt and metrics.jsonl
-// move aside to NAME.replaced-N, and an earlier result stays until the new one takes its place.
+// Overwriting destroys nothing until the run has succeeded. An earlier job.pbtxt and the accounts
+// of its run move aside to NAME.replaced-N, and an earlier result stays until the new one takes its
+// place.
 class OutputFolder {
  public:
   // Makes the folder, and writes job.pbtxt and an empty metrics.jsonl. Throws InputError if the

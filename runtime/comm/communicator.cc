@@ -37,7 +37,10 @@ void Communicator::wait_compute(int ring, const Event& compute) {
 }
 
 bool Communicator::wait_comm(int ring) {
-  return device_.wait(member(ring).last);
+  if (observer_ != nullptr) observer_->before_ring_wait(ring);
+  if (!device_.wait(member(ring).last)) return false;
+  if (observer_ != nullptr) observer_->after_ring_wait();
+  return true;
 }
 
 Event Communicator::send(int ring, const Tensor& tensor) {

@@ -6,6 +6,7 @@
 
 #include "runtime/comm/ring.h"
 #include "runtime/device.h"
+#include "runtime/work_observer.h"
 
 namespace sortie {
 
@@ -24,6 +25,8 @@ class Communicator {
   void wait_compute(int ring, const Event& compute);
   // Later compute follows all of the ring's operations so far. See Device::wait for false.
   [[nodiscard]] bool wait_comm(int ring);
+  // Tells `observer` of those waits, until it is replaced. It may be null.
+  void observe(WorkObserver* observer) { observer_ = observer; }
 
   Event send(int ring, const Tensor& tensor);
   Event receive(int ring, const Tensor& tensor);
@@ -51,6 +54,7 @@ class Communicator {
   Member& member(int ring);
 
   Device& device_;
+  WorkObserver* observer_ = nullptr;
   std::vector<Member> members_;
   std::vector<Ring*> joined_;
   std::vector<const Member*> silent_;  // those that ring no doorbell

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/event_stopwatch.h"
 #include "runtime/cuda/kernel_context.h"
 #include "runtime/cuda/products.h"
 #include "runtime/cuda/stream.h"
@@ -93,6 +94,9 @@ class CudaDevice final : public Device, private KernelContext {
 
   Event record() override { return stream_.record(); }
   bool wait(const Event& event) override { return stream_.wait(event); }
+  std::unique_ptr<Stopwatch> make_stopwatch(size_t marks) override {
+    return make_event_stopwatch(stream(), marks);
+  }
 
   void fill(void* memory, std::byte value, size_t bytes) override {
     if (bytes == 0) return;

@@ -53,6 +53,7 @@ struct RankState {
   Reducer reducer;
   Round round;
   double learning_rate = 0;
+  WorkObserver* observer = nullptr;  // only in a step that is timed
 };
 
 }  // namespace sortie

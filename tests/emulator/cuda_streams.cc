@@ -1,6 +1,7 @@
 // The CUDA runtime's calls for streams and events.
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <thread>
 
 #include "tests/emulator/call.h"
@@ -40,6 +41,10 @@ cudaError_t await(EmulatedGpu& gpu, const std::string& call, const Record& recor
   const cudaError_t status = block_on(gpu, call, [&] { return record.complete(); });
   if (status == cudaSuccess) learn(record.clock());
   return status;
+}
+
+std::chrono::steady_clock::time_point completed_at(const Record& record) {
+  return record.last ? std::max(record.recorded_at, record.last->retired_at) : record.recorded_at;
 }
 
 // There may be many more polling threads than cores.
@@ -132,12 +137,13 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t handle, cudaEvent_t event_handle, u
   });
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned /*flags*/) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned flags) {
   return call([&] {
     ++this_thread().counters.allocations;
     if (current_gpu().error != cudaSuccess) return current_gpu().error;
     auto event = std::make_unique<EmulatedEvent>();
     event->device = this_thread().device;
+    event->timed = (flags & cudaEventDisableTiming) == 0;
     *handle = reinterpret_cast<cudaEvent_t>(event.get());
     machine().events[*handle] = std::move(event);
     return cudaSuccess;
@@ -178,6 +184,23 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
     if (event == nullptr) return cudaErrorInvalidResourceHandle;
     return event->record ? poll(gpu_at(event->device), *event->record) : cudaSuccess;
   }));
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start_handle,
+                                 cudaEvent_t end_handle) {
+  return call([&] {
+    const EmulatedEvent* const start = event_for("cudaEventElapsedTime", start_handle);
+    const EmulatedEvent* const end = event_for("cudaEventElapsedTime", end_handle);
+    if (start == nullptr || end == nullptr) return cudaErrorInvalidResourceHandle;
+    if (!start->timed || !end->timed || !start->record || !end->record) {
+      return refuse("cudaEventElapsedTime needs events that keep time and have been recorded.",
+                    cudaErrorInvalidResourceHandle);
+    }
+    if (!start->record->complete() || !end->record->complete()) return cudaErrorNotReady;
+    const auto elapsed = completed_at(*end->record) - completed_at(*start->record);
+    *milliseconds = std::chrono::duration<float, std::milli>(elapsed).count();
+    return cudaSuccess;
+  });
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t handle) {

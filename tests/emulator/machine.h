@@ -29,6 +29,7 @@ struct EmulatedGpu {
 struct Record {
   Ticket last;  // null: the stream had no work
   Clock known;  // by the recording thread
+  std::chrono::steady_clock::time_point recorded_at = std::chrono::steady_clock::now();
 
   bool complete() const;
   Clock clock() const;  // once complete
@@ -46,6 +47,7 @@ struct Work {
   bool started = false;
   bool cancelled = false;
   bool retired = false;  // it has left its stream
+  std::chrono::steady_clock::time_point retired_at;
 };
 
 struct EmulatedStream {
@@ -61,6 +63,7 @@ struct EmulatedStream {
 
 struct EmulatedEvent {
   int device = 0;
+  bool timed = false;
   std::shared_ptr<const Record> record;
 };
 

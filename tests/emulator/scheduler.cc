@@ -71,6 +71,7 @@ void retire(EmulatedStream& stream) {
   stream.queue.pop_front();
   if (stream.queue.empty()) std::erase(machine().busy, &stream);
   work->retired = true;
+  work->retired_at = std::chrono::steady_clock::now();
   ++work->gpu->retired;
   work->awaited.reset();
   work->operation = {};
