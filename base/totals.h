@@ -6,11 +6,12 @@ namespace sortie::totals {
 inline constexpr int kSquaredNorm = 0;
 inline constexpr int kStreamEnded = 1;
 inline constexpr int kFirstNonFinite = 2;  // 1 + an instruction's sequence number, or 0
+inline constexpr int kStopRequested = 3;
 
 // Each loss has its sum and its count. With several losses, labels are also counted before the
 // first backward: by this replica, and then by all.
 constexpr int loss_sum(int loss) {
-  return 3 + 4 * loss;
+  return 4 + 4 * loss;
 }
 constexpr int loss_count(int loss) {
   return loss_sum(loss) + 1;

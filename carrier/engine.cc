@@ -71,7 +71,8 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
   return {
       .fetched =
           [this](int fetch, const Tensor& tensor) {
-            send_rows(control_, fetch, state_.at.dp, state_.round.step, tensor);
+            send_rows(control_, fetch, replica_of(state_.plan, state_.at), state_.round.step,
+                      tensor);
           },
       // Polling between kernels is what lets a reduction overlap backward.
       .working =

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "proto/views.h"
 #include "sortie/messages.pb.h"
 
 namespace sortie {
@@ -24,10 +25,9 @@ void send_rows(Control& control, int fetch, int replica, int64_t step, const Ten
 }
 
 void send_weights(Control& control, const RankState& rank) {
-  if (rank.at.dp != 0) return;
+  if (replica_of(rank.plan, rank.at) != 0) return;
   wire::Result result;
   const auto send = [&](const Parameters::Held& held, int64_t first, std::span<const float> piece) {
-    if (!held.owned) return;
     result.mutable_weights()->set_param(held.param);
     result.mutable_weights()->set_mp(rank.at.mp);
     result.mutable_weights()->set_first_element(first);

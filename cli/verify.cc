@@ -55,8 +55,8 @@ Job on_one_rank(Job job, const plan::Plan& plan) {
   }
   job.clear_mesh();
   job.clear_schedule();
-  job.mutable_schedule()->set_micro_batches(counts_firings ? plan.mesh().dp() * plan.micro_batches()
-                                                           : 1);
+  job.mutable_schedule()->set_micro_batches(
+      counts_firings ? replicas_of(plan) * plan.micro_batches() : 1);
   return job;
 }
 

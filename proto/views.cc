@@ -49,7 +49,8 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage) {
   constexpr int64_t kElement = sizeof(float);
   StageBytes bytes{.weights = plan.stages(stage).elements() * kElement,
                    .gradients = plan.stages(stage).trained_elements() * kElement};
-  bytes.optimizer_state = bytes.gradients * state_per_element(plan.optimizer());
+  bytes.optimizer_state =
+      bytes.gradients * state_per_element(plan.optimizer()) / plan.mesh().sharding();
   for (const plan::Graph& graph : plan.graphs()) {
     bytes.activations = std::max(bytes.activations, graph.lanes(stage).arena_bytes());
   }
@@ -60,12 +61,18 @@ std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int 
   const Coordinates own = mesh.coordinates_of(rank);
   std::vector<int> members;
   if (std::ranges::count(ring.stages(), own.pp) == 0) return members;
-  const Range dps = ring.spans_dp() ? Range{0, mesh.degrees().dp} : Range{own.dp, 1};
-  const Range mps = ring.spans_mp() ? Range{0, mesh.degrees().mp} : Range{own.mp, 1};
+  const auto along = [&](Axis axis, bool spans) {
+    return spans ? std::pair(0, mesh.degrees()[axis]) : std::pair(own[axis], own[axis] + 1);
+  };
+  const auto [first_dp, end_dp] = along(Axis::kDp, ring.spans_dp());
+  const auto [first_sharding, end_sharding] = along(Axis::kSharding, ring.spans_sharding());
+  const auto [first_mp, end_mp] = along(Axis::kMp, ring.spans_mp());
   for (const int stage : ring.stages()) {
-    for (auto dp = static_cast<int>(dps.begin); dp < dps.end(); ++dp) {
-      for (auto mp = static_cast<int>(mps.begin); mp < mps.end(); ++mp) {
-        members.push_back(mesh.rank_of({dp, stage, own.sharding, mp}));
+    for (int dp = first_dp; dp < end_dp; ++dp) {
+      for (int sharding = first_sharding; sharding < end_sharding; ++sharding) {
+        for (int mp = first_mp; mp < end_mp; ++mp) {
+          members.push_back(mesh.rank_of({dp, stage, sharding, mp}));
+        }
       }
     }
   }

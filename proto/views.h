@@ -42,6 +42,14 @@ void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attri
 
 RankMesh mesh_of(const plan::Plan& plan);
 
+// Copies of the pipeline, along dp and sharding.
+inline int replicas_of(const plan::Plan& plan) {
+  return plan.mesh().dp() * plan.mesh().sharding();
+}
+inline int replica_of(const plan::Plan& plan, const Coordinates& at) {
+  return at.dp * plan.mesh().sharding() + at.sharding;
+}
+
 // What the Plan gives one rank of a stage.
 struct StageBytes {
   int64_t weights = 0;
@@ -56,8 +64,8 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage);
 // How many numbers the optimizer keeps for each trained element.
 int state_per_element(const Optimizer& optimizer);
 
-// The members of the copy of `ring` that `rank` is in: by stage, then dp, then mp. Empty if the
-// rank's stage is not in the ring.
+// The members of the copy of `ring` that `rank` is in: by stage, then dp, then sharding, then mp.
+// Empty if the rank's stage is not in the ring.
 std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank);
 
 // Numbers a job's interceptors: rank * (the most nodes on a rank) + the node's position.

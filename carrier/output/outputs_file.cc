@@ -80,7 +80,7 @@ class OutputsFile final : public ResultFile {
     for (const plan::Fetch& fetch : plan.fetches()) {
       outputs_.push_back({.name = fetch.name(),
                           .type = {dtype_of(fetch.dtype()), shape_from(fetch.shape())},
-                          .chains = std::vector<Chain>(plan.mesh().dp())});
+                          .chains = std::vector<Chain>(replicas_of(plan))});
     }
     SafetensorsWriter::check_names(entries());
   }

@@ -64,7 +64,8 @@ class Deriver {
     }
   }
 
-  // One amplifier counts over all micro-batches. Another sums that over dp, for every backward.
+  // One amplifier counts over all micro-batches. Another sums that over replicas, for every
+  // backward.
   void add_counting(const ir::Node& node) {
     NodeSpec spec = like_tasks(node, "count", plan::Node::COUNT);
     spec.type = Task::AMPLIFIER;
@@ -79,9 +80,9 @@ class Deriver {
       Instruction& sum = writer_.add_instruction(share, Instruction::ALL_REDUCE);
       sum.add_inputs(writer_.read(loss.own, share));
       sum.add_outputs(writer_.write(loss.global, share));
-      if (const auto ring = dp_ring(plan_, {spec.stage})) sum.set_ring(*ring);
+      if (const auto ring = replica_ring(plan_, spec.stage)) sum.set_ring(*ring);
     }
-    writer_.connect(count, share, "it sums this replica's counts over dp");
+    writer_.connect(count, share, "it sums the counts of all replicas");
     count_of_stage_[spec.stage] = share;
   }
 

@@ -14,6 +14,7 @@ using plan::Instruction;
 constexpr int64_t kBucketsPerStage = 8;
 constexpr int64_t kLeastBucketElements = 1 << 16;
 constexpr int64_t kMostBucketElements = 6 << 20;
+constexpr int64_t kAlignedElements = kAlignment / sizeof(float);
 
 // Instruction `index` of a node's last firing, at `entry` of its lane.
 struct Moment {
@@ -25,6 +26,7 @@ struct Moment {
 struct Reduction {
   Moment before;
   int bucket = 0;
+  int ring = 0;
 };
 
 void find_holders(plan::Plan& plan) {
@@ -70,6 +72,7 @@ class StageLayout {
     layout_.set_trained_elements(layout_.elements());
     for (const int id : untrained) place(id);
     insert_reductions();
+    if (plan_.mesh().sharding() > 1 && !layout_.buckets().empty()) add_gather_weights();
   }
 
  private:
@@ -90,7 +93,7 @@ class StageLayout {
 
   int64_t room_for(int id) const {
     const Shard largest = shard_of(plan_.params(id), plan_.mesh().mp(), 0);
-    return round_up(largest.local().elements(), kAlignment / sizeof(float));
+    return round_up(largest.local().elements(), kAlignedElements);
   }
 
   void place(int id) {
@@ -118,23 +121,43 @@ class StageLayout {
     }
   }
 
+  // Under sharding, a bucket is first scattered, and then each part is summed over `ring`. That sum
+  // starts only with the update, so that backward never waits for the scatter.
   void add_bucket(int64_t begin, std::optional<int> ring, const Moment& before) {
-    if (!ring) return;
-    reductions_.push_back({before, layout_.buckets_size()});
+    const std::optional<int> scatter = sharding_ring(plan_, stage_);
+    if (!ring && !scatter) return;
+    const int index = layout_.buckets_size();
     plan::Stage::Bucket& bucket = *layout_.add_buckets();
     bucket.set_offset(begin);
-    bucket.set_elements(layout_.elements() - begin);
-    bucket.set_ring(*ring);
+    bucket.set_elements(
+        round_up(layout_.elements() - begin, plan_.mesh().sharding() * kAlignedElements));
+    layout_.set_elements(begin + bucket.elements());
+    if (scatter) {
+      bucket.set_sharding_ring(*scatter);
+      reductions_.push_back({before, index, *scatter});
+    }
+    if (ring) {
+      bucket.set_ring(*ring);
+      (scatter ? sums_of_parts_ : reductions_)
+          .push_back({scatter ? update_ : before, index, *ring});
+    }
+  }
+
+  void add_gather_weights() {
+    Instruction& gather = *graph_.mutable_nodes(update_.node)->add_instructions();
+    gather.set_kind(Instruction::GATHER_WEIGHTS);
+    gather.set_ring(layout_.buckets(0).sharding_ring());
   }
 
   // Last first, so that the earlier moments' indices stay right.
   void insert_reductions() {
+    reductions_.insert(reductions_.end(), sums_of_parts_.begin(), sums_of_parts_.end());
     for (auto reduction = reductions_.rbegin(); reduction != reductions_.rend(); ++reduction) {
       auto& instructions = *graph_.mutable_nodes(reduction->before.node)->mutable_instructions();
       Instruction& reduce = *instructions.Add();
       reduce.set_kind(Instruction::REDUCE_BUCKET);
       reduce.set_index(reduction->bucket);
-      reduce.set_ring(layout_.buckets(reduction->bucket).ring());
+      reduce.set_ring(reduction->ring);
       std::rotate(instructions.pointer_begin() + reduction->before.index,
                   instructions.pointer_end() - 1, instructions.pointer_end());
     }
@@ -147,6 +170,7 @@ class StageLayout {
   std::map<int, Moment> completed_;  // by parameter: just after the last writer of its gradient
   Moment update_;
   std::vector<Reduction> reductions_;
+  std::vector<Reduction> sums_of_parts_;
 };
 
 }  // namespace

@@ -40,6 +40,8 @@ void size_rings(plan::Plan& plan);
 int link_ring(plan::Plan& plan, int from_stage, int to_stage);
 int mp_ring(plan::Plan& plan, int stage);
 std::optional<int> dp_ring(plan::Plan& plan, const std::vector<int>& stages);
+std::optional<int> sharding_ring(plan::Plan& plan, int stage);
+std::optional<int> replica_ring(plan::Plan& plan, int stage);  // along both dp and sharding
 std::optional<int> world_ring(plan::Plan& plan);
 
 // Of the largest shard, with the most rows.

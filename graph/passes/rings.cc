@@ -13,6 +13,7 @@ namespace {
 struct Members {
   std::vector<int> stages;
   bool spans_dp = false;
+  bool spans_sharding = false;
   bool spans_mp = false;
   bool link = false;
 };
@@ -25,6 +26,7 @@ int find_or_add(plan::Plan& plan, const std::string& name, const Members& member
   ring.set_name(name);
   ring.mutable_stages()->Assign(members.stages.begin(), members.stages.end());
   ring.set_spans_dp(members.spans_dp);
+  ring.set_spans_sharding(members.spans_sharding);
   ring.set_spans_mp(members.spans_mp);
   ring.set_link(members.link);
   return plan.rings_size() - 1;
@@ -35,7 +37,10 @@ int64_t collective_bytes(const plan::Plan& plan, const plan::Graph& graph, const
   switch (instruction.kind()) {
     case plan::Instruction::REDUCE_BUCKET:
       return plan.stages(node.stage()).buckets(instruction.index()).elements() *
-             static_cast<int64_t>(sizeof(float));
+             static_cast<int64_t>(sizeof(float)) /
+             (plan.rings(instruction.ring()).spans_sharding() ? 1 : plan.mesh().sharding());
+    case plan::Instruction::GATHER_WEIGHTS:  // the buckets that were scattered on this ring
+      return 0;
     case plan::Instruction::GATHER_TOTALS:
       return int64_t{mesh_of(plan).size()} * totals::size(plan.losses_size()) *
              static_cast<int64_t>(sizeof(double));
@@ -66,11 +71,26 @@ std::optional<int> dp_ring(plan::Plan& plan, const std::vector<int>& stages) {
   return find_or_add(plan, name, {.stages = stages, .spans_dp = true});
 }
 
+std::optional<int> sharding_ring(plan::Plan& plan, int stage) {
+  if (plan.mesh().sharding() == 1) return std::nullopt;
+  return find_or_add(plan, fmt::format("sharding of stage {}", stage),
+                     {.stages = {stage}, .spans_sharding = true});
+}
+
+std::optional<int> replica_ring(plan::Plan& plan, int stage) {
+  if (plan.mesh().sharding() == 1) return dp_ring(plan, {stage});
+  if (plan.mesh().dp() == 1) return sharding_ring(plan, stage);
+  return find_or_add(plan, fmt::format("replicas of stage {}", stage),
+                     {.stages = {stage}, .spans_dp = true, .spans_sharding = true});
+}
+
 std::optional<int> world_ring(plan::Plan& plan) {
   if (mesh_of(plan).size() == 1) return std::nullopt;
   std::vector<int> stages(plan.mesh().pp());
   std::iota(stages.begin(), stages.end(), 0);
-  return find_or_add(plan, "world", {.stages = stages, .spans_dp = true, .spans_mp = true});
+  return find_or_add(
+      plan, "world",
+      {.stages = stages, .spans_dp = true, .spans_sharding = true, .spans_mp = true});
 }
 
 void size_rings(plan::Plan& plan) {

@@ -64,7 +64,8 @@ std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
   const RankMesh mesh = mesh_of(plan);
   const Coordinates at = mesh.coordinates_of(rank);
   std::vector<std::string> lines{fmt::format("rank {} = {}", rank, to_string(at))};
-  for (const Axis axis : {Axis::kDp, Axis::kPp, Axis::kMp}) {
+  for (const Axis axis : kAxes) {
+    if (axis == Axis::kSharding && mesh.degrees().sharding == 1) continue;
     lines.push_back(fmt::format("{} group: {}", name_of(axis), list_ranks(mesh.group(rank, axis))));
   }
   for (const plan::Ring& ring : plan.rings()) {

@@ -34,8 +34,10 @@ std::string describe_ring(const plan::Ring& ring) {
   if (ring.link()) return fmt::format("a link from stage {} to {}", ring.stages(0), ring.stages(1));
   std::vector<std::string> stages;
   for (const int stage : ring.stages()) stages.push_back(std::to_string(stage));
-  return fmt::format("stage{} {}{}{}", stages.size() == 1 ? "" : "s", join(stages),
-                     ring.spans_dp() ? ", across dp" : "", ring.spans_mp() ? ", across mp" : "");
+  return fmt::format("stage{} {}{}{}{}", stages.size() == 1 ? "" : "s", join(stages),
+                     ring.spans_dp() ? ", across dp" : "",
+                     ring.spans_sharding() ? ", across sharding" : "",
+                     ring.spans_mp() ? ", across mp" : "");
 }
 
 std::string print_layout(const plan::Plan& plan, int index) {
@@ -50,9 +52,13 @@ std::string print_layout(const plan::Plan& plan, int index) {
   }
   for (int i = 0; i < stage.buckets_size(); ++i) {
     const plan::Stage::Bucket& bucket = stage.buckets(i);
-    text += fmt::format("  bucket {}: {}, offset {}, on ring {}\n", i,
-                        counted(bucket.elements(), "element"), bucket.offset(),
-                        quote(plan.rings(bucket.ring()).name()));
+    text += fmt::format(
+        "  bucket {}: {}, offset {}{}{}\n", i, counted(bucket.elements(), "element"),
+        bucket.offset(),
+        bucket.has_sharding_ring()
+            ? ", scattered on ring " + quote(plan.rings(bucket.sharding_ring()).name())
+            : "",
+        bucket.has_ring() ? ", on ring " + quote(plan.rings(bucket.ring()).name()) : "");
   }
   return text;
 }

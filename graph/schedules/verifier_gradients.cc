@@ -32,7 +32,8 @@ class StageGradients {
       : subject_(subject),
         stage_(stage),
         layout_(subject.plan.stages(stage)),
-        reductions_(layout_.buckets_size()) {
+        sums_(layout_.buckets_size()),
+        scatters_(layout_.buckets_size()) {
     std::map<int, Occurrences> runs_by_node;
     const plan::Lane& lane = subject.graph.lanes(stage);
     for (int i = 0; i < lane.order_size(); ++i) {
@@ -49,7 +50,8 @@ class StageGradients {
 
   void check() const {
     if (!subject_.graph.training()) {
-      const bool reduces = std::ranges::any_of(reductions_, &Occurrences::count);
+      const bool reduces = std::ranges::any_of(sums_, &Occurrences::count) ||
+                           std::ranges::any_of(scatters_, &Occurrences::count);
       if (reduces || update_.count > 0 || !writes_.empty()) fail("trains, in a graph that may not");
       return;
     }
@@ -66,9 +68,16 @@ class StageGradients {
       const Moment moment{firings.last.first, i};
       if (instruction.kind() == Instruction::UPDATE) update_.add(firings.count, moment);
       if (instruction.kind() == Instruction::GATHER_TOTALS) gather_.add(firings.count, moment);
+      if (instruction.kind() == Instruction::GATHER_WEIGHTS && instruction.has_ring() &&
+          joins_shards(subject_.plan.rings(instruction.ring()))) {
+        gather_weights_.add(firings.count, moment);
+      }
       if (instruction.kind() == Instruction::REDUCE_BUCKET &&
           runs(instruction, node, node.firings() - 1)) {
-        reductions_[instruction.index()].add(1, moment);
+        const plan::Stage::Bucket& bucket = layout_.buckets(instruction.index());
+        const bool scatters =
+            bucket.has_sharding_ring() && instruction.ring() == bucket.sharding_ring();
+        (scatters ? scatters_ : sums_)[instruction.index()].add(1, moment);
       }
       for (const int value : instruction.outputs()) {
         const plan::Storage& storage = subject_.graph.storages(subject_.storage_of(value));
@@ -83,8 +92,25 @@ class StageGradients {
     subject_.fail(fmt::format("stage {} {}.", stage_, cause));
   }
 
-  void check_bucket(int bucket) const {
-    const Occurrences& reduction = reductions_[bucket];
+  void check_bucket(int index) const {
+    const plan::Stage::Bucket& bucket = layout_.buckets(index);
+    if (bucket.has_ring()) check_reduction(index, sums_[index]);
+    const int sharding = subject_.plan.mesh().sharding();
+    if (sharding == 1 && !bucket.has_sharding_ring()) return;
+    if (!bucket.has_sharding_ring() || !joins_shards(subject_.plan.rings(bucket.sharding_ring())) ||
+        bucket.offset() % sharding != 0 || bucket.elements() % sharding != 0) {
+      fail(fmt::format("does not scatter bucket {} in equal parts along sharding", index));
+    }
+    check_reduction(index, scatters_[index]);
+    if (bucket.has_ring() && sums_[index].last < scatters_[index].last) {
+      fail(fmt::format("sums its part of bucket {} before the scatter that makes it", index));
+    }
+    if (gather_weights_.count != 1 || gather_weights_.last < update_.last) {
+      fail("does not run GATHER_WEIGHTS along sharding once, after the update");
+    }
+  }
+
+  void check_reduction(int bucket, const Occurrences& reduction) const {
     if (reduction.count != 1) {
       fail(fmt::format("reduces bucket {} {} in a step", bucket, counted(reduction.count, "time")));
     }
@@ -111,14 +137,15 @@ class StageGradients {
       if (held.offset() < bucket.offset() || end > bucket_end) {
         fail(fmt::format("has only a part of {} in bucket {}", name, index));
       }
-      if (!joins_all_copies(subject_.plan.rings(bucket.ring()), param)) {
+      if (!joins_all_copies(bucket, param)) {
         fail(fmt::format("reduces {} over other ranks than those that share it", name));
       }
-      if (reductions_[index].last < complete) {
+      if ((bucket.has_sharding_ring() ? scatters_ : sums_)[index].last < complete) {
         fail(fmt::format("reduces bucket {} before the gradient of {} is complete", index, name));
       }
     }
-    const bool shared = subject_.plan.mesh().dp() > 1 || param.stages_size() > 1;
+    const Mesh& mesh = subject_.plan.mesh();
+    const bool shared = mesh.dp() > 1 || mesh.sharding() > 1 || param.stages_size() > 1;
     if (shared && buckets != 1 && end > held.offset()) {
       fail(fmt::format("has {}, which other ranks share, in {}", name, counted(buckets, "bucket")));
     }
@@ -127,9 +154,17 @@ class StageGradients {
     }
   }
 
-  bool joins_all_copies(const plan::Ring& ring, const plan::Param& param) const {
+  static bool joins_shards(const plan::Ring& ring) {
+    return ring.spans_sharding() && !ring.spans_dp() && !ring.spans_mp() && ring.stages_size() == 1;
+  }
+
+  // Along sharding, ranks have different parts.
+  bool joins_all_copies(const plan::Stage::Bucket& bucket, const plan::Param& param) const {
     const Mesh& mesh = subject_.plan.mesh();
-    return (ring.spans_dp() || mesh.dp() == 1) && (!ring.spans_mp() || mesh.mp() == 1) &&
+    if (!bucket.has_ring()) return mesh.dp() == 1 && param.stages_size() == 1;
+    const plan::Ring& ring = subject_.plan.rings(bucket.ring());
+    return (ring.spans_dp() || mesh.dp() == 1) && !ring.spans_sharding() &&
+           (!ring.spans_mp() || mesh.mp() == 1) &&
            std::is_permutation(ring.stages().begin(), ring.stages().end(), param.stages().begin(),
                                param.stages().end());
   }
@@ -137,8 +172,10 @@ class StageGradients {
   const Subject& subject_;
   int stage_;
   const plan::Stage& layout_;
-  std::map<int, Occurrences> writes_;    // by parameter
-  std::vector<Occurrences> reductions_;  // by bucket
+  std::map<int, Occurrences> writes_;  // by parameter
+  std::vector<Occurrences> sums_;      // by bucket
+  std::vector<Occurrences> scatters_;
+  Occurrences gather_weights_;
   Occurrences gather_;
   Occurrences update_;
 };

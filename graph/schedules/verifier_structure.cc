@@ -75,8 +75,9 @@ std::set<int> check_stage(const plan::Plan& plan, int index) {
     }
   }
   for (const plan::Stage::Bucket& bucket : stage.buckets()) {
-    if (!within(bucket.ring(), plan.rings_size()) || bucket.offset() < 0 || bucket.elements() < 0 ||
-        bucket.offset() + bucket.elements() > stage.trained_elements()) {
+    if (!within(bucket.ring(), plan.rings_size()) ||
+        !within(bucket.sharding_ring(), plan.rings_size()) || bucket.offset() < 0 ||
+        bucket.elements() < 0 || bucket.offset() + bucket.elements() > stage.trained_elements()) {
       refuse(fmt::format("a bucket of stage {} has no ring, or is outside the gradients.", index));
     }
   }
@@ -191,9 +192,10 @@ class StructureCheck {
     if (instruction.kind() == plan::Instruction::REDUCE_BUCKET) {
       const auto& buckets = plan_.stages(stage).buckets();
       if (!within(instruction.index(), buckets.size())) return "is for no bucket";
-      if (!instruction.has_ring() || ring != buckets[instruction.index()].ring()) {
-        return "is not on its bucket's ring";
-      }
+      const plan::Stage::Bucket& bucket = buckets[instruction.index()];
+      const bool sums = bucket.has_ring() && ring == bucket.ring();
+      const bool scatters = bucket.has_sharding_ring() && ring == bucket.sharding_ring();
+      if (!instruction.has_ring() || (!sums && !scatters)) return "is not on its bucket's ring";
     }
     return nullptr;
   }

@@ -20,6 +20,7 @@ struct CarrierOptions {
   std::string master = {};  // HOST:PORT, where rank 0 listens; a job of one rank needs none
   std::string out = {};     // the output folder, which rank 0 writes; empty: write nothing
   bool overwrite = false;
+  bool resume = false;  // from the newest sound checkpoint in `out`, if there is one
 };
 
 // Runs one rank of a job on the calling thread, until the job ends. The other ranks may be other

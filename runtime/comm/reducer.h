@@ -18,7 +18,15 @@ class Reducer {
     const Tensor bucket{gradients_ + elements.begin, DType::kF32, {elements.size}};
     communicator_.wait_compute(ring);
     communicator_.all_reduce(ring, bucket, bucket);
-    if (busy_rings_.empty() || busy_rings_.back() != ring) busy_rings_.push_back(ring);
+    note_busy(ring);
+  }
+
+  // Like start, but each of the ring's `members` gets the sum of only its own equal part.
+  void scatter(int ring, Range elements, int members) {
+    communicator_.wait_compute(ring);
+    communicator_.reduce_scatter(ring, gradients_ + elements.begin, elements.size / members,
+                                 DType::kF32);
+    note_busy(ring);
   }
 
   // Later compute follows all buckets started so far. See Device::wait for false.
@@ -30,6 +38,10 @@ class Reducer {
   }
 
  private:
+  void note_busy(int ring) {
+    if (busy_rings_.empty() || busy_rings_.back() != ring) busy_rings_.push_back(ring);
+  }
+
   Communicator& communicator_;
   float* gradients_;
   std::vector<int> busy_rings_;

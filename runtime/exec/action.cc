@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/exec/learning_rate.h"
 
@@ -51,14 +52,44 @@ Action collective_action(const ActionSite& site) {
   };
 }
 
+// Returns false while the scatter that it follows is unfinished.
+bool start_bucket(RankState& rank, const plan::Stage::Bucket& bucket, int ring) {
+  Range elements{bucket.offset(), bucket.elements()};
+  if (bucket.has_sharding_ring()) {
+    const int members = rank.plan.mesh().sharding();
+    if (ring == bucket.sharding_ring()) {
+      rank.reducer.scatter(ring, elements, members);
+      return true;
+    }
+    if (!rank.communicator.wait_comm(bucket.sharding_ring())) return false;
+    elements = share(elements, members, rank.at.sharding);
+  }
+  rank.reducer.start(ring, elements);
+  return true;
+}
+
 // A ring that stages through the host may have no room yet. Its copy must not fall behind later
 // work.
 Action bucket_action(const ActionSite& site) {
   RankState& rank = site.rank;
   return [&rank, &bucket = rank.plan.stages(rank.at.pp).buckets(site.instruction.index()),
-          started = false](Call&) mutable {
-    if (!started) rank.reducer.start(bucket.ring(), {bucket.offset(), bucket.elements()});
-    started = rank.communicator.holds_back(bucket.ring());
+          ring = site.instruction.ring(), started = false](Call&) mutable {
+    if (!started && !start_bucket(rank, bucket, ring)) return false;
+    started = rank.communicator.holds_back(ring);
+    return !started;
+  };
+}
+
+Action gather_weights_action(const ActionSite& site) {
+  return [&rank = site.rank, ring = site.instruction.ring(), started = false](Call&) mutable {
+    if (!started) {
+      rank.communicator.wait_compute(ring);
+      for (const plan::Stage::Bucket& bucket : rank.plan.stages(rank.at.pp).buckets()) {
+        rank.communicator.all_gather(
+            ring, {rank.parameters.weights() + bucket.offset(), DType::kF32, {bucket.elements()}});
+      }
+    }
+    started = !rank.communicator.wait_comm(ring);
     return !started;
   };
 }
@@ -137,6 +168,8 @@ Action make_action(const ActionSite& site) {
         update(rank);
         return true;
       };
+    case Instruction::GATHER_WEIGHTS:
+      return gather_weights_action(site);
     case Instruction::END_STEP:
       return [&buffers = site.buffers](Call&) { return buffers.end_round(); };
     default:

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <thread>
 
+#include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/io/weights.h"
 
@@ -25,48 +26,87 @@ Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& de
       offsets_(plan.params_size()),
       weights_(device.allocate(plan.stages(at.pp).elements() * sizeof(float))),
       gradients_(device.allocate(trained_elements_ * sizeof(float))) {
-  std::vector<Range> counted;
-  std::vector<Update::Segment> segments;
   for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
     const plan::Param& param = plan.params(entry.param());
     const Shard shard = shard_of(param, plan.mesh().mp(), at.mp);
-    const Held& held = held_.emplace_back(
-        Held{.param = entry.param(),
-             .shard = shard,
-             .elements = {entry.offset(), shard.local().elements()},
-             .owned = param.stages(0) == at.pp && (param.has_split() || at.mp == 0)});
-    offsets_[held.param] = entry.offset();
-    if (!param.trained()) continue;
-    segments.push_back({held.elements, static_cast<float>(param.lr_scale()),
-                        static_cast<float>(param.weight_decay())});
-    if (!held.owned) continue;
-    // Replicas have equal gradients by now, so they share the work.
-    const Range part = share(held.elements.size, plan.mesh().dp(), at.dp);
-    counted.push_back({held.elements.begin + part.begin, part.size});
+    held_.push_back({.param = entry.param(),
+                     .shard = shard,
+                     .elements = {entry.offset(), shard.local().elements()},
+                     .owned = param.stages(0) == at.pp && (param.has_split() || at.mp == 0)});
+    offsets_[entry.param()] = entry.offset();
   }
-  if (!plan.has_optimizer()) return;
-  add_squared_norm_ = device.make_square_sum(gradients(), counted, squared_norm);
-  prepare_update(std::move(segments));
+  if (plan.has_optimizer()) prepare_update(at, squared_norm);
 }
 
-void Parameters::prepare_update(std::vector<Update::Segment> segments) {
+void Parameters::prepare_update(const Coordinates& at, double* squared_norm) {
+  const int sharding = plan_.mesh().sharding();
+  for (int i = 0; i < state_per_element(plan_.optimizer()); ++i) {
+    state_[i] = device_.allocate(trained_elements_ / sharding * sizeof(float));
+  }
+  std::vector<Range> buckets{{0, trained_elements_}};
+  if (sharding > 1) {
+    buckets.clear();
+    for (const plan::Stage::Bucket& bucket : plan_.stages(at.pp).buckets()) {
+      buckets.push_back({bucket.offset(), bucket.elements()});
+    }
+  }
+  for (const Range bucket : buckets) {
+    const Range own = share(bucket, sharding, at.sharding);
+    parts_.push_back({own, bucket, make_updater(own, bucket.begin / sharding)});
+  }
+
+  // Along dp the gradients are equal by now, so those ranks share the work.
+  std::vector<Range> counted;
+  for (const Held& held : held_) {
+    if (!held.owned || held.updated.size == 0) continue;
+    const Range part = share(held.updated, plan_.mesh().dp(), at.dp);
+    counted.push_back({held.elements.begin + part.begin, part.size});
+  }
+  add_squared_norm_ = device_.make_square_sum(gradients(), counted, squared_norm);
+}
+
+// Also tells each shard within `elements` what is updated of it, and where its state is.
+Device::Updater Parameters::make_updater(Range elements, int64_t state_offset) {
+  const auto state = [&](int which, int64_t offset) {
+    return state_[which] ? floats(state_[which]) + state_offset + offset : nullptr;
+  };
+  std::vector<Update::Segment> segments;
+  for (Held& held : held_) {
+    const Range common = overlap(held.elements, elements);
+    if (common.size == 0) continue;
+    const int64_t offset = common.begin - elements.begin;
+    held.updated = {common.begin - held.elements.begin, common.size};
+    held.state = {state(0, offset), state(1, offset)};
+    const plan::Param& param = plan_.params(held.param);
+    segments.push_back({{offset, common.size},
+                        static_cast<float>(param.lr_scale()),
+                        static_cast<float>(param.weight_decay())});
+  }
   const Optimizer& optimizer = plan_.optimizer();
   const Update::Rule rule = optimizer.name() == "sgd"     ? Update::Rule::kSgd
                             : optimizer.name() == "adamw" ? Update::Rule::kAdamW
                                                           : Update::Rule::kAdagrad;
-  const size_t bytes = trained_elements_ * sizeof(float);
-  if (state_per_element(optimizer) > 0) first_state_ = device_.allocate(bytes);
-  if (state_per_element(optimizer) > 1) second_state_ = device_.allocate(bytes);
-  update_ = device_.make_updater({.rule = rule,
-                                  .segments = std::move(segments),
-                                  .weights = floats(weights_),
-                                  .gradients = floats(gradients_),
-                                  .first_state = floats(first_state_),
-                                  .second_state = floats(second_state_),
-                                  .momentum = optimizer.momentum(),
-                                  .beta1 = optimizer.beta1(),
-                                  .beta2 = optimizer.beta2(),
-                                  .eps = optimizer.eps()});
+  return device_.make_updater({.rule = rule,
+                               .segments = std::move(segments),
+                               .weights = weights() + elements.begin,
+                               .gradients = gradients() + elements.begin,
+                               .first_state = state(0, 0),
+                               .second_state = state(1, 0),
+                               .momentum = optimizer.momentum(),
+                               .beta1 = optimizer.beta1(),
+                               .beta2 = optimizer.beta2(),
+                               .eps = optimizer.eps()});
+}
+
+void Parameters::update(const UpdateStep& step) const {
+  const auto clear = [&](int64_t begin, int64_t end) {
+    if (begin < end) device_.fill(gradients() + begin, std::byte{0}, (end - begin) * sizeof(float));
+  };
+  for (const Part& part : parts_) {
+    part.update(step);
+    clear(part.bucket.begin, part.elements.begin);
+    clear(part.elements.end(), part.bucket.end());
+  }
 }
 
 void Parameters::load(const WeightFiles* files) {
@@ -88,9 +128,10 @@ void Parameters::load(const WeightFiles* files) {
   }
 }
 
-void Parameters::read(int64_t piece_elements, const Reader& reader) const {
+void Parameters::read(int64_t piece_elements, const Reader& reader, Copies copies) const {
   const DeviceMemory staging = device_.allocate_staging(piece_elements * sizeof(float));
   for (const Held& held : held_) {
+    if (!held.owned && copies == Copies::kOwned) continue;
     for (int64_t first = 0; first < held.elements.size; first += piece_elements) {
       const std::span piece(floats(staging), std::min(piece_elements, held.elements.size - first));
       device_.download(piece.data(), weights_of(held.param) + first, piece.size_bytes());

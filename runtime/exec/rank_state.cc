@@ -35,7 +35,8 @@ std::string RankState::describe_row(int64_t row) const {
 }
 
 Range RankState::micro_batch(int index) const {
-  return micro_batch_rows(round.rows, plan.mesh().dp(), at.dp, plan.micro_batches(), index);
+  return micro_batch_rows(round.rows, replicas_of(plan), replica_of(plan, at), plan.micro_batches(),
+                          index);
 }
 
 }  // namespace sortie

@@ -71,6 +71,8 @@ void TotalsExchange::note_non_finite(int sequence) {
 bool TotalsExchange::exchange(Communicator& communicator, std::optional<int> ring) {
   if (phase_ == Phase::kCollecting) {
     static_assert(totals::kFirstNonFinite == totals::kStreamEnded + 1);
+    static_assert(totals::kStopRequested == totals::kStreamEnded + 2);
+    notes().stop_requested = stop_requested_ && stop_requested_() ? 1 : 0;
     device_.upload(own() + totals::kStreamEnded, &notes(), sizeof(Notes));
     if (ring) {
       communicator.wait_compute(*ring);
@@ -96,11 +98,13 @@ void TotalsExchange::add_up() {
   std::ranges::fill(result_.losses, RoundTotals::Loss{});
   result_.squared_norm = 0;
   result_.stream_ended = false;
+  result_.stop_requested = false;
   result_.first_non_finite.reset();
   for (size_t member = 0; member < ranks_.size(); ++member) {
     const double* theirs = &on_host()[member * size_];
     result_.squared_norm += theirs[totals::kSquaredNorm];
     result_.stream_ended |= theirs[totals::kStreamEnded] != 0;
+    result_.stop_requested |= theirs[totals::kStopRequested] != 0;
     const auto sequence = static_cast<int>(theirs[totals::kFirstNonFinite]) - 1;
     if (sequence >= 0 &&
         (!result_.first_non_finite || sequence < result_.first_non_finite->sequence)) {

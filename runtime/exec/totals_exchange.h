@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -26,6 +27,7 @@ struct RoundTotals {
   std::vector<Loss> losses;
   double squared_norm = 0;
   bool stream_ended = false;
+  bool stop_requested = false;
   std::optional<Culprit> first_non_finite;  // only after an inspection
 
   // The weighted sum of the means. A loss that counted nothing is 0.
@@ -50,6 +52,10 @@ class TotalsExchange {
   void begin_round();
   void note_stream_end() { notes().stream_ended = 1; }
   void note_non_finite(int sequence);
+  // `requested` is asked as each round ends.
+  void watch_stop_request(std::function<bool()> requested) {
+    stop_requested_ = std::move(requested);
+  }
 
   // Call until it returns true; result() is then the round's. Throws the device's BadIndex.
   [[nodiscard]] bool exchange(Communicator& communicator, std::optional<int> ring);
@@ -60,6 +66,7 @@ class TotalsExchange {
   struct Notes {
     double stream_ended = 0;
     double first_non_finite = 0;
+    double stop_requested = 0;
   };
 
   double* all() const { return reinterpret_cast<double*>(memory_.get()); }
@@ -79,6 +86,7 @@ class TotalsExchange {
   DeviceMemory staging_;
   Phase phase_ = Phase::kCollecting;
   Event downloaded_;
+  std::function<bool()> stop_requested_;
   RoundTotals result_;
 };
 

@@ -124,7 +124,7 @@ BAD_FLAGS = {
     "--pp 2.5": ["--pp: ", '"2.5"'],
     "--dp 99999999999": ["--dp: ", "out of range"],
     "--dp 2000": ["2000 ranks", "1024"],
-    "--sharding 2": ["--sharding: "],
+    "--sharding 0": ["--sharding: "],
     "--chunks 2": ["--chunks: "],
     "--order dp,pp,shardng,mp": ["--order: ", '"sharding"'],
     "--order dp,dp,sharding,mp": ["--order: ", '"dp"'],

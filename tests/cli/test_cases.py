@@ -17,6 +17,7 @@ AXES = {
     "dp": [1, 2, 3],
     "pp": [1, 2, 3, 4],
     "mp": [1, 2, 3],
+    "sharding": [1, 2, 3],
     "micro-batches": [1, 3, 8],
     "schedule": ["gpipe", "1f1b"],
     "transport": ["auto", "tcp"],
@@ -28,7 +29,7 @@ SEED = int(os.environ.get("SORTIE_SEED", 0))
 def allows(name: str, point: dict) -> bool:
     too_few_tasks = name == "sparse" and point["pp"] > 2
     uneven_heads = name == "gpt2" and 4 % point["mp"] != 0
-    return not too_few_tasks and not uneven_heads
+    return not too_few_tasks and not uneven_heads and point["dp"] * point["sharding"] <= 4
 
 
 def points_of(name: str) -> list[dict]:
@@ -53,6 +54,8 @@ RUNS = [
     for point in points_of(name)
 ]
 RUNS.append(("tied", "--dp 2 --pp 2 --mp 2 --order mp,sharding,pp,dp"))
+RUNS.append(("tied", "--dp 2 --pp 2 --sharding 2 --mp 2 --order sharding,mp,pp,dp"))
+RUNS.append(("forward", "--dp 2 --sharding 3 --order sharding,dp"))
 RUNS.append(("gpt2", "--pp 2 --threads 2"))
 
 

@@ -15,6 +15,7 @@ MESHES = [
     "--pp 4 --micro-batches 8",
     "--dp 2 --pp 2 --cpu-stages 0",
     "--pp 2 --mp 2 --cpu-stages 1 --transport tcp --schedule gpipe",
+    "--dp 2 --pp 2 --sharding 2 --micro-batches 2",
 ]
 MODES = ["independent", "one_queue", "synchronous", "starve"]
 RUNS = [
@@ -24,6 +25,7 @@ RUNS = [
     for seed in range(3 * (i + j), 3 * (i + j) + 3)
 ]
 RUNS += [("tied", "--pp 3 --cpu-stages 1", seed) for seed in range(4)]
+RUNS += [("tied", "--pp 2 --sharding 3 --cpu-stages 1", seed) for seed in range(4)]
 
 
 @pytest.fixture

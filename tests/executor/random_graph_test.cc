@@ -213,12 +213,14 @@ RC_GTEST_FIXTURE_PROP(RandomGraph, OnARandomMeshMatchesOneRank, ()) {
   const Outcome wanted = run_job(random);
   random.clear_device();
 
-  const Layout layout{.dp = 1 + pick(3),
+  const int sharding = 1 + pick(3);
+  const Layout layout{.dp = 1 + pick(4 - sharding),
                       .pp = 1 + pick(std::min(4, random.program().task_size())),
                       .mp = 1 + pick(3),
                       .micro_batches = 1 + pick(5),
                       .schedule = one_in(2) ? "gpipe" : "1f1b",
-                      .transport = one_in(6) ? "tcp" : "auto"};
+                      .transport = one_in(6) ? "tcp" : "auto",
+                      .sharding = sharding};
   constrain(*random.mutable_program(), layout.pp);
   random = laid_out(random, layout);
   // Where there are GPUs, this makes a mixed job.

@@ -142,6 +142,33 @@ TEST_F(Training, TiedAndReplicatedCopiesStayBitEqualAndCountOnceInTheNorm) {
   }
 }
 
+TEST_F(Training, UnderShardingTiedCopiesStayBitEqualAndCountOnceInTheNorm) {
+  const Job tied = case_job("tied");
+  for (const char* transport : {"auto", "tcp"}) {
+    const Outcome outcome = run_job(laid_out(
+        tied, {.dp = 2, .pp = 2, .micro_batches = 2, .transport = transport, .sharding = 3}));
+    EXPECT_TRUE(matches(outcome, run_job(tied)));
+    for (const auto& shards : outcome.shards)
+      EXPECT_EQ(shards.at("table"), outcome.floats("table"));
+  }
+}
+
+TEST_F(Training, ShardingCutsSeveralBucketsInMidParameter) {
+  const Job wide = job(R"(program {
+      input { name: 'x' shape: [-1, 251] }
+      param { name: 'a' shape: [301, 251] } param { name: 'b' shape: [299, 301] split: 0 }
+      param { name: 'c' shape: [5, 299] split: 1 }
+      task { op { type: 'linear' inputs: ['x', 'a'] outputs: 'g' }
+             op { type: 'linear' inputs: ['g', 'b'] outputs: 'h' }
+             op { type: 'linear' inputs: ['h', 'c'] outputs: 'y' }
+             op { type: 'tanh' inputs: 'y' outputs: 'z' }
+             op { type: 'mean' inputs: 'z' outputs: 'loss' } } loss: 'loss' }
+      data { batch_size: 3 } steps: 3
+      optimizer { name: 'adamw' eps: 0.001 clip_norm: 0.5 group { match: 'b' lr_scale: 2 } })",
+                       {{"x", noise({3, 251}, 1)}});
+  expect_matches(wide, {{.sharding = 3}, {.dp = 2, .mp = 2, .sharding = 2}});
+}
+
 TEST_F(Training, AtMpTwoARankHoldsSixOfTwelveRows) {
   const Outcome outcome = run_job(laid_out(case_job("mlp"), {.mp = 2}));
   const std::vector<float> whole = outcome.floats("block0.up.weight");

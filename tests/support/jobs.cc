@@ -37,9 +37,12 @@ std::vector<std::map<std::string, double>> read_metrics(const std::string& path)
 
 void keep_shards(const plan::Plan& plan, const Parameters& parameters,
                  std::map<std::string, std::vector<float>>& shards) {
-  parameters.read(100, [&](const Parameters::Held& held, int64_t, std::span<const float> piece) {
-    std::ranges::copy(piece, std::back_inserter(shards[plan.params(held.param).name()]));
-  });
+  parameters.read(
+      100,
+      [&](const Parameters::Held& held, int64_t, std::span<const float> piece) {
+        std::ranges::copy(piece, std::back_inserter(shards[plan.params(held.param).name()]));
+      },
+      Parameters::Copies::kAll);
 }
 
 }  // namespace
@@ -60,13 +63,14 @@ Job case_job(const std::string& name) {
 std::ostream& operator<<(std::ostream& out, const Layout& layout) {
   return out << "dp " << layout.dp << ", pp " << layout.pp << ", mp " << layout.mp << ", "
              << layout.micro_batches << " micro-batches, " << layout.schedule << ", "
-             << layout.transport;
+             << layout.transport << ", sharding " << layout.sharding;
 }
 
 Job laid_out(Job job, const Layout& layout) {
   job.mutable_mesh()->set_dp(layout.dp);
   job.mutable_mesh()->set_pp(layout.pp);
   job.mutable_mesh()->set_mp(layout.mp);
+  job.mutable_mesh()->set_sharding(layout.sharding);
   job.mutable_schedule()->set_micro_batches(layout.micro_batches);
   job.mutable_schedule()->set_name(layout.schedule);
   job.set_transport(layout.transport);

@@ -28,6 +28,7 @@ struct Layout {
   int micro_batches = 1;
   std::string schedule = "1f1b";
   std::string transport = "auto";
+  int sharding = 1;
 };
 std::ostream& operator<<(std::ostream& out, const Layout& layout);
 

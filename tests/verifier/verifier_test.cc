@@ -292,6 +292,36 @@ TEST_F(Verifier, CatchesAGradientThatIsReducedEarlyLateOrNever) {
   EXPECT_TRUE(refused({"other ranks than those that share it"}));
 }
 
+TEST_F(Verifier, CatchesShardsThatAreSummedEarlyUnevenOrNeverGathered) {
+  const plan::Plan sharded =
+      build_plan(sample_job(2, R"(mesh { dp: 2 sharding: 2 } optimizer { name: "adamw" })"));
+  plan_ = sharded;
+  const int optimize = node(Node::OPTIMIZE, 0);
+  const int backward = node(Node::BACKWARD, 0);
+  const int gather = instruction(optimize, Instruction::GATHER_WEIGHTS);
+  const int sum = instruction(optimize, Instruction::REDUCE_BUCKET);
+  const int scatter = instruction(backward, Instruction::REDUCE_BUCKET);
+  instructions(optimize).DeleteSubrange(gather, 1);
+  EXPECT_TRUE(refused({"does not run GATHER_WEIGHTS"}));
+
+  plan_ = sharded;
+  move_item(instructions(optimize), gather, 0);
+  EXPECT_TRUE(refused({"GATHER_WEIGHTS along sharding once, after the update"}));
+
+  plan_ = sharded;
+  instructions(optimize)[sum].Swap(&instructions(backward)[scatter]);
+  EXPECT_TRUE(refused({"before the scatter that makes it"}));
+
+  plan_ = sharded;
+  plan::Stage::Bucket& bucket = *plan_.mutable_stages(0)->mutable_buckets(0);
+  bucket.set_elements(bucket.elements() - 1);
+  EXPECT_TRUE(refused({"does not scatter bucket 0 in equal parts"}));
+
+  plan_ = sharded;
+  plan_.mutable_rings(instructions(optimize)[sum].ring())->set_spans_sharding(true);
+  EXPECT_TRUE(refused({"other ranks than those that share it"}));
+}
+
 TEST_F(Verifier, RefusesEachIndexThatPointsNowhere) {
   const std::vector<std::function<void(int)>> setters{
       [&](int i) { graph().mutable_storages(0)->set_stage(i); },
@@ -312,6 +342,7 @@ TEST_F(Verifier, RefusesEachIndexThatPointsNowhere) {
       [&](int i) { plan_.mutable_params(0)->add_stages(i); },
       [&](int i) { plan_.mutable_stages(0)->mutable_params(0)->set_param(i); },
       [&](int i) { plan_.mutable_stages(0)->mutable_buckets(0)->set_ring(i); },
+      [&](int i) { plan_.mutable_stages(0)->mutable_buckets(0)->set_sharding_ring(i); },
   };
   for (size_t setter = 0; setter < setters.size(); ++setter) {
     for (const int index : {-1, 1 << 20}) {
