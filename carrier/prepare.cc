@@ -45,6 +45,7 @@ class Preparer {
     count_steps();
     prepared_.plan = build_plan(job_, map_, operators_);
     check_weights();
+    if (job_.has_model() && prepared_.weights) check_tied_head();
     prepared_.program = std::move(*job_.mutable_program());
     return std::move(prepared_);
   }
@@ -144,6 +145,22 @@ class Preparer {
       blaming(map_, fmt::format("program.param[{}]", i),
               [&] { prepared_.weights->check(param.name(), shape_from(param.shape())); });
     }
+  }
+
+  // Some files store a tied table twice. If the copies differ, one would be dropped silently.
+  void check_tied_head() const {
+    const std::string head = "lm_head.weight";
+    const WeightFiles& weights = *prepared_.weights;
+    const auto& params = job_.program().param();
+    const auto is_head = [&](const Param& param) { return param.name() == head; };
+    if (!weights.contains(head) || std::any_of(params.begin(), params.end(), is_head)) return;
+    blaming(map_, "model.path", [&] {
+      if (weights.seem_equal(params[0].name(), head, shape_from(params[0].shape()))) return;
+      throw InputError(fmt::format(
+          R"({}: tensors {} and {} differ, but config.json ties them. Set "tie_word_embeddings" )"
+          "to false there.",
+          printable(weights.path()), quote(params[0].name()), quote(head)));
+    });
   }
 
   Job job_;  // with what the files tell filled in

@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/output/model_folder.h"
 #include "carrier/output/reporter.h"
 #include "sortie/errors.h"
 
@@ -102,8 +103,9 @@ void check_output_folder(const std::string& folder, bool overwrite) {
                     quote(names[0]),
                     names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "")));
   }
-  for (const std::string_view name : kOwnFiles) {
-    if (fs::is_directory(fs::path(folder) / name, error)) {
+  for (const std::string& name : names) {
+    const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);
+    if (own && fs::is_directory(fs::path(folder) / name, error)) {
       refuse(folder, fmt::format("it has a folder named {}", name));
     }
   }
@@ -187,7 +189,9 @@ std::string OutputFolder::move_aside(std::string_view name) const {
 }
 
 bool OutputFolder::is_stale(const std::string& name, std::string_view result) const {
-  if (name == kModelFile || name == kOutputsFile) return name != result;
+  if (is_weights_file(name)) return result != kModelFile;  // a new model replaces an earlier one
+  if (name == kOutputsFile) return name != result;
+  if (is_model_file(StagedFile::target_of(name))) return true;
   if (was_moved_aside(name, kJobFile)) return has_job_mark(path(name));
   const auto is_earlier = [&](std::string_view account) { return was_moved_aside(name, account); };
   return std::ranges::any_of(kAccounts, is_earlier) ||

@@ -53,11 +53,13 @@ std::string opening_line(const PreparedJob& prepared) {
 }
 
 // The files that the job reads and that a run might also have written.
-std::vector<std::string> inputs_of(const Job& job) {
+std::vector<std::string> inputs_of(const PreparedJob& prepared) {
+  const Job& job = prepared.job;
   std::vector<std::string> paths(job.data().path().begin(), job.data().path().end());
   paths.insert(paths.end(), job.validation().path().begin(), job.validation().path().end());
-  if (job.has_weights()) paths.push_back(job.weights());
-  if (job.has_model()) paths.push_back(fmt::format("{}/{}", job.model().path(), kModelFile));
+  if (prepared.weights) {
+    for (std::string& path : prepared.weights->paths()) paths.push_back(std::move(path));
+  }
   return paths;
 }
 
@@ -79,7 +81,11 @@ struct Reporter::State {
   bool training() const { return prepared.plan.has_optimizer(); }
   bool has_result() const { return training() || prepared.plan.fetches_size() > 0; }
   std::string_view result_name() const { return training() ? kModelFile : kOutputsFile; }
-  std::string result_path() const { return std::filesystem::path(path) / result_name(); }
+  std::string result_path() const {
+    const Job& job = prepared.job;
+    if (training() && (job.has_model() || job.has_save_shard_bytes())) return path;  // many files
+    return std::filesystem::path(path) / result_name();
+  }
 
   void say(std::string_view line) const {
     if (!quiet) print(progress.message(line));
@@ -92,7 +98,7 @@ Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwri
                 Progress(prepared.steps, can_redraw() ? terminal_columns : nullptr)})) {
   // Made here, before any other thread can call take_result().
   if (state_->path.empty()) return;
-  state_->result = state_->training() ? make_model_file(prepared.plan, state_->result_path())
+  state_->result = state_->training() ? make_model_file(prepared.plan, prepared.job, state_->path)
                                       : make_outputs_file(prepared.plan, state_->result_path());
 }
 
@@ -147,7 +153,8 @@ void Reporter::finish() {
   std::string saved;
   if (state.folder) {
     state.result->publish();
-    state.folder->conclude(state.result_name(), inputs_of(state.prepared.job));
+    for (const std::string& warning : state.result->warnings()) warn(warning);
+    state.folder->conclude(state.result_name(), inputs_of(state.prepared));
     saved = " Wrote " +
             printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
   }

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "sortie/messages.pb.h"
 #include "sortie/plan.pb.h"
@@ -17,13 +18,15 @@ class ResultFile {
   virtual void take(const wire::Result& piece) = 0;
   // Throws if a piece is missing.
   virtual void publish() = 0;
+  virtual std::vector<std::string> warnings() const { return {}; }  // of publish()
 };
 
-// These touch no file yet, and throw InputError for a name that cannot be saved. `plan` must
+// These write no file yet, and throw InputError for what cannot be saved. `plan` must
 // outlive the result.
 
-// Every parameter whole, from its shards.
-std::unique_ptr<ResultFile> make_model_file(const plan::Plan& plan, std::string path);
+// Every parameter whole, from its shards, in a ModelFolder.
+std::unique_ptr<ResultFile> make_model_file(const plan::Plan& plan, const Job& job,
+                                            std::string folder);
 // Every fetch, with its rows in data order: by step, then replica, then arrival.
 std::unique_ptr<ResultFile> make_outputs_file(const plan::Plan& plan, std::string path);
 

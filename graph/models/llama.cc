@@ -149,7 +149,7 @@ Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
     // As in torch.nn.Embedding, a negative one counts from the end.
     const int64_t pad =
         config.integer("pad_token_id", 0, -settings.vocabulary, settings.vocabulary - 1);
-    settings.embedding.set("padding_idx", pad < 0 ? pad + settings.vocabulary : pad);
+    settings.embedding.set("padding_index", pad < 0 ? pad + settings.vocabulary : pad);
   }
   return settings;
 }

@@ -27,8 +27,11 @@ void require_folder(const std::string& folder) {
       printable(folder), error ? "cannot open the model: " + error.message() : "this is a file"));
 }
 
-Json parse_object(const std::string& path) {
-  const std::string text = decode_text(read_small_file(path, "model configuration"), path);
+std::string read_text(const std::string& path) {
+  return decode_text(read_small_file(path, "model configuration"), path);
+}
+
+Json parse_object(const std::string& text, const std::string& path) {
   try {
     Json json = Json::parse(text);
     if (json.is_object()) return json;
@@ -63,7 +66,7 @@ ModelConfig::ModelConfig(const std::string& folder, const std::string& file)
     }
     return {{}, value.is_null() ? kNull : value.is_array() ? kList : kObject, !value.empty()};
   };
-  const Json json = parse_object(path_);
+  const Json json = parse_object(read_text(path_), path_);
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
     entries_[key] = entry_of(value);
     if (!value.is_structured()) continue;
@@ -153,6 +156,25 @@ void ModelConfig::fail(const std::string& key, const std::string& cause) const {
 const ModelConfig::Entry* ModelConfig::find(const std::string& key) const {
   const auto entry = entries_.find(key);
   return entry == entries_.end() ? nullptr : &entry->second;
+}
+
+std::string config_with_dtype(const std::string& folder, const std::string& dtype) {
+  const std::string path = std::filesystem::path(folder) / "config.json";
+  std::string text = read_text(path);
+  Json json = parse_object(text, path);
+  bool changed = false;
+  // transformers 4 wrote the second name. With neither, it assumes F32.
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (!json.contains(key) || json[key] == dtype) continue;
+    json[key] = dtype;
+    changed = true;
+  }
+  if (!json.contains("dtype") && !json.contains("torch_dtype") && dtype != "float32") {
+    json["dtype"] = json["torch_dtype"] = dtype;
+    changed = true;
+  }
+  if (!changed) return text;
+  return json.dump(2) + "\n";
 }
 
 }  // namespace sortie

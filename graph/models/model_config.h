@@ -50,4 +50,7 @@ class ModelConfig {
   std::map<std::string, Entry> entries_;
 };
 
+// The text of the folder's config.json, for weights that are saved as `dtype`: "bfloat16".
+std::string config_with_dtype(const std::string& folder, const std::string& dtype);
+
 }  // namespace sortie

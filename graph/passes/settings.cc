@@ -85,8 +85,23 @@ std::vector<std::string> read_axis_order(const Mesh& mesh, const Coordinates& de
   return order;
 }
 
+void check_saving(const Job& job, const SourceMap& map) {
+  const Checker check(map);
+  if (job.has_save_dtype()) {
+    check.one_of("save_dtype", "dtype", job.save_dtype(), {"f32", "bf16", "f16"});
+  }
+  if (job.has_save_shard_bytes()) {
+    check.that(job.save_shard_bytes() > 0, "save_shard_bytes", job.save_shard_bytes(), "above 0");
+  }
+  if (!job.has_optimizer() && (job.has_save_dtype() || job.has_save_shard_bytes())) {
+    map.fail(job.has_save_dtype() ? "save_dtype" : "save_shard_bytes",
+             "a job without an optimizer saves no weights. Remove this setting.");
+  }
+}
+
 void check_run_settings(const Job& job, const SourceMap& map) {
   const Checker check(map);
+  check_saving(job, map);
   if (job.has_version()) check.that(job.version() == 1, "version", job.version(), "1");
   if (job.has_steps()) check.between("steps", job.steps(), 1, kMostSteps);
   if (job.has_threads()) check.between("threads", job.threads(), 1, kMostThreads);

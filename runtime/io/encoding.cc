@@ -52,6 +52,42 @@ float from_brain_half(uint16_t half) {
   return std::bit_cast<float>(uint32_t{half} << 16U);
 }
 
+constexpr uint32_t kInfinity = 0x7f800000U;
+
+// Drops the low bits. Rounding up may carry into the exponent, as it should.
+uint32_t round_off(uint32_t bits, uint32_t dropped) {
+  return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
+}
+
+// These two take the bits of a float without its sign.
+uint32_t to_half(uint32_t magnitude) {
+  if (magnitude > kInfinity) return 0x7e00U;
+  if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
+    return std::min(round_off(magnitude - ((127U - 15U) << 23U), 13), 0x7c00U);
+  }
+  // Floats just above one half lie as far apart as subnormal halves, so the addition rounds.
+  return std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
+         std::bit_cast<uint32_t>(0.5F);
+}
+
+uint32_t to_brain_half(uint32_t magnitude) {
+  return magnitude > kInfinity ? 0x7fc0U : round_off(magnitude, 16);
+}
+
+template <uint32_t (*kEncode)(uint32_t)>
+bool narrow_each(const std::byte* in, std::span<uint16_t> out) {
+  bool in_range = true;
+  for (size_t i = 0; i < out.size(); ++i) {
+    uint32_t bits = 0;
+    std::memcpy(&bits, in + i * sizeof bits, sizeof bits);
+    const uint32_t magnitude = bits & 0x7fffffffU;
+    const uint32_t narrowed = kEncode(magnitude);
+    if (narrowed == kEncode(kInfinity) && magnitude != kInfinity) in_range = false;
+    out[i] = static_cast<uint16_t>((bits >> 16U & 0x8000U) | narrowed);
+  }
+  return in_range;
+}
+
 template <typename From, typename To, typename Decode>
 void convert_each(const std::byte* in, int64_t count, std::byte* out, Decode decode) {
   for (int64_t i = 0; i < count; ++i) {
@@ -155,6 +191,10 @@ void convert(Encoding from, const std::byte* in, int64_t count, DType to, std::b
     default:
       throw std::logic_error("nothing widens to this dtype");
   }
+}
+
+bool narrow(const std::byte* in, DType to, std::span<uint16_t> out) {
+  return to == DType::kF16 ? narrow_each<to_half>(in, out) : narrow_each<to_brain_half>(in, out);
 }
 
 }  // namespace sortie

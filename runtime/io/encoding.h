@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string_view>
 
 #include "sortie/tensor.h"
@@ -26,5 +27,8 @@ bool is_copy(Encoding from, DType to);
 
 // For pairs that widen, and for F64 to F32. Neither side need be aligned.
 void convert(Encoding from, const std::byte* in, int64_t count, DType to, std::byte* out);
+
+// F32 to F16 or BF16, to the nearest and ties to even. False if a finite value became infinite.
+bool narrow(const std::byte* in, DType to, std::span<uint16_t> out);
 
 }  // namespace sortie

@@ -74,6 +74,7 @@ class SafetensorsWriter {
 
   // `entry` is an index into the constructor's list.
   void write(int entry, int64_t first_byte, std::span<const std::byte> bytes);
+  void sync() const { staged_.file().sync(); }
   // The caller must have written every byte.
   void publish() { staged_.publish(); }
 

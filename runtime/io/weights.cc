@@ -12,6 +12,7 @@
 #include "runtime/io/array_reader.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/safetensors_json.h"
+#include "runtime/io/weights_writer.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -19,7 +20,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kWeightsNames{"model.safetensors", "model.safetensors.index.json"};
 constexpr int64_t kLargestIndex = 100'000'000;
 constexpr int64_t kWindowBytes = 256 << 10;
 
@@ -144,13 +144,25 @@ WeightFiles::WeightFiles(const std::string& path) : state_(std::make_unique<Stat
 WeightFiles::~WeightFiles() = default;
 
 std::unique_ptr<WeightFiles> WeightFiles::in_folder(const std::string& folder) {
-  for (const char* name : kWeightsNames) {
+  for (const std::string_view name : {kWholeWeightsFile, kWeightsIndexFile}) {
     const fs::path path = fs::path(folder) / name;
     std::error_code error;
     if (fs::exists(fs::symlink_status(path, error))) return std::make_unique<WeightFiles>(path);
   }
   refuse_unusable_weights(folder);
   return nullptr;
+}
+
+const std::string& WeightFiles::path() const {
+  return state_->path;
+}
+
+std::vector<std::string> WeightFiles::paths() const {
+  std::vector<std::string> paths{path()};
+  for (const auto& [file, reader] : state_->files) {
+    if (file != path()) paths.push_back(file);
+  }
+  return paths;
 }
 
 std::vector<std::string> WeightFiles::names() const {
@@ -183,6 +195,19 @@ void WeightFiles::check(const std::string& name, const Shape& shape) const {
     throw refuse(fmt::format("the parameter has shape {}.{}", to_string(shape),
                              transposed ? " Is it transposed?" : ""));
   }
+}
+
+bool WeightFiles::seem_equal(const std::string& name, const std::string& other,
+                             const Shape& shape) const {
+  const int rows = static_cast<int>(shape[0]);
+  return std::ranges::all_of(std::array{0, rows - 1}, [&](int row) {
+    const Shard shard(shape, {.axis = 0}, rows, row);
+    std::vector<float> mine(shard.local().elements());
+    std::vector<float> theirs(mine.size());
+    read(name, shard, mine.data());
+    read(other, shard, theirs.data());
+    return mine == theirs;
+  });
 }
 
 void WeightFiles::read(const std::string& name, const Shard& shard, float* out) const {

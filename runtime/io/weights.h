@@ -20,10 +20,14 @@ class WeightFiles {
   // The weights in a Hugging Face folder; null if it has none in any form.
   static std::unique_ptr<WeightFiles> in_folder(const std::string& folder);
 
+  const std::string& path() const;
+  std::vector<std::string> paths() const;  // that, and any shards
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
   // Throws unless `name` is there, with this shape and a floating-point type.
   void check(const std::string& name, const Shape& shape) const;
+  // Whether two tensors start and end alike. Throws as check() does.
+  bool seem_equal(const std::string& name, const std::string& other, const Shape& shape) const;
   // Reads only the shard's part, as F32. A file that has changed since is a RunError.
   void read(const std::string& name, const Shard& shard, float* out) const;
 

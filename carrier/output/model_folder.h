@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <fstream>
+#include <map>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/io/weights_writer.h"
+#include "sortie/job.pb.h"
+
+namespace sortie {
+
+// The weights, the config, or a file of the tokenizer or of generation.
+bool is_model_file(std::string_view name);
+
+// A trained job's weights, and for a `model` all else that transformers needs to load them. It
+// needs no running job, and changes none of the folder's files before publish(). Throws RunError.
+class ModelFolder {
+ public:
+  struct Parameter {
+    std::string name;
+    Shape shape;
+  };
+
+  // Of the job it reads model.path, save_dtype and save_shard_bytes. It opens the model's files
+  // now, so they may go away before publish(). Throws InputError.
+  ModelFolder(std::string folder, const Job& job, const std::vector<Parameter>& parameters);
+
+  std::string weights_path() const { return weights_.path(); }
+
+  // `values` are F32, from element `first` of the whole parameter on. The folder must exist by now.
+  void write(int parameter, int64_t first, std::span<const std::byte> values) {
+    weights_.write(parameter, first, values);
+  }
+
+  // The caller must have written every element. Returns warnings.
+  std::vector<std::string> publish();
+
+ private:
+  struct Source {
+    std::string path;
+    std::ifstream stream;
+  };
+
+  void open_sources(const std::string& model);
+  std::vector<std::string> publish_model();
+  void remove_earlier_files() const;
+
+  std::string folder_;
+  WeightsWriter weights_;
+  bool in_place_ = false;                  // the folder is the model's own
+  std::string config_;                     // empty for a program
+  std::map<std::string, Source> sources_;  // by the name of the copy
+};
+
+}  // namespace sortie
