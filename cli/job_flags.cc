@@ -4,10 +4,15 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <stdexcept>
 
 #include "base/text.h"
 #include "cli/number.h"
+#include "graph/loader/text_file.h"
+#include "graph/passes/read_schedule.h"
+#include "graph/schedules/csv.h"
+#include "graph/schedules/rules.h"
 
 namespace sortie {
 namespace {
@@ -25,7 +30,7 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
      "1f1b, gpipe, interleaved, zb-h1, zb-h2, zb-v, auto or FILE.csv"},
     {"--micro-batches", "schedule.micro_batches", "N", "Micro-batches per replica and step"},
     {"--chunks", "schedule.chunks", "N", "Virtual stages per rank"},
-    {"--max-in-flight", "schedule.max_in_flight", "N", "Micro-batches that auto may hold per rank"},
+    {"--max-in-flight", "schedule.max_in_flight", "N", "Micro-batches that a rank may hold"},
     {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
     {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
     {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
@@ -106,13 +111,28 @@ void set_field(Job& job, const JobFlag& flag, const std::string& text) {
   }
 }
 
+// Of a job whose schedule has a name. The builder refuses what is wrong with it.
 int64_t virtual_stages(const Job& job) {
-  return int64_t{job.mesh().pp()} * std::max(job.schedule().chunks(), 1);
+  const NamedSchedule* const named = find_schedule(job.schedule().name());
+  const int usual = named != nullptr ? named->usual_chunks : 1;
+  return int64_t{job.mesh().has_pp() ? job.mesh().pp() : 1} *
+         std::max(job.schedule().has_chunks() ? job.schedule().chunks() : usual, 1);
+}
+
+// The virtual stages that the job's pins and cuts were written for, if it has any and says.
+std::optional<int64_t> own_stages(const Job& job) {
+  if (job.schedule().cuts().empty() &&
+      std::ranges::none_of(job.program().task(), &Task::has_stage)) {
+    return std::nullopt;
+  }
+  if (is_schedule_file(job.schedule().name()))
+    return read_schedule_file(job.schedule().name()).chunks();
+  if (job.mesh().has_pp()) return virtual_stages(job);
+  return std::nullopt;
 }
 
 // Pins mean something only on the mesh that they were written for.
-void check_pins(const JobSource& source) {
-  const int64_t stages = virtual_stages(source.job);
+void check_pins(const JobSource& source, int64_t stages) {
   for (int index = 0; index < source.job.program().task_size(); ++index) {
     const Task& task = source.job.program().task(index);
     if (!task.has_stage() || (task.stage() >= 0 && task.stage() < stages)) continue;
@@ -136,6 +156,46 @@ void move_pins(Job& job, int64_t from_stages, int64_t to_stages) {
   }
 }
 
+// Makes a file's path absolute, and drops the job's settings that were meant for its own schedule.
+void change_schedule(Schedule& schedule, const std::string& own_name, const FlagValues& values) {
+  if (is_schedule_file(schedule.name())) {
+    schedule.set_name(std::filesystem::absolute(schedule.name()).string());
+    if (!is_utf8(schedule.name())) {
+      throw InputError("--schedule: the path of this file is not valid UTF-8. Rename it.");
+    }
+  }
+  if (schedule.name() == own_name) return;
+  if (!values.contains("--chunks")) schedule.clear_chunks();
+  if (!values.contains("--max-in-flight") && schedule.name() != "auto") {
+    schedule.clear_max_in_flight();
+  }
+}
+
+// Writes what the schedule's file fixes into the job, and returns its virtual stages.
+int64_t follow_file(JobSource& source, const FlagValues& values) {
+  Job& job = source.job;
+  const std::string& path = job.schedule().name();
+  const ScheduleChoice file = read_schedule_file(path);
+  const int stages = static_cast<int>(file.written.size());
+  const auto refuse = [&](const char* flag, bool agrees, const std::string& fact) {
+    if (agrees || !values.contains(flag)) return;
+    throw InputError(fmt::format("{0} {1} contradicts {2}, which has {3}. Leave {0} out.", flag,
+                                 values.at(flag), printable(path), fact));
+  };
+  refuse("--pp", job.mesh().pp() == stages, counted(stages, "row"));
+  refuse("--micro-batches", job.schedule().micro_batches() == file.written_micro_batches,
+         counted(file.written_micro_batches, "micro-batch"));
+  refuse("--chunks", int64_t{job.schedule().chunks()} * stages == file.chunks(),
+         counted(file.chunks(), "stage") + " in " + counted(stages, "row"));
+  job.mutable_mesh()->set_pp(stages);
+  job.mutable_schedule()->set_micro_batches(file.written_micro_batches);
+  job.mutable_schedule()->clear_chunks();
+  for (const char* field : {"mesh.pp", "schedule.micro_batches"}) {
+    source.map.set_origin(field, printable(path));
+  }
+  return file.chunks();
+}
+
 }  // namespace
 
 std::span<const JobFlag> job_flags() {
@@ -143,9 +203,10 @@ std::span<const JobFlag> job_flags() {
 }
 
 JobSource apply_flags(JobSource source, const FlagValues& values) {
-  const bool states_stages = source.job.mesh().has_pp();
-  const int64_t own_stages = virtual_stages(source.job);
-  if (states_stages) check_pins(source);
+  Job& job = source.job;
+  const std::string own_schedule = job.schedule().name();
+  const std::optional<int64_t> from_stages = own_stages(job);
+  if (from_stages) check_pins(source, *from_stages);
 
   for (const JobFlag& flag : kJobFlags) {
     const auto value = values.find(flag.name);
@@ -154,7 +215,13 @@ JobSource apply_flags(JobSource source, const FlagValues& values) {
     source.map.set_origin(flag.field, flag.name);
   }
 
-  if (states_stages) move_pins(source.job, own_stages, virtual_stages(source.job));
+  if (values.contains("--schedule")) change_schedule(*job.mutable_schedule(), own_schedule, values);
+  const int64_t stages =
+      is_schedule_file(job.schedule().name()) ? follow_file(source, values) : virtual_stages(job);
+  if (from_stages && *from_stages != stages) {
+    move_pins(job, *from_stages, stages);
+    if (job.has_schedule() && !values.contains("--cuts")) job.mutable_schedule()->clear_cuts();
+  }
   return source;
 }
 

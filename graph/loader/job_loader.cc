@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "graph/loader/job_forms.h"
 #include "graph/loader/text_file.h"
+#include "graph/schedules/csv.h"
 
 namespace sortie {
 namespace {
@@ -118,6 +119,9 @@ void make_paths_absolute(JobSource& source, const std::string& job_path) {
   };
   Job& job = source.job;
   if (job.has_weights()) resolve(job.mutable_weights(), "weights");
+  if (is_schedule_file(job.schedule().name())) {
+    resolve(job.mutable_schedule()->mutable_name(), "schedule.name");
+  }
   if (job.model().has_path()) resolve(job.mutable_model()->mutable_path(), "model.path");
   for (int i = 0; i < job.data().path_size(); ++i) {
     resolve(job.mutable_data()->mutable_path(i), fmt::format("data.path[{}]", i));

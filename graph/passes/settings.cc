@@ -7,14 +7,13 @@
 
 #include "base/text.h"
 #include "base/types.h"
-#include "graph/schedules/rules.h"
+#include "graph/passes/read_schedule.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
 namespace {
 
 constexpr int64_t kMostRanks = 1 << 20;
-constexpr int64_t kMostMicroBatches = 1 << 16;
 constexpr int64_t kMostRows = int64_t{1} << 31;
 constexpr int64_t kMostSteps = int64_t{1} << 40;
 constexpr int kMostThreads = 1024;
@@ -150,27 +149,21 @@ Settings read_settings(const Job& job, const SourceMap& map) {
   const Checker check(map);
   check_run_settings(job, map);
   Settings settings{.degrees = read_degrees(job.mesh(), map),
-                    .schedule = {job.schedule().has_name() ? job.schedule().name() : "1f1b"},
                     .cuts = {job.schedule().cuts().begin(), job.schedule().cuts().end()},
                     .recompute = job.recompute(),
                     .batch_size = kStreamBatchSize,
                     .seed = job.seed()};
+  settings.schedule = read_schedule(job.schedule(), settings.degrees.pp, map);
+  if (!settings.schedule.written.empty()) {
+    settings.degrees.pp = static_cast<int>(settings.schedule.written.size());
+    settings.micro_batches = settings.schedule.written_micro_batches;
+  } else if (job.schedule().has_micro_batches()) {
+    settings.micro_batches = job.schedule().micro_batches();
+  }
+  if (job.schedule().has_fill_bubbles()) settings.fill_bubbles = job.schedule().fill_bubbles();
   settings.axis_order = read_axis_order(job.mesh(), settings.degrees, map);
   for (int i = 0; i < job.cpu_stages_size(); ++i) {
     check.between(fmt::format("cpu_stages[{}]", i), job.cpu_stages(i), 0, settings.degrees.pp - 1);
-  }
-  check.one_of("schedule.name", "schedule", settings.schedule.name, schedule_names());
-  settings.schedule.splits_backward = find_schedule(settings.schedule.name)->splits_backward;
-  for (int stage = 0; stage < settings.degrees.pp; ++stage)
-    settings.schedule.stage_of_chunk.push_back(stage);
-  if (job.schedule().has_fill_bubbles()) settings.fill_bubbles = job.schedule().fill_bubbles();
-  if (job.schedule().has_chunks()) {
-    check.that(job.schedule().chunks() == 1, "schedule.chunks", job.schedule().chunks(),
-               "1 under " + settings.schedule.name);
-  }
-  if (job.schedule().has_micro_batches()) {
-    settings.micro_batches = job.schedule().micro_batches();
-    check.between("schedule.micro_batches", *settings.micro_batches, 1, kMostMicroBatches);
   }
   if (job.data().has_batch_size()) {
     settings.batch_size = job.data().batch_size();

@@ -7,13 +7,40 @@ namespace sortie {
 namespace {
 
 constexpr std::array kSchedules{
-    NamedSchedule{"gpipe", gpipe},
-    NamedSchedule{"1f1b", one_forward_one_backward},
-    NamedSchedule{"zb-h1", zero_bubble_h1, true},
-    NamedSchedule{"zb-h2", zero_bubble_h2, true},
+    NamedSchedule{.name = "gpipe", .rule = gpipe},
+    NamedSchedule{.name = "1f1b", .rule = one_forward_one_backward},
+    NamedSchedule{.name = "interleaved",
+                  .rule = interleaved,
+                  .layout = NamedSchedule::kRoundRobin,
+                  .usual_chunks = 2,
+                  .takes_other_chunks = true},
+    NamedSchedule{.name = "zb-h1", .rule = zero_bubble_h1, .splits_backward = true},
+    NamedSchedule{.name = "zb-h2", .rule = zero_bubble_h2, .splits_backward = true},
+    NamedSchedule{.name = "zb-v",
+                  .rule = zero_bubble_v,
+                  .splits_backward = true,
+                  .layout = NamedSchedule::kV,
+                  .usual_chunks = 2},
+    NamedSchedule{
+        .name = "auto", .rule = nullptr, .splits_backward = true, .takes_other_chunks = true},
 };
 
 }  // namespace
+
+std::vector<int> NamedSchedule::lay_out(int stages, int chunks_per_stage) const {
+  const bool turns_back = layout != kRoundRobin && chunks_per_stage == 2;
+  std::vector<int> stage_of_chunk;
+  for (int lap = 0; lap < chunks_per_stage; ++lap) {
+    for (int i = 0; i < stages; ++i) {
+      stage_of_chunk.push_back(turns_back && lap == 1 ? stages - 1 - i : i);
+    }
+  }
+  return stage_of_chunk;
+}
+
+std::span<const NamedSchedule> named_schedules() {
+  return kSchedules;
+}
 
 const NamedSchedule* find_schedule(std::string_view name) {
   for (const NamedSchedule& schedule : kSchedules) {
@@ -26,25 +53,6 @@ std::vector<std::string> schedule_names() {
   std::vector<std::string> names(kSchedules.size());
   std::ranges::transform(kSchedules, names.begin(), &NamedSchedule::name);
   return names;
-}
-
-StageActions actions_by_tick(const Pipeline& pipeline, bool split,
-                             const std::function<int64_t(const Action&)>& tick) {
-  StageActions stages(pipeline.stages);
-  for (int chunk = 0; chunk < pipeline.chunks(); ++chunk) {
-    for (int micro_batch = 0; micro_batch < pipeline.micro_batches; ++micro_batch) {
-      std::vector<Action>& actions = stages[pipeline.stage_of_chunk[chunk]];
-      actions.push_back({chunk, Action::kForward, micro_batch});
-      actions.push_back({chunk, split ? Action::kInput : Action::kBackward, micro_batch});
-      if (split) actions.push_back({chunk, Action::kWeight, micro_batch});
-    }
-  }
-  for (std::vector<Action>& actions : stages) std::ranges::stable_sort(actions, {}, tick);
-  return stages;
-}
-
-StageActions actions_for(const ScheduleChoice& choice, const Pipeline& pipeline) {
-  return find_schedule(choice.name)->rule(pipeline);
 }
 
 }  // namespace sortie

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,11 +12,22 @@
 namespace sortie {
 
 struct NamedSchedule {
+  enum Layout : uint8_t {
+    kAny,         // the rule orders any chunks; its own are in a V if there are two to a stage
+    kRoundRobin,  // 0, 1, 2, 0, 1, 2
+    kV,           // 0, 1, 2, 2, 1, 0
+  };
   std::string_view name;
-  StageActions (*rule)(const Pipeline&);
+  StageActions (*rule)(const Pipeline&);  // null for auto, which searches
   bool splits_backward = false;
+  Layout layout = kAny;
+  int usual_chunks = 1;  // per stage
+  bool takes_other_chunks = false;
+
+  std::vector<int> lay_out(int stages, int chunks_per_stage) const;  // the stage of each chunk
 };
 
+std::span<const NamedSchedule> named_schedules();
 const NamedSchedule* find_schedule(std::string_view name);  // null if there is none
 std::vector<std::string> schedule_names();
 
@@ -26,7 +38,14 @@ StageActions actions_by_tick(const Pipeline& pipeline, bool split,
 
 StageActions gpipe(const Pipeline& pipeline);
 StageActions one_forward_one_backward(const Pipeline& pipeline);
+StageActions interleaved(const Pipeline& pipeline);
 StageActions zero_bubble_h1(const Pipeline& pipeline);
 StageActions zero_bubble_h2(const Pipeline& pipeline);
+StageActions zero_bubble_v(const Pipeline& pipeline);
+
+// The least makespan that a bounded search finds, then the least bubble, with no stage holding over
+// `max_in_flight` micro-batches. Never worse than a named schedule that fits these chunks and that
+// limit.
+StageActions search_schedule(const Pipeline& pipeline, int max_in_flight);
 
 }  // namespace sortie
