@@ -12,7 +12,7 @@ import pytest
 from check_cases import compare_output
 from harness import CASES, case_job, sortie
 
-NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2"]
+NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2", "llama"]
 AXES = {
     "dp": [1, 2, 3],
     "pp": [1, 2, 3, 4],
@@ -28,7 +28,7 @@ SEED = int(os.environ.get("SORTIE_SEED", 0))
 
 def allows(name: str, point: dict) -> bool:
     too_few_tasks = name == "sparse" and point["pp"] > 2
-    uneven_heads = name == "gpt2" and 4 % point["mp"] != 0
+    uneven_heads = name in ("gpt2", "llama") and point["mp"] == 3
     return not too_few_tasks and not uneven_heads and point["dp"] * point["sharding"] <= 4
 
 

@@ -9,7 +9,7 @@ from check_cases import compare_output
 from harness import CASES, SORTIE, case_job, sortie
 from tensor_files import write_tensors
 
-NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2"]
+NAMES = ["mlp", "ragged", "tied", "forward", "sparse", "gpt2", "llama"]
 MESHES = [
     "--dp 2 --pp 2 --mp 2 --micro-batches 3",
     "--pp 4 --micro-batches 8",
