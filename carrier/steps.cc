@@ -25,6 +25,26 @@ const plan::Instruction* find_instruction(const plan::Graph& graph, Wanted wante
   return nullptr;
 }
 
+// A step of a job with loops, and the totals of all its graphs.
+RoundTotals run_phases(Engine& engine, const Round& round) {
+  const plan::Plan& plan = engine.state().plan;
+  RoundTotals all{.losses = std::vector<RoundTotals::Loss>(plan.losses_size())};
+  for (int graph = 0; graph < plan.graphs_size(); ++graph) {
+    if (plan.graphs(graph).has_loop()) {
+      // Rows leave a loop one by one, so a place in it names no row of the data.
+      engine.run_round(graph, {.step = round.step});
+      continue;
+    }
+    const RoundTotals& totals = engine.run_round(graph, round);
+    all.stream_ended |= totals.stream_ended;
+    for (size_t i = 0; i < all.losses.size(); ++i) {
+      all.losses[i].sum += totals.losses[i].sum;
+      all.losses[i].count += totals.losses[i].count;
+    }
+  }
+  return all;
+}
+
 class Steps {
  public:
   Steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter)
@@ -45,7 +65,7 @@ class Steps {
     for (bool last = false; !last; round.rows_before += round.rows) {
       round.batch = ++round.step;
       round.rows = batching_ ? batching_->batch_rows(round.step) : plan_.batch_size();
-      const RoundTotals& totals = engine_.run_round(kMainGraph, round);
+      const RoundTotals& totals = run_step(round);
       if (plan_.has_optimizer() && totals.ran_dry()) return;
       if (plan_.has_optimizer() && !totals.finite(plan_)) stop_at_non_finite(round, totals);
       last = totals.stream_ended || round.step == prepared_.steps;
@@ -60,6 +80,12 @@ class Steps {
   }
 
  private:
+  const RoundTotals& run_step(const Round& round) {
+    if (plan_.shelves().empty()) return engine_.run_round(kMainGraph, round);
+    over_phases_ = run_phases(engine_, round);
+    return over_phases_;
+  }
+
   StepMetrics metrics_of(const Round& round, const RoundTotals& totals) {
     StepMetrics metrics{.step = round.step};
     if (!totals.losses.empty()) metrics.loss = totals.loss(plan_);
@@ -142,6 +168,7 @@ class Steps {
   Control& control_;
   Reporter* reporter_;
   std::optional<Batching> batching_;
+  RoundTotals over_phases_;
 };
 
 }  // namespace

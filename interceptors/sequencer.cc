@@ -4,6 +4,7 @@
 #include <glog/logging.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "base/text.h"
 
@@ -36,6 +37,9 @@ Sequencer::Sequencer(const plan::Plan& plan, int graph, int rank, ActorHost& hos
   }
   next_ = order_.size();
   for (const plan::Edge& edge : graph_.edges()) {
+    if (edge.verdict() && graph_.nodes(edge.to()).stage() == stage) {
+      verdict_edge_ = static_cast<int>(routes_.size());
+    }
     routes_.push_back({ids_.rank_of(graph_.nodes(edge.from()), rank),
                        ids_.rank_of(graph_.nodes(edge.to()), rank)});
   }
@@ -66,6 +70,10 @@ void Sequencer::deliver(const Message& message) {
 bool Sequencer::run() {
   for (bool moved = false;; moved = true) {
     if (host_.run() || post_transfers()) continue;
+    if (round_done() && std::exchange(repeats_, false)) {
+      begin_round(step_);
+      continue;
+    }
     // Most turns need no message of their own: the node notices when its input comes.
     if (round_done() || order_[next_].kind != kFire || turn_noticed_) return moved;
     host_.deliver(actors_[order_[next_].id], {.kind = Message::Kind::kYourTurn, .step = step_});
@@ -126,7 +134,20 @@ bool Sequencer::has_turn(int node) {
   return true;
 }
 
+bool Sequencer::hears_of_another_round(int node) {
+  if (verdict_edge_ < 0 || graph_.edges(verdict_edge_).to() != node) return false;
+  const int64_t unfinished = interceptors_[node]->announced_rows(verdict_edge_, 0).value();
+  if (VLOG_IS_ON(3) && !launch_waits_) {
+    trace(node, unfinished > 0
+                    ? fmt::format("hears that the loop goes on: {} to finish", unfinished)
+                    : "hears that the loop ends");
+  }
+  return repeats_ = unfinished > 0;
+}
+
 bool Sequencer::launch(int node, int firing, bool run_ops) {
+  // A verdict's ops end the loop.
+  if (hears_of_another_round(node)) run_ops = false;
   launch_waits_ = !worker_.fire(node, firing, run_ops);
   return !launch_waits_;
 }

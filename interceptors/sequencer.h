@@ -33,7 +33,8 @@ class Sequencer final : private Context {
   bool launch_waits() const { return launch_waits_ || filler_waits_; }
   // Says that a transfer or the device has moved, so a launch that waits for one may go on.
   void retry() { turn_noticed_ = turn_noticed_ && !launch_waits_; }
-  // Runs actors and posts transfers until neither can go on. Returns whether any did.
+  // Runs actors and posts transfers until neither can go on. Returns whether any did. A loop's
+  // round starts over here, so it is done only when its cond has said stop.
   bool run();
   // For when nothing else can move: runs one instruction of the next W, if its window is open. So
   // the late task is held up by one kernel at most. Returns whether it did.
@@ -65,6 +66,7 @@ class Sequencer final : private Context {
   std::string awaited_by_launch() const override { return worker_.awaited(); }
   void trace(int node, const std::string& text) const override;
 
+  bool hears_of_another_round(int node);
   bool post_transfers();
   bool post(const Entry& entry);
   std::string name_of(int node) const;
@@ -86,6 +88,8 @@ class Sequencer final : private Context {
   int64_t step_ = 0;
   size_t next_ = 0;
   size_t next_filler_ = 0;
+  int verdict_edge_ = -1;  // that ends on this rank
+  bool repeats_ = false;
   bool turn_noticed_ = false;
   bool launch_waits_ = false;
   bool filler_waits_ = false;

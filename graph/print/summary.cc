@@ -32,6 +32,14 @@ std::string plan_summary(const plan::Plan& plan) {
       fmt::format("schedule: {}, batches of {}, {} of at most {} on each replica\n",
                   printable(plan.schedule()), plan.batch_size(),
                   counted(plan.micro_batches(), "micro-batch"), counted(plan.max_rows(), "row"));
+  for (const plan::Graph& graph : plan.graphs()) {
+    if (!graph.has_loop()) continue;
+    const plan::Loop& loop = graph.loop();
+    text += fmt::format(
+        "loop {}: {}, {} for an iteration{}\n", quote(loop.name()), counted(loop.slots(), "slot"),
+        counted(loop.depth(), "round"),
+        loop.decodes() ? "" : ", at most " + counted(loop.max_iterations(), "iteration"));
+  }
   std::vector<std::vector<int>> tasks(plan.stages_size());
   for (int task = 0; task < plan.tasks_size(); ++task) {
     tasks[plan.tasks(task).stage()].push_back(task);

@@ -110,6 +110,8 @@ class GraphText {
         return fmt::format("{} {}", kind, quote(instruction.type()));
       case Instruction::LOAD:
       case Instruction::FETCH:
+      case Instruction::KEEP:
+      case Instruction::RECALL:
       case Instruction::REDUCE_BUCKET:
         return fmt::format("{} {}", kind, instruction.index());
       default:

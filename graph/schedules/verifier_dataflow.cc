@@ -41,19 +41,26 @@ class NodeFlow {
     return storage(value).has_writer() && storage(value).writer() == index_;
   }
 
+  // A loop's delay, which check_loops follows.
+  bool is_delay(int value) const {
+    return graph_.has_loop() && storage(value).region() == plan::Storage::STATE &&
+           !storage(value).has_writer();
+  }
+
   [[noreturn]] void fail(std::string_view verb, int value, std::string_view cause) const {
     subject_.fail(fmt::format("{} {} {}, {}.", subject_.node_name(index_), verb,
                               quote(graph_.values(value).name()), cause));
   }
 
   void read(int value, std::string_view verb) const {
-    if (!in_arena(storage(value))) return;
+    if (!in_arena(storage(value)) || is_delay(value)) return;
     const int id = subject_.storage_of(value);
     if (is_own(value) && !written_.contains(id)) fail(verb, value, "before it has written it");
     if (!is_own(value) && !received_.contains(id)) fail(verb, value, "which no edge brings it");
   }
 
   void write(int value) {
+    if (is_delay(value)) return;
     if (storage(value).region() == plan::Storage::WEIGHTS) fail("writes", value, "a parameter");
     if (in_arena(storage(value)) && !is_own(value)) fail("writes", value, "which is not its own");
     written_.insert(subject_.storage_of(value));
@@ -63,6 +70,7 @@ class NodeFlow {
     if (storage(value).region() == plan::Storage::SCRATCH) {
       fail("passes on", value, "which is scratch and ends with the firing");
     }
+    if (is_delay(value)) fail("passes on", value, "a delay, which may change meanwhile");
     read(value, "passes on");
     if (in_arena(storage(value)) && !is_own(value) &&
         node_.send_down_per_steps() != node_.reply_up_per_steps()) {

@@ -6,6 +6,7 @@
 
 #include "base/ranges.h"
 #include "proto/views.h"
+#include "runtime/exec/cond.h"
 #include "runtime/exec/learning_rate.h"
 
 namespace sortie {
@@ -170,7 +171,14 @@ Action make_action(const ActionSite& site) {
       };
     case Instruction::GATHER_WEIGHTS:
       return gather_weights_action(site);
+    case Instruction::COND:
+      return cond_action(site);
+    case Instruction::KEEP:
+      return keep_action(site);
+    case Instruction::RECALL:
+      return recall_action(site);
     case Instruction::END_STEP:
+      if (site.graph.has_loop()) return end_loop_action(site);
       return [&buffers = site.buffers](Call&) { return buffers.end_round(); };
     default:
       throw std::logic_error("the plan has an unknown instruction");

@@ -55,6 +55,7 @@ class GraphWorker final : public Worker {
   }
 
   int64_t rows(int edge, int token) const override {
+    if (graph_.edges(edge).verdict()) return rank_.unfinished;
     const auto view = std::ranges::find(cargo_[edge], true, &BufferView::has_rows);
     return view == cargo_[edge].end() ? 0 : view->buffer->slot(token).rows;
   }

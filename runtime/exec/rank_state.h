@@ -8,9 +8,14 @@
 #include "runtime/exec/host_area.h"
 #include "runtime/exec/parameters.h"
 #include "runtime/exec/round.h"
+#include "runtime/exec/shelves.h"
 #include "runtime/exec/totals_exchange.h"
 
 namespace sortie {
+
+namespace plan {
+class Instruction;
+}
 
 // How a rank's work reaches the carrier.
 struct RankHooks {
@@ -22,6 +27,8 @@ struct RankHooks {
   std::function<void(bool)> awaiting_input;
   // Fill each buffer with NaN as soon as it counts as released.
   bool poison = false;
+  // Before each instruction too, with the instruction. May be empty.
+  std::function<void(const plan::Instruction&)> entering;
 };
 
 // All that a rank's graphs share.
@@ -47,6 +54,8 @@ struct RankState {
   // Graphs take turns, and no transfer outlasts its round, so they share one arena.
   DeviceMemory arena;
   HostArea host;
+  std::vector<Shelf> shelves = make_shelves(plan, at.pp, at.mp, device);
+  int64_t unfinished = 0;       // the work that a cond here still has, which its messages tell
   size_t inspection_bytes = 0;  // what `host` needs in a round that inspects
   // After all memory, so that rings stop before what they transfer is freed.
   Communicator communicator;
