@@ -64,12 +64,19 @@ Program build_model(const ModelRequest& request) {
   const Architecture& architecture = find_architecture(config);
   refuse_other_heads(config, architecture);
   config.refuse_if_on("quantization_config", "quantized weights");
-  if (request.sequence_length < 1) {
+  if (request.sequence_length < 1 && request.generation == nullptr) {
     throw InputError(fmt::format("{}: a model needs a data.sequence_length of 1 or more, not {}.",
                                  printable(request.folder), request.sequence_length));
   }
   ModelWriter writer(request, config);
   return architecture.write(config, writer);
+}
+
+ModelLimits model_limits(const std::string& folder) {
+  const ModelConfig config(folder);
+  ModelWriter writer({.folder = folder, .sequence_length = 1}, config);
+  find_architecture(config).write(config, writer);
+  return writer.limits();
 }
 
 bool has_tokenizer(const std::string& folder) {

@@ -14,11 +14,21 @@ struct ModelRequest {
   // The tensors in the weights; empty for fresh ones. Parameters take their stored names, and only
   // fresh ones get an `init`.
   std::vector<std::string> stored_names;
+  const Generation* generation = nullptr;  // with its defaults; instead of a sequence length
 };
 
 // The architecture in the folder's config.json as an ordinary program. It reads I64 `input_ids`
-// and `targets`, and defines `logits` and the loss `loss`. Throws InputError.
+// and `targets`, and defines `logits` and the loss `loss`. For generation it reads the columns of
+// base/decoding.h instead, and fetches the next tokens. Throws InputError.
 Program build_model(const ModelRequest& request);
+
+struct ModelLimits {
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  std::string context_key;  // of config.json
+};
+
+ModelLimits model_limits(const std::string& folder);
 
 bool has_tokenizer(const std::string& folder);
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "base/decoding.h"
 #include "base/text.h"
 #include "graph/models/architectures.h"
 #include "sortie/errors.h"
@@ -35,14 +36,20 @@ Init normal_init(double deviation) {
 ModelWriter::ModelWriter(const ModelRequest& request, const ModelConfig& config)
     : config_(config),
       sequence_length_(request.sequence_length),
+      generation_(request.generation),
       fresh_(request.stored_names.empty()),
       stored_(request.stored_names.begin(), request.stored_names.end()) {
-  for (const char* name : {kIds, kTargets}) {
+  const auto add_input = [&](const char* name) -> Input& {
     Input& input = *program_.add_input();
     input.set_name(name);
     input.set_dtype(I64);
     input.add_shape(kBatch);
-    input.add_shape(sequence_length_);
+    return input;
+  };
+  if (generation_ != nullptr) {
+    for (const char* name : decoding::kNames) add_input(name);
+  } else {
+    for (const char* name : {kIds, kTargets}) add_input(name).add_shape(sequence_length_);
   }
 }
 
@@ -52,6 +59,8 @@ int64_t ModelWriter::context(const std::string& key, int64_t fallback) {
     config_.fail(key, fmt::format("is {}, so data.sequence_length cannot be {}.", positions,
                                   sequence_length_));
   }
+  limits_.context = positions;
+  limits_.context_key = key;
   return positions;
 }
 
@@ -95,18 +104,47 @@ std::string ModelWriter::op(const std::string& type, const std::vector<std::stri
 }
 
 std::string ModelWriter::positions(const std::string& output) {
+  if (generation_ != nullptr) return decoding::kNames[decoding::kPositions];
   return op("positions", {kIds}, output);
 }
 
 std::string ModelWriter::attention(const std::vector<std::string>& inputs,
                                    const std::string& output, const Attributes& attributes) {
-  return op("causal_attention", inputs, output, attributes);
+  if (generation_ == nullptr) return op("causal_attention", inputs, output, attributes);
+  std::vector<std::string> cached = inputs;
+  cached.emplace_back(decoding::kNames[decoding::kLanes]);
+  cached.emplace_back(decoding::kNames[decoding::kPositions]);
+  Attributes settings{{"lanes", generation_->max_sequences()},
+                      {"length", generation_->max_length()}};
+  for (const auto& [name, value] : attributes.entries()) {
+    if (name != "dropout") settings.set(name, value);
+  }
+  return op("cached_attention", cached, output, settings);
+}
+
+// The head is a large part of the weights, and only each prompt's last token needs it.
+void ModelWriter::choose_tokens(const std::string& hidden, const std::string& output_table) {
+  using decoding::kNames;
+  const std::string picked = op("take_rows", {hidden, kNames[decoding::kPicks]}, "picked");
+  const std::string logits = op("linear", {picked, output_table}, "logits");
+  program_.add_fetch(op("sample", {logits, kNames[decoding::kStreams], kNames[decoding::kPlaces]},
+                        "next_ids",
+                        {{"temperature", generation_->temperature()},
+                         {"top_k", generation_->top_k()},
+                         {"top_p", generation_->top_p()}}));
 }
 
 Program ModelWriter::finish(const std::string& hidden, const std::string& output_table,
                             const std::function<bool(std::string_view)>& ignored) {
-  const std::string logits = op("linear", {hidden, output_table}, "logits");
-  program_.add_loss(op("cross_entropy", {logits, kTargets}, "loss"));
+  if (generation_ != nullptr) {
+    choose_tokens(hidden, output_table);
+  } else {
+    const std::string logits = op("linear", {hidden, output_table}, "logits");
+    program_.add_loss(op("cross_entropy", {logits, kTargets}, "loss"));
+  }
+  for (const Param& param : program_.param()) {
+    if (param.name() == output_table) limits_.vocabulary = param.shape(0);
+  }
 
   std::set<std::string> unused = stored_;
   for (const Param& param : program_.param()) unused.erase(param.name());

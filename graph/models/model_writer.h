@@ -28,6 +28,8 @@ class ModelWriter {
   // How many positions the model has, by the config's `key`. Throws InputError if too few.
   int64_t context(const std::string& key, int64_t fallback);
 
+  const ModelLimits& limits() const { return limits_; }  // once the model is written
+
   bool is_stored(const std::string& name) const { return stored_.contains(name); }
   // safetensors' save_model keeps one name of a tied pair, and that may be the head's.
   std::string input_table_name(const std::string& usual, bool tied) const;
@@ -48,15 +50,19 @@ class ModelWriter {
   std::string attention(const std::vector<std::string>& inputs, const std::string& output,
                         const Attributes& attributes);
 
-  // Adds `logits` and the loss to the last task. Throws InputError for a stored tensor that is
-  // neither a parameter nor `ignored`.
+  // Adds `logits`, and the loss or the next tokens, to the last task. Throws InputError for a
+  // stored tensor that is neither a parameter nor `ignored`.
   Program finish(const std::string& hidden, const std::string& output_table,
                  const std::function<bool(std::string_view)>& ignored);
 
  private:
+  void choose_tokens(const std::string& hidden, const std::string& output_table);
+
   Program program_;
   const ModelConfig& config_;
   int64_t sequence_length_;
+  const Generation* generation_;
+  ModelLimits limits_;
   bool fresh_;
   std::set<std::string> stored_;
 };
