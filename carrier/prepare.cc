@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "graph/builder.h"
+#include "graph/models/generation.h"
 #include "graph/models/model.h"
 #include "proto/views.h"
 #include "runtime/io/batching.h"
@@ -36,7 +37,11 @@ class Preparer {
       map_.fail(job_.has_model() ? "model" : "", "a job needs either a program or a model.");
     }
     if (job_.has_program()) check_program(job_, map_, operators_);
-    open_data();
+    if (job_.has_generation()) {
+      *job_.mutable_generation() = read_decoding(job_, map_).settings;
+    } else {
+      open_data();
+    }
     if (job_.has_weights()) {
       prepared_.weights =
           blaming(map_, "weights", [&] { return std::make_unique<WeightFiles>(job_.weights()); });
@@ -99,19 +104,21 @@ class Preparer {
     if (folder.empty()) map_.fail("model", "the model needs a path: its folder.");
     Program program = blaming(map_, "model.path", [&] {
       if (!prepared_.weights) prepared_.weights = WeightFiles::in_folder(folder);
-      return build_model(
-          {folder, sequence_length(),
-           prepared_.weights ? prepared_.weights->names() : std::vector<std::string>()});
+      ModelRequest request{.folder = folder};
+      if (prepared_.data) request.sequence_length = sequence_length();
+      if (prepared_.weights) request.stored_names = prepared_.weights->names();
+      if (job_.has_generation()) request.generation = &job_.generation();
+      return build_model(request);
     });
-    const bool text =
-        prepared_.data->is_text() || (prepared_.validation && prepared_.validation->is_text());
+    const bool text = (prepared_.data && prepared_.data->is_text()) ||
+                      (prepared_.validation && prepared_.validation->is_text());
     if (text && has_tokenizer(folder)) {
       map_.fail("data.path[0]",
                 fmt::format("text is read as bytes, but the model in {} has a tokenizer. Give it a "
                             "token file made with that tokenizer.",
                             printable(folder)));
     }
-    *program.mutable_fetch() = job_.model().fetch();
+    program.mutable_fetch()->MergeFrom(job_.model().fetch());
     *job_.mutable_program() = std::move(program);
     map_.set_origin("program", map_.where("model.path") + ": the model");
     map_.set_origin("program.fetch", map_.where("model.fetch[0]"));
