@@ -3,7 +3,10 @@
 #include <fmt/core.h>
 #include <glog/logging.h>
 
-#include "base/random.h"
+#include <cstdio>
+
+#include "carrier/fingerprint.h"
+#include "carrier/network.h"
 #include "carrier/results.h"
 #include "carrier/steps.h"
 #include "graph/print/print.h"
@@ -11,24 +14,8 @@
 namespace sortie {
 namespace {
 
-std::string digest(const google::protobuf::Message& message) {
-  return fmt::format("{:016x}", random_key(0, message.SerializeAsString()));
-}
-
-// Paths are left out, as hosts may keep the same files in different places.
-std::map<std::string, std::string> fingerprint(const PreparedJob& prepared) {
-  Job job = prepared.job;
-  job.clear_weights();
-  job.clear_threads();
-  job.mutable_model()->clear_path();
-  job.mutable_data()->clear_path();
-  job.mutable_validation()->clear_path();
-  const auto rows = [](const std::unique_ptr<Dataset>& data) { return data ? data->rows() : 0; };
-  return {{"version", SORTIE_VERSION},
-          {"mesh", to_string(mesh_of(prepared.plan).degrees())},
-          {"job", digest(job)},
-          {"plan", digest(prepared.plan)},
-          {"data", fmt::format("{} + {} rows", rows(prepared.data), rows(prepared.validation))}};
+std::chrono::milliseconds from_seconds(double seconds) {
+  return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
 }
 
 ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& setup) {
@@ -36,20 +23,41 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
                          .world_size = mesh_of(prepared.plan).size(),
                          .master = setup.options.master,
                          .listener = setup.listener,
-                         .token = setup.token};
+                         .token = setup.token,
+                         .spans_hosts = setup.spans_hosts,
+                         .name_may_be_late = setup.name_may_be_late,
+                         .rendezvous_timeout = rendezvous_timeout(prepared.job),
+                         .heartbeat_timeout = heartbeat_timeout(prepared.job),
+                         .stall_timeout = stall_timeout(prepared.job),
+                         .requests = setup.requests,
+                         .abandon = setup.abandon};
   if (options.rank < 0 || options.rank >= options.world_size) {
     throw InputError(fmt::format("there is no rank {}: the mesh has ranks 0 to {}.", options.rank,
                                  options.world_size - 1));
   }
+  if (options.master.empty()) options.master = prepared.job.cluster().master();
+  if (prepared.job.cluster().has_nic()) address_of_interface(prepared.job.cluster().nic());
   if (options.world_size > 1) options.fingerprint = fingerprint(prepared);
-  if (prepared.job.has_heartbeat_timeout()) {
-    options.heartbeat_timeout = std::chrono::duration_cast<std::chrono::milliseconds>(
-        std::chrono::duration<double>(prepared.job.heartbeat_timeout()));
-  }
+  if (!setup.launch.empty()) options.fingerprint["launcher's run id"] = setup.launch;
+  // A slow source is worth waiting for if the step's end brings a checkpoint.
+  if (prepared.plan.has_optimizer()) options.input_patience = options.heartbeat_timeout;
+  options.on_report = [](const std::string& report) {
+    std::fputs(fmt::format("sortie: {}\n", report).c_str(), stderr);
+  };
   return options;
 }
 
 }  // namespace
+
+std::chrono::milliseconds heartbeat_timeout(const Job& job) {
+  return job.has_heartbeat_timeout() ? from_seconds(job.heartbeat_timeout())
+                                     : ControlOptions().heartbeat_timeout;
+}
+
+std::chrono::milliseconds rendezvous_timeout(const Job& job) {
+  return job.cluster().has_rendezvous_timeout() ? from_seconds(job.cluster().rendezvous_timeout())
+                                                : ControlOptions().rendezvous_timeout;
+}
 
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
   ControlOptions options = control_options(prepared, setup);

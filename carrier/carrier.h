@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "carrier/control/control.h"
 #include "carrier/prepare.h"
 #include "sortie/sortie.h"
 
@@ -21,7 +22,17 @@ struct CarrierSetup {
   bool poison = false;  // fill each buffer with NaN as soon as it counts as released
   std::function<std::unique_ptr<Ring>(std::unique_ptr<Ring>)> wrap_ring;
   std::function<void(const Parameters&)> after_last_step;
+
+  std::string launch;  // what a launcher calls this start of the job; ranks must agree on it
+  // See ControlOptions for these.
+  bool spans_hosts = false;
+  bool name_may_be_late = false;
+  Requests* requests = nullptr;
+  std::function<void(std::exception_ptr)> abandon;
 };
+
+std::chrono::milliseconds heartbeat_timeout(const Job& job);
+std::chrono::milliseconds rendezvous_timeout(const Job& job);
 
 // Runs one rank to the end of the job. Throws InputError, or RunError whose text names the rank
 // that failed first (a PeerFailure if that is another).

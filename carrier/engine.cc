@@ -15,7 +15,7 @@ using Clock = std::chrono::steady_clock;
 using std::chrono::microseconds;
 
 constexpr microseconds kShortestNap{20};
-// Only bounds how late a stall is noticed: whatever else can happen rings the doorbell.
+// Only a safeguard: whatever can happen rings the doorbell.
 constexpr std::chrono::milliseconds kLongestSleep{250};
 
 }  // namespace
@@ -25,7 +25,7 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
     : control_(control),
       doorbell_(doorbell),
       rank_(setup.options.rank),
-      stall_timeout_(stall_timeout(prepared.job)),
+      whereabouts_(prepared.plan, control, doorbell),
       links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
       device_(open_device(prepared)),
@@ -111,14 +111,15 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
   sequencer.begin_round(round.step);
   const std::function<bool()> poll = [&] { return poll_peers(sequencer); };
   Clock::time_point idle_since = Clock::now();
-  control_.note_progress();
+  const Whereabouts::Watch watch(whereabouts_, graph, round.step);
   for (sequencer.run(); !sequencer.round_done(); sequencer.run()) {
+    whereabouts_.leave();
     if (poll()) {
       control_.note_progress();
       continue;
     }
     control_.check();
-    check_stall(sequencer);
+    if (whereabouts_.is_asked()) whereabouts_.answer(describe_wait(sequencer));
     if (!waits_for_gpu(sequencer)) {
       doorbell_.wait(poll, spin_, kLongestSleep);
       continue;
@@ -133,8 +134,7 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
   return state_.totals.result();
 }
 
-void Engine::check_stall(const Sequencer& sequencer) const {
-  if (control_.idle_for() < stall_timeout_) return;
+std::string Engine::describe_wait(const Sequencer& sequencer) const {
   std::string unfinished;
   for (int id = 0; id < state_.plan.rings_size(); ++id) {
     if (!state_.communicator.is_busy(id)) continue;
@@ -142,13 +142,10 @@ void Engine::check_stall(const Sequencer& sequencer) const {
     std::vector<std::string> ranks;
     for (const int rank : ring_members(ring, mesh_of(state_.plan), rank_))
       ranks.push_back(std::to_string(rank));
-    unfinished +=
-        fmt::format(" Ring {} (ranks {}) has unfinished work.", quote(ring.name()), join(ranks));
+    unfinished += fmt::format(", and ring {} (ranks {}) has unfinished work", quote(ring.name()),
+                              join(ranks));
   }
-  throw RunError(fmt::format(
-      "no rank has made progress for {:g} s. In step {}, {}.{} If one operator takes that long, "
-      "raise --stall-timeout.",
-      stall_timeout_.count(), state_.round.step, sequencer.describe_wait(), unfinished));
+  return sequencer.describe_wait() + unfinished;
 }
 
 }  // namespace sortie

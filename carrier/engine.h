@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "carrier/links.h"
+#include "carrier/whereabouts.h"
 #include "interceptors/sequencer.h"
 #include "runtime/exec/rank_state.h"
 
@@ -29,12 +30,12 @@ class Engine {
   void route(int rank, const Message& message);
   bool poll_peers(Sequencer& sequencer);
   bool waits_for_gpu(const Sequencer& sequencer) const;
-  void check_stall(const Sequencer& sequencer) const;
+  std::string describe_wait(const Sequencer& sequencer) const;
 
   Control& control_;
   Doorbell& doorbell_;
   int rank_;
-  std::chrono::duration<double> stall_timeout_;
+  Whereabouts whereabouts_;
   Links links_;
   std::chrono::microseconds spin_;
   std::unique_ptr<Device> device_;

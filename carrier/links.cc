@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "carrier/network.h"
 #include "proto/views.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/shared_memory.h"
@@ -47,6 +48,7 @@ Links::Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardw
       setup_(setup),
       control_(control),
       doorbell_(doorbell),
+      address_(agree_on_address(control, setup.options.rank, prepared.job.cluster().nic())),
       neighbours_(mesh_of(prepared.plan).size()) {
   const int rank = setup.options.rank;
   wire::Hardware own = hardware.facts;
@@ -75,8 +77,8 @@ std::chrono::microseconds Links::spin() const {
 }
 
 RingLibrary& Links::library_for(const std::vector<int>& members) {
-  const RingContext context{control_, doorbell_, control_.local_address(),
-                            [this] { control_.check(); }, stall_timeout(prepared_.job)};
+  const RingContext context{control_, doorbell_, address_, [this] { control_.check(); },
+                            stall_timeout(prepared_.job)};
   if (std::ranges::all_of(members, [&](int rank) { return devices_.gpus[rank].has_value(); })) {
     if (!nccl_) nccl_ = make_nccl_library(context, *gpu_);
     return *nccl_;
@@ -119,8 +121,7 @@ Links::Buses Links::connect_buses(ActorHost& host,
   Buses buses;
   if (!local_peers_.empty()) buses.local = connect_shared_memory_bus(options(local_peers_));
   if (networked()) {
-    buses.remote =
-        connect_tcp_bus(options(remote_peers_), host, control_.local_address(), setup_.token);
+    buses.remote = connect_tcp_bus(options(remote_peers_), host, address_, setup_.token);
   }
   return buses;
 }

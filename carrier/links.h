@@ -47,6 +47,7 @@ class Links {
   const CarrierSetup& setup_;
   Control& control_;
   Doorbell& doorbell_;
+  std::string address_;
   std::vector<bool> neighbours_;  // by rank
   DeviceChoice devices_;
   std::optional<Gpu> gpu_;

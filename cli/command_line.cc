@@ -22,7 +22,7 @@ struct CommandEntry {
 };
 
 constexpr auto kCommands = std::to_array<CommandEntry>({
-    {Command::kRun, "run", "Start one process per rank on this host, and supervise them"},
+    {Command::kRun, "run", "Start one process per rank, here or on --hosts, and supervise them"},
     {Command::kCarrier, "carrier", "Run one rank"},
     {Command::kCheck, "check", "Validate, plan and verify a job; run nothing"},
     {Command::kGraph, "graph", "Print the runtime graph"},
@@ -54,9 +54,10 @@ void add_run_options(CLI::App& app, Invocation& asked) {
 
 void add_own_options(CLI::App& app, Command command, Invocation& asked) {
   if (command == Command::kCarrier) {
-    add_value(app, "--rank", "R", "This process's rank; default: $RANK",
+    add_value(app, "--rank", "R", "This process's rank; default: its launcher's",
               [&](const auto& text) { asked.rank = parse_number<int>("--rank", text); });
-    add_value(app, "--master", "HOST:PORT", "Rank 0's address; default: $MASTER_ADDR:$MASTER_PORT",
+    add_value(app, "--master", "HOST:PORT",
+              "Rank 0's address; default: its launcher's, or the job's",
               [&](const auto& text) { asked.master = text; });
   }
   if (command == Command::kRun || command == Command::kCarrier) add_run_options(app, asked);
@@ -143,7 +144,7 @@ Invocation parse_command_line(int argc, const char* const* argv) {
   app.set_version_flag("--version", "sortie " SORTIE_VERSION);
   app.footer(
       fmt::format("`{} SUBCOMMAND --help` lists its flags. The exit status is 0 for success, "
-                  "2 for bad input\nand 1 for a failed run.",
+                  "2 for bad input,\n1 for a failed run and 75 for one that a signal stopped.",
                   app.get_name()));
   app.get_formatter()->column_width(kHelpColumn);
   app.allow_extras()->require_subcommand(0, 1);

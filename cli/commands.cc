@@ -9,16 +9,13 @@
 #include <filesystem>
 
 #include "base/text.h"
-#include "carrier/carrier.h"
-#include "carrier/control/control.h"
 #include "carrier/devices.h"
 #include "carrier/output/reporter.h"
+#include "cli/carrier_command.h"
 #include "cli/command_line.h"
 #include "cli/doctor.h"
 #include "cli/exit_status.h"
-#include "cli/last_words.h"
 #include "cli/rank_environment.h"
-#include "cli/say.h"
 #include "cli/verify.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
@@ -84,21 +81,10 @@ void run(const Invocation& asked, const Operators& operators, Launcher launcher)
   }
   check_local_ranks(prepared);
   if (!asked.out.empty()) check_output_folder(asked.out, asked.overwrite);
-  SignalWatch signals;  // first, so that the threads that CUDA starts leave signals to it
+  // First, so that the threads that CUDA starts leave signals to it.
+  SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
   check_local_devices(prepared.job, prepared.plan);
   launcher(prepared, asked.job, carrier_flags(asked), signals);
-}
-
-void carrier(const Invocation& asked, const Operators& operators) {
-  const int listener = take_descriptor(kListenerVariable);
-  const PreparedJob prepared = prepare_job(job_of(asked), operators);
-  const RankAddress address = locate_rank(asked.rank, asked.master, mesh_of(prepared.plan).size());
-  run_rank(prepared,
-           {.options = {address.rank, address.master, asked.out, asked.overwrite},
-            .listener = listener,
-            .token = job_token(),
-            .quiet = asked.quiet},
-           operators);
 }
 
 void explain_ranks(const plan::Plan& plan) {
@@ -139,14 +125,15 @@ void verify(const Invocation& asked, const Operators& operators, Launcher launch
                    operators));
 }
 
-void perform(const Invocation& asked, const Operators& operators, Launcher launcher) {
+void perform(const Invocation& asked, const Operators& operators, Launcher launcher,
+             Farewell& farewell) {
   switch (asked.command) {
     case Command::kPrint:
       return print(asked.text);
     case Command::kRun:
       return run(asked, operators, launcher);
     case Command::kCarrier:
-      return carrier(asked, operators);
+      return run_carrier_command(asked, operators, farewell);
     case Command::kCheck:
       return check(asked, operators);
     case Command::kGraph:
@@ -165,28 +152,17 @@ int main(int argc, char** argv, const Operators& operators) {
 }
 
 int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher) {
-  using Reason = LastWords::Reason;
-  Invocation asked;
-  int last_words = -1;
-  const auto stop = [&](Reason reason, const std::string& message) {
-    say(message);
-    if (last_words >= 0) LastWords(asked.rank.value_or(0), reason, message).send(last_words);
-    return reason == Reason::kBadInput ? kBadInput : kRunFailed;
-  };
+  Farewell farewell;
   try {
-    asked = parse_command_line(argc, argv);
-    if (asked.command == Command::kCarrier) last_words = take_descriptor(kLastWordsVariable);
+    const Invocation asked = parse_command_line(argc, argv);
+    if (asked.command == Command::kCarrier) {
+      farewell.address_to(take_descriptor(kLastWordsVariable), asked.rank.value_or(0));
+    }
     start_logging(asked);
-    perform(asked, operators, launcher);
+    perform(asked, operators, launcher, farewell);
     return kSuccess;
-  } catch (const InputError& error) {
-    return stop(Reason::kBadInput, error.what());
-  } catch (const PeerFailure& error) {
-    return stop(Reason::kFollowed, error.what());
-  } catch (const std::bad_alloc&) {
-    return stop(Reason::kFailed, "out of memory.");
-  } catch (const std::exception& error) {
-    return stop(Reason::kFailed, error.what());
+  } catch (const std::exception&) {
+    return farewell.bid(std::current_exception());
   }
 }
 

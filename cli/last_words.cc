@@ -5,9 +5,6 @@
 
 #include <climits>
 
-#include "cli/exit_status.h"
-#include "sortie/errors.h"
-
 namespace sortie {
 
 static_assert(sizeof(LastWords) <= PIPE_BUF, "all ranks share one pipe, so writes must be atomic");
@@ -30,14 +27,16 @@ std::optional<LastWords> LastWords::receive(int pipe) {
 
 void LastWords::throw_verdict() const {
   std::string_view cause = text.data();
-  if (reason == Reason::kFollowed) throw RunError(fmt::format("the run failed: {}", cause));
-  const bool bad_input = reason == Reason::kBadInput;
   const std::string repeated = fmt::format("rank {} failed: ", rank);
-  if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
-  const std::string line = fmt::format("rank {} failed first, with exit status {}: {}", rank,
-                                       bad_input ? kBadInput : kRunFailed, cause);
-  if (bad_input) throw InputError(line);
-  throw RunError(line);
+  Ending ending{reason, std::string(cause)};
+  if (reason == Reason::kFollowed) {
+    ending.text = "the run failed: " + ending.text;
+  } else if (reason != Reason::kStopped) {
+    if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
+    ending.text = fmt::format("rank {} failed first, with exit status {}: {}", rank,
+                              ending.exit_status(), cause);
+  }
+  ending.raise();
 }
 
 }  // namespace sortie

@@ -5,23 +5,21 @@
 #include <optional>
 #include <string_view>
 
+#include "cli/ending.h"
+
 namespace sortie {
 
 struct LastWords {
-  enum class Reason {
-    kFailed,
-    kBadInput,
-    kFollowed,  // another rank failed first, and the text names it
-  };
+  using Reason = Ending::Reason;
 
   LastWords() = default;
   LastWords(int rank, Reason reason, std::string_view message);  // keeps its first line
 
-  // Safe between fork and exec. Words that do not fit in the pipe are lost: the first ones count.
+  // Words that do not fit in the pipe are lost: the first ones count.
   void send(int pipe) const;
   static std::optional<LastWords> receive(int pipe);
 
-  // Throws InputError or RunError, with the line that ends a run in which these words came first.
+  // Throws the line that ends a run in which these words came first.
   [[noreturn]] void throw_verdict() const;
 
   int rank = 0;

@@ -3,10 +3,13 @@
 #include <string>
 #include <vector>
 
+#include "carrier/control/socket.h"
 #include "carrier/prepare.h"
 #include "cli/signal_watch.h"
 
 namespace sortie {
+
+inline constexpr int kMostLocalRanks = 1024;
 
 // A secret for one job.
 std::string fresh_token();
@@ -14,8 +17,23 @@ std::string fresh_token();
 // Throws InputError if the job has more ranks than one host should start.
 void check_local_ranks(const PreparedJob& prepared);
 
-// Runs `<this binary> carrier JOB --rank R --master ADDRESS FLAGS...` for each rank, and waits for
-// them. `prepared` is what that file and those flags give. Throws as Supervisor::wait() does.
+// Those of a job's ranks that run on this host.
+struct LocalRanks {
+  int first = 0;
+  int count = 1;
+  std::string job_path;
+  std::vector<std::string> flags;
+  std::string master;
+  Socket listener;  // for rank 0
+  std::string token;
+  std::chrono::milliseconds heartbeat_timeout{};
+};
+
+// Runs `<this binary> carrier JOB --rank R --master ADDRESS FLAGS...` for each, and waits for them.
+// Throws as Supervisor::wait() does.
+void supervise(LocalRanks ranks, SignalWatch& signals);
+
+// Supervises all ranks of a job. `prepared` is what that file and those flags give.
 void launch(const PreparedJob& prepared, const std::string& job_path,
             const std::vector<std::string>& flags, SignalWatch& signals);
 

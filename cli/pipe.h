@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 namespace sortie {
 
@@ -20,11 +21,14 @@ class Pipe {
   Pipe(const Pipe&) = delete;
   Pipe& operator=(const Pipe&) = delete;
   ~Pipe() {
-    for (const int end : ends_) close(end);
+    for (const int end : ends_) {
+      if (end >= 0) close(end);
+    }
   }
 
   int reader() const { return ends_[0]; }
   int writer() const { return ends_[1]; }
+  void close_writer() { close(std::exchange(ends_[1], -1)); }
 
  private:
   std::array<int, 2> ends_{};

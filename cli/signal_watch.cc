@@ -7,6 +7,7 @@
 #include <climits>
 #include <cstring>
 
+#include "cli/say.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -23,10 +24,6 @@ void note_signal(int signal) {
   errno = saved;
 }
 
-bool interrupts(int signal) {
-  return signal != SIGCHLD && signal != SIGCONT;
-}
-
 }  // namespace
 
 std::string signal_name(int signal) {
@@ -34,15 +31,16 @@ std::string signal_name(int signal) {
   return name != nullptr ? std::string("SIG") + name : "signal " + std::to_string(signal);
 }
 
-SignalWatch::SignalWatch() {
+SignalWatch::SignalWatch(Stop stop) : stop_(stop) {
   watch_descriptor = pipe_.writer();
   struct sigaction noting {};
   noting.sa_handler = note_signal;
   noting.sa_flags = SA_RESTART;
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGCHLD, SIGCONT}) {
+  for (const int signal : {SIGINT, SIGTERM, SIGUSR1, SIGHUP, SIGQUIT, SIGCHLD, SIGCONT}) {
     struct sigaction before {};
     sigaction(signal, nullptr, &before);
-    if (interrupts(signal) && before.sa_handler == SIG_IGN) continue;  // as under nohup
+    // As under nohup, or in a script's background.
+    if ((signal == SIGHUP || signal == SIGINT) && before.sa_handler == SIG_IGN) continue;
     sigaction(signal, &noting, nullptr);
     replaced_.emplace_back(signal, before);
   }
@@ -76,11 +74,39 @@ void SignalWatch::throw_if_interrupted() {
   if (interrupted()) throw RunError("stopped by " + signal_name(interrupt_) + '.');
 }
 
+bool SignalWatch::stop_requested() {
+  take_signals();
+  return stop_requested_;
+}
+
+bool SignalWatch::take_report_request() {
+  take_signals();
+  return std::exchange(report_requested_, false);
+}
+
 void SignalWatch::take_signals() {
   for (unsigned char signal = 0; read(pipe_.reader(), &signal, 1) == 1;) {
-    if (signal == SIGCONT) continued_ = true;
-    if (interrupts(signal) && interrupt_ == 0) interrupt_ = signal;
+    if (signal == SIGCONT) {
+      continued_ = true;
+    } else if (signal == SIGQUIT) {
+      report_requested_ = true;
+    } else if (signal != SIGCHLD && interrupt_ == 0) {
+      note_stop(signal);
+    }
   }
+}
+
+void SignalWatch::note_stop(int signal) {
+  const bool again =
+      signal == SIGINT && first_sigint_ && Clock::now() - *first_sigint_ >= kSameInterrupt;
+  if (stop_ == Stop::kAtOnce || signal == SIGHUP || again) {
+    interrupt_ = signal;
+    return;
+  }
+  stop_requested_ = true;
+  if (signal != SIGINT || first_sigint_) return;
+  first_sigint_ = Clock::now();
+  say("stopping after this step. Press Ctrl-C again to stop at once.");
 }
 
 }  // namespace sortie

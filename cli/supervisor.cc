@@ -1,13 +1,10 @@
 #include "cli/supervisor.h"
 
 #include <fmt/core.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 
 #include <algorithm>
-#include <cstring>
 
-#include "base/text.h"
 #include "cli/exit_status.h"
 #include "sortie/errors.h"
 
@@ -19,73 +16,30 @@ using Reason = LastWords::Reason;
 // Ranks hear of a failure within milliseconds; this is their time to tidy up and leave.
 constexpr auto kGrace = std::chrono::milliseconds(500);
 
-std::vector<char*> c_strings(const std::vector<std::string>& strings) {
-  std::vector<char*> pointers(strings.size() + 1, nullptr);
-  std::ranges::transform(strings, pointers.begin(),
-                         [](const std::string& text) { return const_cast<char*>(text.c_str()); });
-  return pointers;
-}
-
 bool succeeded(int status) {
   return WIFEXITED(status) && WEXITSTATUS(status) == kSuccess;
 }
 
-std::string describe_end(int status) {
-  if (WIFEXITED(status)) return fmt::format("it exited with status {}.", WEXITSTATUS(status));
-  const std::string_view hint =
-      WTERMSIG(status) == SIGKILL ? " If nobody sent that, the host ran out of memory." : "";
-  return fmt::format("it was killed by {}.{}", signal_name(WTERMSIG(status)), hint);
-}
-
 }  // namespace
 
-Supervisor::Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout)
+Supervisor::Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout,
+                       int first_rank)
     : signals_(signals),
-      heartbeat_timeout_(std::chrono::ceil<Clock::duration>(heartbeat_timeout)) {}
+      heartbeat_timeout_(std::chrono::ceil<Clock::duration>(heartbeat_timeout)),
+      first_rank_(first_rank) {}
 
 Supervisor::~Supervisor() {
   kill_all();
 }
 
-void Supervisor::start(const RankCommand& command) {
-  const int rank = static_cast<int>(ranks_.size());
-  const std::vector<char*> arguments = c_strings(command.arguments);
-  const std::vector<char*> environment = c_strings(command.environment);
-  const std::string cannot_run = fmt::format("cannot run {}: ", printable(command.binary));
-  const pid_t launcher = getpid();
-
-  const pid_t pid = fork();
-  if (pid < 0) {
-    throw std::system_error(errno, std::generic_category(),
-                            fmt::format("cannot start rank {}", rank));
-  }
-  if (pid > 0) {
-    ranks_.push_back({.pid = pid});
-    return;
-  }
-
-  // Other threads may have held locks at the fork, so nothing below allocates.
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (getppid() != launcher) _exit(kRunFailed);
-  for (const int descriptor : command.inherited) fcntl(descriptor, F_SETFD, 0);
-  execve(command.binary.c_str(), arguments.data(), environment.data());
-
-  const std::string_view cause = strerrordesc_np(errno);
-  LastWords words(rank, Reason::kFailed, cannot_run);
-  const size_t used = std::strlen(words.text.data());
-  cause.copy(words.text.data() + used, words.text.size() - 1 - used);
-  words.send(last_words_pipe());
-  _exit(kRunFailed);
+void Supervisor::start(const ChildCommand& command) {
+  ranks_.push_back({.pid = start_child(command)});
 }
 
 void Supervisor::wait() {
   watch();
-  if (signals_.interrupted()) {
-    // Held still meanwhile, so that none reports the end of another as a failure.
-    for (const int signal : {SIGSTOP, SIGTERM, SIGCONT}) signal_all(signal);
-  }
-  await_ends(Clock::now() + kGrace);
-  if (!any_alive() && !first_failed_ && !first_follower_) return;
+  if (!signals_.interrupted()) await_ends(Clock::now() + kGrace);
+  if (!any_alive() && !first_failed_ && !first_follower_ && !first_stopped_) return;
   kill_all();
   signals_.throw_if_interrupted();
   throw_verdict();
@@ -97,18 +51,27 @@ void Supervisor::watch() {
   while (!signals_.interrupted()) {
     take_news();
     if (!any_alive() || first_failed_ || first_follower_) return;
+    pass_on_requests();
     if (any_running()) {
       frozen_at.reset();
     } else if (!frozen_at) {
       frozen_at = Clock::now() + heartbeat_timeout_;
     } else if (Clock::now() >= *frozen_at) {
-      throw RunError(fmt::format("rank {} is frozen: a signal stopped it {:g} s ago.",
-                                 std::ranges::find_if(ranks_, &Rank::stopped) - ranks_.begin(),
-                                 std::chrono::duration<double>(heartbeat_timeout_).count()));
+      throw RunError(
+          fmt::format("rank {} is frozen: a signal stopped it {:g} s ago.",
+                      first_rank_ + (std::ranges::find_if(ranks_, &Rank::stopped) - ranks_.begin()),
+                      std::chrono::duration<double>(heartbeat_timeout_).count()));
     }
     const bool was_suspended = signals_.wait(last_words_.reader(), frozen_at);
     if (was_suspended) frozen_at.reset();  // Ctrl-Z stops the ranks along with their launcher
   }
+}
+
+void Supervisor::pass_on_requests() {
+  // Ranks that have not met yet cannot tell each other.
+  const bool stop = signals_.stop_requested() || first_stopped_;
+  if (stop && !std::exchange(stopping_, true)) signal_all(SIGUSR1);
+  if (signals_.take_report_request() && !ranks_[0].status) kill(ranks_[0].pid, SIGQUIT);
 }
 
 void Supervisor::await_ends(Clock::time_point deadline) {
@@ -133,10 +96,12 @@ void Supervisor::take_news() {
   // Read second: a rank speaks before it ends, so one that has ended silently really is silent.
   std::optional<int> first_to_own_up;
   while (const std::optional<LastWords> words = LastWords::receive(last_words_.reader())) {
-    ranks_.at(words->rank).words = words;
-    std::optional<int>& first =
-        words->reason == Reason::kFollowed ? first_follower_ : first_to_own_up;
-    if (!first) first = words->rank;
+    const int index = words->rank - first_rank_;
+    ranks_.at(index).words = words;
+    std::optional<int>& first = words->reason == Reason::kFollowed  ? first_follower_
+                                : words->reason == Reason::kStopped ? first_stopped_
+                                                                    : first_to_own_up;
+    if (!first) first = index;
   }
   for (const int rank : failed) {
     if (!first_failed_ && !ranks_[rank].words) first_failed_ = rank;
@@ -151,6 +116,7 @@ void Supervisor::signal_all(int signal) const {
 }
 
 void Supervisor::kill_all() {
+  signal_all(SIGSTOP);  // so that none reports the end of another as a failure
   signal_all(SIGKILL);
   for (Rank& rank : ranks_) {
     int status = 0;
@@ -169,10 +135,12 @@ bool Supervisor::any_running() const {
 }
 
 void Supervisor::throw_verdict() const {
-  const int first = first_failed_ ? *first_failed_ : *first_follower_;
+  // A rank that was still joining takes a master that has stopped for dead.
+  const int first = first_failed_.value_or(first_stopped_.value_or(first_follower_.value_or(0)));
   const Rank& rank = ranks_[first];
   if (rank.words) rank.words->throw_verdict();
-  throw RunError(fmt::format("rank {} failed first: {}", first, describe_end(*rank.status)));
+  throw RunError(
+      fmt::format("rank {} failed first: it {}", first_rank_ + first, describe_end(*rank.status)));
 }
 
 }  // namespace sortie

@@ -8,30 +8,25 @@
 
 #include "cli/last_words.h"
 #include "cli/pipe.h"
+#include "cli/process.h"
 #include "cli/signal_watch.h"
 
 namespace sortie {
 
-struct RankCommand {
-  std::string binary;
-  std::vector<std::string> arguments;    // from argv[0]
-  std::vector<std::string> environment;  // NAME=value
-  std::vector<int> inherited;            // descriptors that stay open
-};
-
-// The processes of a job's ranks. None outlives this object, or the thread that started it.
+// The processes of a job's ranks on this host. None outlives this object, or the thread that
+// started it.
 class Supervisor {
  public:
-  Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout);
+  Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout, int first_rank);
   ~Supervisor();
 
   int last_words_pipe() const { return last_words_.writer(); }
 
-  // Starts the next rank, from 0.
-  void start(const RankCommand& command);
+  // Starts the next rank.
+  void start(const ChildCommand& command);
 
-  // Returns when every rank has succeeded. Otherwise stops them all, and throws RunError or
-  // InputError with one line that names the rank that failed first.
+  // Passes on requests to stop or to report, and returns when every rank has succeeded. Otherwise
+  // ends them all, and throws Stopped, or an error of one line that names the first failure.
   void wait();
 
  private:
@@ -46,6 +41,7 @@ class Supervisor {
 
   // Returns at the first failure or interrupt, or when all ranks have ended.
   void watch();
+  void pass_on_requests();
   void await_ends(Clock::time_point deadline);
   void take_news();
   void signal_all(int signal) const;
@@ -56,9 +52,12 @@ class Supervisor {
 
   SignalWatch& signals_;
   Clock::duration heartbeat_timeout_;
+  int first_rank_;
   Pipe last_words_;
   std::vector<Rank> ranks_;
-  std::optional<int> first_failed_;
+  bool stopping_ = false;
+  std::optional<int> first_failed_;  // these three are indices of ranks_
+  std::optional<int> first_stopped_;
   std::optional<int> first_follower_;
 };
 

@@ -29,6 +29,8 @@ using wire::Verdict;
 
 constexpr milliseconds kLongestBeat = 250ms;
 constexpr milliseconds kWaitForVerdict = 1s;
+constexpr milliseconds kTimeToNoticeAVerdict = 200ms;
+constexpr milliseconds kShortNap = 10ms;
 constexpr size_t kLongestCause = size_t{64} << 10;
 
 // A rank may send another result while less than this is unhandled. So the hub can always read, and
@@ -100,29 +102,30 @@ class RankControl final : public Control {
   }
 
   std::string get(const std::string& key) override {
-    const int64_t request = ++requests_;
-    ControlFrame frame;
-    frame.mutable_store_get()->set_key(key);
-    frame.mutable_store_get()->set_request(request);
-    post(std::move(frame));
-
-    Lock lock(mutex_);
-    wait_awake(lock, options_.rendezvous_timeout,
-               [&] { return verdict_ || answers_.contains(request); });
-    check();
-    if (auto answer = answers_.extract(request)) return std::move(answer.mapped());
+    std::optional<std::string> value = await_answer(ask(key, false), options_.rendezvous_timeout);
+    if (value) return std::move(*value);
     throw RunError(fmt::format("no rank has published {} after {}", quote(key),
                                format_seconds(options_.rendezvous_timeout)));
   }
 
+  std::optional<std::string> take(const std::string& key, milliseconds patience) override {
+    Lock lock(mutex_);
+    const auto earlier = unanswered_takes_.extract(key);
+    lock.unlock();
+    const int64_t request = earlier ? earlier.mapped() : ask(key, true);
+    std::optional<std::string> value = await_answer(request, patience);
+    if (!value) update([&] { unanswered_takes_[key] = request; });
+    return value;
+  }
+
   void check() const override {
     if (!failed_.load(std::memory_order_acquire)) return;
-    if (verdict_->kind() == Verdict::REFUSED) throw InputError(verdict_->text());
-    if (failure_is_own()) throw RunError(verdict_->text());
-    throw PeerFailure(verdict_->text());
+    note_notice();
+    std::rethrow_exception(failure());
   }
 
   void fail(const std::string& cause) override {
+    note_notice();
     report(cause);
     check_peers();
   }
@@ -134,8 +137,14 @@ class RankControl final : public Control {
     if (awaiting) note_progress();
   }
 
-  milliseconds idle_for() const override {
-    return progressed_ || is_occupied() ? 0ms : idle_.load();
+  void set_witness(Witness* witness) override {
+    const Lock lock(witness_mutex_);
+    witness_ = witness;
+    note_progress();
+  }
+
+  bool stop_requested() const override {
+    return another_stops_ || (options_.requests != nullptr && options_.requests->stop);
   }
 
   void send_result(const std::string& result) override {
@@ -153,6 +162,7 @@ class RankControl final : public Control {
   }
 
   void finish(const std::function<void()>& conclude) override {
+    finished_ = true;
     wait_until([&] { return unhandled_ == 0; });
     post(signal_frame(ControlFrame::FINISHED));
     if (options_.rank == 0) {
@@ -205,6 +215,25 @@ class RankControl final : public Control {
     interrupt_.raise();
   }
 
+  int64_t ask(const std::string& key, bool take) {
+    const int64_t request = ++gets_;
+    ControlFrame frame;
+    frame.mutable_store_get()->set_key(key);
+    frame.mutable_store_get()->set_request(request);
+    frame.mutable_store_get()->set_take(take);
+    post(std::move(frame));
+    return request;
+  }
+
+  std::optional<std::string> await_answer(int64_t request, milliseconds patience) {
+    Lock lock(mutex_);
+    wait_awake(lock, patience, [&] { return verdict_ || answers_.contains(request); });
+    check();
+    auto answer = answers_.extract(request);
+    if (!answer) return std::nullopt;
+    return std::move(answer.mapped());
+  }
+
   ControlFrame own_failure(const std::string& cause) const {
     return verdict_frame(
         Verdict::FAILED, options_.rank,
@@ -234,11 +263,21 @@ class RankControl final : public Control {
     return verdict_->kind() == Verdict::FAILED && verdict_->rank() == options_.rank;
   }
 
+  void note_notice() const {
+    if (std::this_thread::get_id() == owner_) noticed_ = true;
+  }
+
+  std::exception_ptr failure() const {
+    const std::string& text = verdict_->text();
+    if (verdict_->kind() == Verdict::REFUSED) return std::make_exception_ptr(InputError(text));
+    if (verdict_->kind() == Verdict::STOPPED) return std::make_exception_ptr(Stopped(text));
+    if (failure_is_own()) return std::make_exception_ptr(RunError(text));
+    return std::make_exception_ptr(PeerFailure(text));
+  }
+
   void check_peers() const {
     if (failed_ && !failure_is_own()) check();
   }
-
-  bool is_occupied() const { return awaiting_input_ || writing_; }
 
   // However long rank 0 takes over its output, the job is not stalled.
   template <typename Work>
@@ -257,10 +296,14 @@ class RankControl final : public Control {
       for (AwakeTime next_beat{}; send_outbox() || line_->has_last_words();) {
         if (now_ >= next_beat) {
           send_heartbeat();
+          pass_on_requests();
           next_beat = now_ + beat_;
         }
+        if (inquired_) answer_inquiry();
+        if (failed_) await_departure();
         poller.watch(interrupt_.fd());
-        const AwakeTime timeout = std::min(line_->watch(poller), next_beat - now_);
+        AwakeTime timeout = std::min(line_->watch(poller), next_beat - now_);
+        if (inquired_ || failed_) timeout = std::min<AwakeTime>(timeout, kShortNap);
         poller.wait(std::chrono::ceil<milliseconds>(timeout));
         if (poller.ready(interrupt_.fd())) interrupt_.clear();
         advance_clock();
@@ -289,16 +332,62 @@ class RankControl final : public Control {
   }
 
   void send_heartbeat() {
-    // idle_ drops before the flag does, so that idle_for() never shows a stale stall.
-    const bool progressed = progressed_ || is_occupied();
-    if (progressed) {
-      last_progress_ = now_;
-      idle_ = 0ms;
-      progressed_ = false;
-    }
+    const bool progressed = progressed_.exchange(false);
+    if (progressed || !awaiting_input_ || !stop_requested()) stop_blocked_since_ = now_;
     ControlFrame frame;
-    frame.mutable_heartbeat()->set_progressed(progressed);
+    frame.mutable_heartbeat()->set_progressed(progressed || awaiting_input_ || writing_);
+    frame.mutable_heartbeat()->set_stopping(stop_requested());
+    Lock lock(witness_mutex_);
+    frame.mutable_heartbeat()->set_housekeeping(witness_ == nullptr && !finished_);
+    lock.unlock();
     line_->send(std::move(frame));
+  }
+
+  void pass_on_requests() {
+    if (options_.requests != nullptr && options_.requests->report.exchange(false)) {
+      line_->send(signal_frame(ControlFrame::REPORT_WANTED));
+    }
+    if (!stop_requested() || failed_) return;
+    // Only this thread sets joined_.
+    if (!joined_) {
+      line_->send(verdict_frame(Verdict::STOPPED, options_.rank, kStoppedEarly));
+    } else if (now_ - stop_blocked_since_ >= options_.input_patience) {
+      line_->send(verdict_frame(
+          Verdict::STOPPED, options_.rank,
+          fmt::format("stopped within a step, as the source on rank {} has had no input for {}.",
+                      options_.rank, format_seconds(options_.input_patience))));
+    }
+  }
+
+  void answer_inquiry() {
+    Lock lock(witness_mutex_);
+    std::optional<Activity> activity;
+    if (witness_ != nullptr) {
+      activity = witness_->testify();
+    } else if (finished_) {
+      activity = {writing_ ? "is writing the results" : "has finished its steps", !writing_};
+    } else {
+      activity = {joined_ ? "is between steps: it connects, loads or saves" : "has joined"};
+    }
+    lock.unlock();
+    if (!activity) return;
+    inquired_ = false;
+    ControlFrame frame;
+    frame.mutable_activity()->set_text(activity->text +
+                                       (awaiting_input_ ? ", awaiting input" : ""));
+    frame.mutable_activity()->set_waiting(activity->waiting);
+    line_->send(std::move(frame));
+  }
+
+  // A rank that knows of the verdict is tidying up, and gets longer.
+  void await_departure() {
+    if (!failed_at_) failed_at_ = now_;
+    const milliseconds patience = noticed_ ? options_.heartbeat_timeout : kTimeToNoticeAVerdict;
+    if (!options_.abandon || now_ - *failed_at_ < patience) return;
+    Lock lock(mutex_);
+    if (leaving_) return;
+    lock.unlock();
+    options_.abandon(failure());
   }
 
   void receive(ControlFrame frame) {
@@ -306,10 +395,13 @@ class RankControl final : public Control {
       case ControlFrame::kVerdict:
         return settle(frame.verdict());
       case ControlFrame::kHeartbeat:
-        idle_ = std::min(milliseconds(frame.heartbeat().idle_ms()),
-                         std::chrono::floor<milliseconds>(now_ - last_progress_));
+        if (frame.heartbeat().stopping()) another_stops_ = true;
+        return;
+      case ControlFrame::kReport:
+        if (options_.on_report) options_.on_report(frame.report());
         return;
       case ControlFrame::kSignal:
+        inquired_ |= frame.signal() == ControlFrame::INQUIRY;
         return update([&] {
           joined_ |= frame.signal() == ControlFrame::ALL_JOINED;
           all_finished_ |= frame.signal() == ControlFrame::ALL_FINISHED;
@@ -355,17 +447,24 @@ class RankControl final : public Control {
   const ControlOptions options_;
   const milliseconds beat_;
 
+  const std::thread::id owner_ = std::this_thread::get_id();
   std::atomic<bool> failed_ = false;  // once set, verdict_ can be read without the lock
   std::atomic<bool> progressed_ = false;
   std::atomic<bool> awaiting_input_ = false;
   std::atomic<bool> writing_ = false;
-  std::atomic<milliseconds> idle_ = 0ms;
-  std::atomic<int64_t> requests_ = 0;
+  std::atomic<bool> finished_ = false;
+  std::atomic<bool> another_stops_ = false;
+  mutable std::atomic<bool> noticed_ = false;  // the thread that joined knows of the verdict
+  std::atomic<int64_t> gets_ = 0;
+
+  std::mutex witness_mutex_;
+  Witness* witness_ = nullptr;
 
   std::mutex mutex_;  // guards the rest of this block
   std::condition_variable changed_;
   std::vector<ControlFrame> outbox_;
   std::map<int64_t, std::string> answers_;
+  std::map<std::string, int64_t> unanswered_takes_;
   std::deque<wire::Parcel> parcels_;
   int64_t unhandled_ = 0;  // the weight of this rank's results without a receipt
   std::optional<Verdict> verdict_;
@@ -377,7 +476,9 @@ class RankControl final : public Control {
   std::unique_ptr<Line> line_;
   Deadline last_awake_ = std::chrono::steady_clock::now();
   AwakeTime now_{};
-  AwakeTime last_progress_{};
+  AwakeTime stop_blocked_since_{};
+  std::optional<AwakeTime> failed_at_;
+  bool inquired_ = false;
 
   Interrupt interrupt_;
   std::thread control_thread_;

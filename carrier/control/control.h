@@ -1,9 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
+#include <exception>
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "runtime/comm/store.h"
@@ -17,16 +20,55 @@ class PeerFailure : public RunError {
   using RunError::RunError;
 };
 
+// The job ended early because it was asked to, and nothing went wrong. The commands exit with 75.
+class Stopped : public RunError {
+ public:
+  using RunError::RunError;
+};
+
+// get() answers this key with the present time of rank 0's steady clock, in nanoseconds.
+inline constexpr const char* kClockKey = "clock";
+
+// What a process's signals ask of its rank. A signal handler may set these.
+struct Requests {
+  std::atomic<bool> stop = false;    // finish the step, save, and end
+  std::atomic<bool> report = false;  // say what each rank is doing
+};
+
+struct Activity {
+  std::string text;      // completes "rank 3 ..."
+  bool waiting = false;  // for another rank
+};
+
+// Knows what a rank is doing within a round.
+class Witness {
+ public:
+  virtual ~Witness() = default;
+  // On the control thread, so it must not block. Without an answer, it is asked again soon.
+  virtual std::optional<Activity> testify() = 0;
+};
+
 struct ControlOptions {
   int rank = 0;
   int world_size = 1;
-  std::string master;  // HOST:PORT; unused with one rank, which opens no socket
-  int listener = -1;   // rank 0 only: a socket that already listens on `master`, to take over
-  std::string token;   // the job's secret; may be empty only on loopback
-  // What all ranks must agree on, by name: "version", "job", "plan", "data".
+  std::string master;        // HOST:PORT; unused with one rank, which opens no socket
+  int listener = -1;         // rank 0 only: a socket that already listens on `master`, to take over
+  std::string token;         // the job's secret; may be empty only on loopback
+  bool spans_hosts = false;  // known to, so a host's own name must not stand for loopback
+  bool name_may_be_late = false;  // the master's name may resolve only once its host has started
+  // What all ranks must agree on, by name.
   std::map<std::string, std::string> fingerprint;
   std::chrono::milliseconds rendezvous_timeout = std::chrono::seconds(60);
   std::chrono::milliseconds heartbeat_timeout = std::chrono::seconds(10);
+  std::chrono::milliseconds stall_timeout = std::chrono::seconds(600);  // rank 0's counts
+  // How long a request to stop waits for a source that has nothing to read.
+  std::chrono::milliseconds input_patience = std::chrono::seconds(1);
+  Requests* requests = nullptr;
+  // Rank 0 only: gets a line for each rank, after a request or a stall.
+  std::function<void(const std::string&)> on_report;
+  // Called on the control thread with what check() would throw, if the job has failed and this rank
+  // does not leave, as when it is inside an operator. It should end the process.
+  std::function<void(std::exception_ptr)> abandon;
   // Called from any thread once check() would throw.
   std::function<void()> wake;
   // Rank 0 only: gets each send_result() of every rank, one at a time and in each rank's order.
@@ -38,8 +80,9 @@ struct ControlOptions {
 // thread, so a long kernel does not silence it.
 class Control : public Store {
  public:
-  // Throws if some rank has failed, died or frozen, with the same text on all ranks: RunError if
-  // this rank failed ("rank 3 failed: CAUSE"), else PeerFailure. Costs one atomic load.
+  // Throws if some rank has failed, died or frozen, or all have stalled, with the same text on all
+  // ranks: RunError if this rank failed ("rank 3 failed: CAUSE"), else PeerFailure. Throws Stopped
+  // if a request to stop could not wait for the step. Costs one atomic load.
   virtual void check() const = 0;
 
   // Stops the job because this rank failed. Throws PeerFailure if another failure came first, as
@@ -50,8 +93,18 @@ class Control : public Store {
   virtual void note_progress() = 0;
   // While set, this rank counts as making progress: it waits for the world, not for a rank.
   virtual void set_awaiting_input(bool awaiting) = 0;
-  // How long no rank of the job has made progress, give or take two heartbeats.
-  virtual std::chrono::milliseconds idle_for() const = 0;
+  // Set during a round. Without one, the rank is connecting, loading or saving, which may take ten
+  // minutes however short the stall timeout is.
+  virtual void set_witness(Witness* witness) = 0;
+
+  // Whether the job should end after this step. Ranks learn that at different times, so they must
+  // agree on it before they act.
+  virtual bool stop_requested() const = 0;
+
+  // Waits for a set(), and removes the entry. Nothing if `patience` runs out; the call may then be
+  // repeated. Throws like check(). Any thread may call this, get() and set().
+  virtual std::optional<std::string> take(const std::string& key,
+                                          std::chrono::milliseconds patience) = 0;
 
   virtual void send_result(const std::string& result) = 0;
 

@@ -11,6 +11,7 @@
 
 #include "base/text.h"
 #include "carrier/control/greeting.h"
+#include "carrier/control/inquiry.h"
 #include "carrier/control/line.h"
 
 namespace sortie {
@@ -26,6 +27,10 @@ constexpr auto kGraceForADeath = 50ms;
 // How long the hub stays for ranks to take the outcome, and for late ones to hear a refusal.
 constexpr auto kLinger = 500ms;
 constexpr auto kLingerAfterRefusal = 3s;
+constexpr auto kPatienceForAnswers = 2s;
+// One signal may reach many ranks, and each passes it on with its next heartbeat.
+constexpr auto kSameRequest = 500ms;
+constexpr std::chrono::milliseconds kTimeForHousekeeping = 600s;
 
 // "rank 2 is", "ranks 1, 3-7 are".
 std::string ranks_are(const std::vector<int>& ranks) {
@@ -63,6 +68,10 @@ std::string difference(const ControlOptions& own, const wire::Hello& hello) {
     parts.push_back(fmt::format("its {} ({} against {})", printable(name), theirs, ours));
   }
   if (parts.empty()) return "";
+  // Most differences change the plan, so it is named only if nothing else is.
+  if (parts.size() > 1) {
+    std::erase_if(parts, [](const std::string& part) { return part.starts_with("its plan ("); });
+  }
   return fmt::format(
       "rank {} differs from rank 0 in {}. Start all ranks with the same program, job, flags and "
       "files.",
@@ -100,6 +109,7 @@ class Hub final : public Line {
     }
     if (reported_ && now_ >= grace_ends_) end_with(*reported_);
     if (!outcome_ && !started() && now_ >= rendezvous_ends_) end_with(missing());
+    if (!outcome_ && !reported_) watch_progress();
     if (outcome_ && !awaits_latecomers()) gate_.reset();
   }
 
@@ -124,10 +134,12 @@ class Hub final : public Line {
   struct Seat {
     Channel* channel = nullptr;  // none for rank 0
     bool reported_failure = false;
+    bool housekeeping = true;
   };
   struct Getter {
     int rank;
     int64_t request;
+    bool takes;
   };
 
   bool started() const { return seated_ == options_.world_size; }
@@ -208,11 +220,16 @@ class Hub final : public Line {
       case ControlFrame::kHeartbeat:
         return hear_heartbeat(rank, std::move(frame));
       case ControlFrame::kSignal:
-        return advance(frame.signal());
+        return frame.signal() == ControlFrame::REPORT_WANTED ? want_report()
+                                                             : advance(frame.signal());
+      case ControlFrame::kActivity:
+        if (inquiry_) inquiry_->answer(rank, {frame.activity().text(), frame.activity().waiting()});
+        return;
       case ControlFrame::kStoreSet:
         return set(frame.store_set());
       case ControlFrame::kStoreGet:
-        return get(frame.store_get().key(), {rank, frame.store_get().request()});
+        return get(frame.store_get().key(),
+                   {rank, frame.store_get().request(), frame.store_get().take()});
       case ControlFrame::kParcel:
         frame.mutable_parcel()->set_rank(rank);
         return tell(0, std::move(frame));
@@ -237,9 +254,48 @@ class Hub final : public Line {
   // The hub's own heartbeats keep time with rank 0's.
   void hear_heartbeat(int rank, ControlFrame frame) {
     if (frame.heartbeat().progressed() || !started()) last_progress_ = now_;
+    seats_[rank].housekeeping = frame.heartbeat().housekeeping();
+    stopping_ |= frame.heartbeat().stopping();
     if (rank != 0) return;
-    frame.mutable_heartbeat()->set_idle_ms((now_ - last_progress_) / 1ms);
+    frame.mutable_heartbeat()->set_stopping(stopping_);
     tell_all(frame);
+  }
+
+  std::chrono::milliseconds stall_limit() const {
+    const bool housekeeping = std::ranges::any_of(seats_, &Seat::housekeeping);
+    return std::max(options_.stall_timeout, housekeeping ? kTimeForHousekeeping : 0ms);
+  }
+
+  void want_report() {
+    if (report_wanted_ || now_ < next_request_) return;
+    report_wanted_ = true;
+    next_request_ = now_ + kSameRequest;
+  }
+
+  void watch_progress() {
+    const bool stalled = now_ - last_progress_ >= stall_limit();
+    if (!inquiry_ && (stalled || report_wanted_)) inquire();
+    if (!inquiry_ || (!inquiry_->complete() && now_ < inquiry_ends_)) return;
+    const Inquiry answers = *std::exchange(inquiry_, std::nullopt);
+    if (std::exchange(report_wanted_, false) || stalled) {
+      ControlFrame frame;
+      frame.set_report(answers.report());
+      tell(0, std::move(frame));
+    }
+    if (!stalled) return;
+    end_with(verdict_frame(Verdict::STALLED, 0,
+                           fmt::format("no rank has made progress for {}: {}. If one operator "
+                                       "takes that long, raise --stall-timeout.",
+                                       format_seconds(stall_limit()), answers.suspects())));
+  }
+
+  void inquire() {
+    inquiry_.emplace(options_.world_size);
+    inquiry_ends_ = now_ + kPatienceForAnswers;
+    for (int rank = 1; rank < options_.world_size; ++rank) {
+      if (seats_[rank].channel == nullptr) inquiry_->answer(rank, {"has not joined"});
+    }
+    tell_all(signal_frame(ControlFrame::INQUIRY));
   }
 
   void advance(ControlFrame::Signal signal) {
@@ -259,11 +315,15 @@ class Hub final : public Line {
   }
 
   void get(const std::string& key, Getter getter) {
+    if (key == kClockKey) {
+      store_[key] = std::to_string(std::chrono::steady_clock::now().time_since_epoch() / 1ns);
+    }
     const auto found = store_.find(key);
     if (found == store_.end()) return getters_[key].push_back(getter);
     ControlFrame answer;
     answer.mutable_store_answer()->set_request(getter.request);
     answer.mutable_store_answer()->set_value(found->second);
+    if (getter.takes) store_.erase(found);
     tell(getter.rank, std::move(answer));
   }
 
@@ -305,6 +365,12 @@ class Hub final : public Line {
   std::map<std::string, std::vector<Getter>> getters_;
   AwakeTime last_progress_{};
   int finished_ = 0;
+  bool stopping_ = false;
+
+  std::optional<Inquiry> inquiry_;
+  AwakeTime inquiry_ends_{};
+  bool report_wanted_ = false;
+  AwakeTime next_request_{};
 
   std::optional<ControlFrame> reported_;  // the first failure that a rank reported
   AwakeTime grace_ends_{};
@@ -319,8 +385,8 @@ std::unique_ptr<Line> open_hub(const ControlOptions& options, Line::Receiver rec
   if (options.world_size == 1) {
     listener = {};
   } else {
-    resolve_master(options);
-    if (!listener) listener = Socket::listen(Endpoint::parse(options.master));
+    const Endpoint binding = master_binding(options);
+    if (!listener) listener = Socket::listen(binding);
   }
   return std::make_unique<Hub>(options, std::move(listener), std::move(receiver));
 }

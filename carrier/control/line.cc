@@ -64,6 +64,30 @@ class RemoteLine final : public Line {
   Receiver receiver_;
 };
 
+void check_stop(const ControlOptions& options) {
+  if (options.requests != nullptr && options.requests->stop) throw Stopped(kStoppedEarly);
+}
+
+std::vector<Endpoint> look_up_master(const ControlOptions& options) {
+  const Endpoint master = Endpoint::parse(options.master);
+  for (const Deadline deadline = deadline_after(options.rendezvous_timeout);;) {
+    try {
+      return master.resolve();
+    } catch (const InputError&) {
+      if (!options.name_may_be_late || std::chrono::steady_clock::now() >= deadline) throw;
+    }
+    check_stop(options);
+    std::this_thread::sleep_for(250ms);
+  }
+}
+
+// Debian gives a host's own name the address 127.0.1.1, which no other host can reach.
+bool only_seems_local(const ControlOptions& options, const std::vector<Endpoint>& endpoints) {
+  const Endpoint master = Endpoint::parse(options.master);
+  return options.spans_hosts && !master.is_loopback() && master.host != "localhost" &&
+         std::ranges::all_of(endpoints, &Endpoint::is_loopback);
+}
+
 // Rank 0 may start last, so only an answer that is wrong ends the attempts early.
 Socket reach_master(const ControlOptions& options, Deadline deadline) {
   constexpr auto kLongestConnect = 3s;  // leaves time for the master's other addresses
@@ -84,6 +108,7 @@ Socket reach_master(const ControlOptions& options, Deadline deadline) {
       }
     }
     if (std::chrono::steady_clock::now() >= deadline) break;
+    check_stop(options);
     std::this_thread::sleep_for(pause);
   }
   throw RunError(fmt::format(
@@ -113,14 +138,22 @@ std::unique_ptr<Line> call_hub(const ControlOptions& options, Line::Receiver rec
 }
 
 std::vector<Endpoint> resolve_master(const ControlOptions& options) {
-  std::vector<Endpoint> endpoints = Endpoint::parse(options.master).resolve();
-  if (options.token.empty() && !std::ranges::all_of(endpoints, &Endpoint::is_loopback)) {
+  std::vector<Endpoint> endpoints = look_up_master(options);
+  const bool local = std::ranges::all_of(endpoints, &Endpoint::is_loopback) &&
+                     !only_seems_local(options, endpoints);
+  if (options.token.empty() && !local) {
     throw InputError(fmt::format(
         "the master {} is not on loopback, so the job needs a secret. Set SORTIE_TOKEN to the same "
         "long random text for all ranks.",
         printable(options.master)));
   }
   return endpoints;
+}
+
+Endpoint master_binding(const ControlOptions& options) {
+  Endpoint master = Endpoint::parse(options.master);
+  if (only_seems_local(options, resolve_master(options))) master.host = "0.0.0.0";
+  return master;
 }
 
 ControlFrame signal_frame(ControlFrame::Signal signal) {

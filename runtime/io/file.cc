@@ -59,13 +59,35 @@ int64_t modified_ns(const struct stat& status) {
                               status.st_mtim.tv_nsec);
 }
 
-// Creates a file beside `path` under an unused name, which it puts in `temporary`.
+std::string temporary_name(const std::string& path, int attempt) {
+  return fmt::format("{}.{}-{}{}", path, getpid(), attempt, kStagedSuffix);
+}
+
+std::string link_to(int descriptor) {
+  return fmt::format("/proc/self/fd/{}", descriptor);
+}
+
+// Creates a file on the disk of `path`. It has no name, so that no kill can leave it behind. Where
+// the file system cannot do that, it gets an unused name beside `path`, which goes in `temporary`.
 File create_beside(const std::string& path, std::string& temporary) {
+  File nameless(open(folder_of(path).c_str(), O_RDWR | O_TMPFILE | O_CLOEXEC, 0666), path);
+  if (nameless.is_open() && access(link_to(nameless.descriptor()).c_str(), F_OK) == 0)
+    return nameless;
   for (int attempt = 0;; ++attempt) {
-    temporary = fmt::format("{}.{}-{}{}", path, getpid(), attempt, kStagedSuffix);
+    temporary = temporary_name(path, attempt);
     const int descriptor = open(temporary.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (descriptor >= 0) return {descriptor, path};
     if (errno != EEXIST) throw RunError(failure(path, "create", errno));
+  }
+}
+
+// A link cannot replace a file, so the name is a temporary one if the file's own is taken.
+std::string give_name(const File& file) {
+  const std::string link = link_to(file.descriptor());
+  for (int attempt = 0;; ++attempt) {
+    std::string name = attempt == 0 ? file.path() : temporary_name(file.path(), attempt);
+    if (linkat(AT_FDCWD, link.c_str(), AT_FDCWD, name.c_str(), AT_SYMLINK_FOLLOW) == 0) return name;
+    if (errno != EEXIST) throw RunError(failure(file.path(), "create", errno));
   }
 }
 
@@ -182,7 +204,8 @@ StagedFile::~StagedFile() {
 
 void StagedFile::publish() {
   file_.sync();
-  if (rename(temporary_.c_str(), file_.path().c_str()) != 0) {
+  if (temporary_.empty()) temporary_ = give_name(file_);
+  if (temporary_ != file_.path() && rename(temporary_.c_str(), file_.path().c_str()) != 0) {
     throw RunError(failure(file_.path(), "replace", errno));
   }
   temporary_.clear();
@@ -202,7 +225,7 @@ std::string_view StagedFile::target_of(std::string_view name) {
 File scratch_file_for(const std::string& path) {
   std::string temporary;
   File file = create_beside(path, temporary);
-  unlink(temporary.c_str());
+  if (!temporary.empty()) unlink(temporary.c_str());
   return file;
 }
 

@@ -75,6 +75,18 @@ std::string verdict_of(const Control& control) {
   return verdict;
 }
 
+class FixedWitness final : public Witness {
+ public:
+  explicit FixedWitness(Activity activity) : activity_(std::move(activity)) {}
+  std::optional<Activity> testify() override { return activity_; }
+
+ private:
+  Activity activity_;
+};
+
+FixedWitness waiting({"waits", true});
+FixedWitness computing({"computes"});
+
 // All that arrives before the other end closes.
 std::string read_to_end(const Socket& socket) {
   std::string bytes;
@@ -251,6 +263,15 @@ TEST(ControlStore, GetWaitsForAnyRankToSetTheKey) {
   });
 }
 
+TEST(ControlStore, TakeRemovesTheEntryAndLosesNoneByGivingUp) {
+  const Job job(2);
+  const auto controls = job.join_all({0, 1});
+  EXPECT_EQ(controls[1]->take("key", 10ms), std::nullopt);
+  controls[0]->set("key", "value");
+  EXPECT_EQ(controls[1]->take("key", kPatience), "value");
+  EXPECT_EQ(controls[0]->take("key", 50ms), std::nullopt);
+}
+
 TEST(ControlStore, GetEndsAtTheDeadlineOrAtAFailure) {
   EXPECT_TRUE(throws_with<RunError>([] { join_job({.rendezvous_timeout = 20ms})->get("key"); },
                                     {R"(no rank has published "key" after 0.02 s)"}));
@@ -348,14 +369,13 @@ TEST(Failure, AFrozenRankIsNamedAndAgreesWhenItWakes) {
 TEST(Failure, AJobThatIsStoppedAndContinuedBlamesNobody) {
   Job job(3);
   job.common.heartbeat_timeout = kShortTimeout;
+  job.common.stall_timeout = 2 * kShortTimeout;
   Child child([&] {
     const auto controls = job.join_all({0, 1, 2});
+    for (const auto& control : controls) control->set_witness(&waiting);
     raise(SIGSTOP);
     std::this_thread::sleep_for(300ms);
-    on_ranks({0, 1, 2}, [&](int rank) {
-      EXPECT_LT(controls[rank]->idle_for(), 2 * kShortTimeout);
-      controls[rank]->finish({});
-    });
+    on_ranks({0, 1, 2}, [&](int rank) { controls[rank]->finish({}); });
     return !testing::Test::HasFailure();
   });
   ASSERT_TRUE(child.await_stop());
@@ -364,21 +384,24 @@ TEST(Failure, AJobThatIsStoppedAndContinuedBlamesNobody) {
   EXPECT_TRUE(child.await_success());
 }
 
-TEST(Progress, AnyRanksWorkOrWaitForInputEndsIdlenessOnAll) {
+TEST(Progress, AStallNamesTheRankThatTheOthersWaitFor) {
   Job job(3);
-  job.common.heartbeat_timeout = kShortTimeout;
+  job.common.stall_timeout = kShortTimeout;
+  std::string report;
+  job.common.on_report = [&](const std::string& text) { report = text; };
   const auto controls = job.join_all({0, 1, 2});
-  const auto idle = [&] { return controls[1]->idle_for() >= 600ms; };
-  ASSERT_TRUE(eventually(idle));
-  controls[2]->note_progress();
-  EXPECT_EQ(controls[2]->idle_for(), 0ms);
-  EXPECT_TRUE(eventually([&] { return !idle(); }));
-
   controls[2]->set_awaiting_input(true);
-  std::this_thread::sleep_for(kShortTimeout);
-  EXPECT_FALSE(idle());
+  for (int rank = 0; rank < 3; ++rank) {
+    controls[rank]->set_witness(rank == 1 ? &computing : &waiting);
+  }
+  std::this_thread::sleep_for(2 * kShortTimeout);
+  EXPECT_NO_THROW(controls[0]->check());
+
   controls[2]->set_awaiting_input(false);
-  EXPECT_TRUE(eventually(idle));
+  for (const auto& control : controls) {
+    EXPECT_THAT(verdict_of(*control), HasSubstr("progress for 1 s: rank 1 computes. If"));
+  }
+  EXPECT_THAT(report, HasSubstr("\n  rank 0 waits\n  rank 1 computes\n  rank 2 waits"));
 }
 
 TEST(Results, ArriveInEachRanksOrderBeforeTheConclusion) {
@@ -407,12 +430,10 @@ TEST(Results, ASlowDiskHoldsSendersBackAndIsNeitherAFreezeNorAStall) {
   Job job(2);
   job.common.heartbeat_timeout = kShortTimeout;
   job.common.rendezvous_timeout = kShortTimeout;
+  job.common.stall_timeout = kShortTimeout;
   std::vector<std::unique_ptr<Control>> controls;
   std::atomic<int> sent = 0;
-  const auto write_slowly = [&] {
-    std::this_thread::sleep_for(1.5 * kShortTimeout);
-    EXPECT_LT(controls[1]->idle_for(), kShortTimeout);
-  };
+  const auto write_slowly = [&] { std::this_thread::sleep_for(1.5 * kShortTimeout); };
   job.common.on_result = [&, first = true](const std::string&) mutable {
     if (!std::exchange(first, false)) return;
     write_slowly();
@@ -446,7 +467,6 @@ TEST(OneRank, NeedsNoMasterForAnything) {
   control->set("key", "value");
   EXPECT_EQ(control->get("key"), "value");
   EXPECT_EQ(control->local_address(), "127.0.0.1");
-  EXPECT_TRUE(eventually([&] { return control->idle_for() > 0ms; }));
   control->send_result("a");
   control->send_result("b");
   control->finish([&] { written += "."; });

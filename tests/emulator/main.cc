@@ -41,7 +41,8 @@ int final_status(int status) {
 
 class RankThreads {
  public:
-  void start(const Job& job, const CarrierSetup& setup) {
+  void start(const Job& job, CarrierSetup setup) {
+    setup.requests = &requests_;
     ++running_;
     threads_.emplace_back([this, &job, setup] {
       run(job, setup);
@@ -56,6 +57,8 @@ class RankThreads {
     while (running_ > 0) {
       if (!deadline && first_failure()) deadline = Clock::now() + kGrace;
       if (signals.interrupted() || (deadline && Clock::now() >= *deadline)) abandon(signals);
+      if (signals.stop_requested()) requests_.stop = true;
+      if (signals.take_report_request()) requests_.report = true;
       signals.wait(news_.reader(), deadline);
       for (char byte = 0; read(news_.reader(), &byte, 1) == 1;) {
       }
@@ -71,6 +74,8 @@ class RankThreads {
       run_rank(prepare_job({job, SourceMap()}, {}), setup, {});
     } catch (const InputError& error) {
       note(rank, Reason::kBadInput, error);
+    } catch (const Stopped& stop) {
+      note(rank, Reason::kStopped, stop);
     } catch (const PeerFailure& error) {
       note(rank, Reason::kFollowed, error);
     } catch (const std::exception& error) {
@@ -108,6 +113,7 @@ class RankThreads {
     std::_Exit(final_status(status));
   }
 
+  Requests requests_;
   Pipe news_;
   std::atomic<int> running_ = 0;
   std::mutex mutex_;

@@ -211,7 +211,7 @@ TEST_F(Streams, AStuckOperatorIsAStallAndAnIdleSourceIsNot) {
   };
   EXPECT_THAT(run_job(slow, with_pause(0)).floats("m"), ElementsAre(0));
   EXPECT_TRUE(throws_with<RunError>([&] { run_job(slow, with_pause(2)); },
-                                    {"no rank has made progress for 1 s", "waits for"}));
+                                    {"no rank has made progress for 1 s", "rank 1"}));
 }
 
 }  // namespace

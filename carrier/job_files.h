@@ -1,0 +1,32 @@
+// The files that a job reads, and how hosts tell whether they have the same ones.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "sortie/job.pb.h"
+
+namespace sortie {
+
+// A path in a job.
+struct JobPath {
+  enum class Use { kData, kValidation, kWeights, kModel, kSchedule };
+  Use use;
+  std::string* path;
+};
+
+std::vector<JobPath> paths_in(Job& job);
+
+// The file itself, with the shards beside an index; or what a model's folder holds for the model.
+std::vector<std::string> files_behind(const JobPath& path);
+
+// Of the files' sizes and contents, and not of their names. Beyond 64 MiB in all, it reads evenly
+// spaced samples, as every rank does this at every start. Throws InputError or RunError.
+std::string digest_of_files(std::span<const std::string> paths);
+
+// SHA-256 of a whole file, in hex.
+std::string checksum_of_file(const std::string& path);
+
+}  // namespace sortie

@@ -1,0 +1,57 @@
+#include "cli/carrier_command.h"
+
+#include <fmt/core.h>
+
+#include <cstdlib>
+
+#include "carrier/carrier.h"
+#include "cli/rank_environment.h"
+#include "cli/rank_signals.h"
+#include "cli/say.h"
+#include "proto/views.h"
+
+namespace sortie {
+namespace {
+
+void refuse_flags_of_run(const Invocation& asked) {
+  for (const char* flag : {"--hosts", "--max-restarts"}) {
+    if (!asked.flags.contains(flag)) continue;
+    throw InputError(fmt::format(
+        "{}: only `run` starts ranks. Under another launcher, use that launcher's own option.",
+        flag));
+  }
+}
+
+}  // namespace
+
+void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell) {
+  const bool supervised = farewell.has_launcher();
+  RankSignals signals(supervised);
+  const int listener = take_descriptor(kListenerVariable);
+  JobSource source = apply_flags(read_job(asked.job), asked.flags);
+  if (!supervised) {
+    refuse_flags_of_run(asked);
+    fit_to_world(source, asked.rank);
+  }
+  const PreparedJob prepared = prepare_job(std::move(source), operators);
+  const Cluster& cluster = prepared.job.cluster();
+  const RankPlace place = supervised ? RankPlace{asked.rank.value_or(0), asked.master}
+                                     : locate_rank(asked.rank, asked.master, prepared.job,
+                                                   mesh_of(prepared.plan).size());
+  if (!supervised && place.rank == 0 && cluster.max_restarts() > 0) {
+    say("warning: cluster.max_restarts counts only under `run`, which did not start this rank.");
+  }
+  run_rank(prepared,
+           {.options = {place.rank, place.master, asked.out, asked.overwrite},
+            .listener = listener,
+            .token = job_token(),
+            .quiet = asked.quiet,
+            .launch = place.launch,
+            .spans_hosts = place.spans_hosts.value_or(cluster.has_nic() && !job_token().empty()),
+            .name_may_be_late = place.name_may_be_late,
+            .requests = &signals.requests(),
+            .abandon = [&](const std::exception_ptr& error) { std::_Exit(farewell.bid(error)); }},
+           operators);
+}
+
+}  // namespace sortie

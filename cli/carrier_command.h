@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cli/command_line.h"
+#include "cli/farewell.h"
+#include "sortie/operator.h"
+
+namespace sortie {
+
+// `sortie carrier`: finds this process's place in the job, and runs that rank.
+void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell);
+
+}  // namespace sortie

@@ -1,0 +1,24 @@
+#include "cli/farewell.h"
+
+#include "cli/last_words.h"
+#include "cli/say.h"
+
+namespace sortie {
+
+void Farewell::address_to(int last_words, int rank) {
+  last_words_ = last_words;
+  rank_ = rank;
+}
+
+int Farewell::bid(const std::exception_ptr& error) {
+  const std::scoped_lock lock(mutex_);
+  if (status_) return *status_;
+  const Ending ending = Ending::of(error);
+  // A stop is no news, so the launcher says it once for all.
+  if (!has_launcher() || ending.reason != Ending::Reason::kStopped) say(ending.text);
+  if (has_launcher()) LastWords(rank_, ending.reason, ending.text).send(last_words_);
+  status_ = ending.exit_status();
+  return *status_;
+}
+
+}  // namespace sortie
