@@ -82,6 +82,7 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
           },
       .awaiting_input = [this](bool awaiting) { control_.set_awaiting_input(awaiting); },
       .poison = setup.poison,
+      .entering = [this](const plan::Instruction& next) { whereabouts_.enter(next); },
   };
 }
 

@@ -32,7 +32,7 @@ void fail_in_step_two(KernelCall& call) {
   pass_on(call);
   if (call.step < 2) return;
   const std::string how = call.attributes.text("how");
-  if (how == "signal") std::raise(SIGUSR1);
+  if (how == "signal") std::raise(SIGUSR2);
   if (how == "exit") std::_Exit(static_cast<int>(call.attributes.integer("status")));
   throw std::runtime_error("the operator gave up");
 }

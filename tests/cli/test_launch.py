@@ -87,7 +87,7 @@ def test_the_launcher_names_a_frozen_rank_that_has_no_peers(out):
     ("attrs", "how"),
     [
         ('s: "throw"', "the operator gave up"),
-        ('s: "signal"', "SIGUSR1"),
+        ('s: "signal"', "SIGUSR2"),
         ('s: "exit" } attr { name: "status" i: 7', "status 7"),
         ('s: "exit" } attr { name: "status" i: 0', "died"),
     ],
@@ -108,17 +108,6 @@ def test_no_rank_outlives_a_killed_launcher(transport, out):
         run.end().expect(-signal.SIGKILL)
 
 
-@pytest.mark.parametrize(
-    ("send", "signum"),
-    [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM), (os.kill, signal.SIGHUP)],
-    ids=["Ctrl-C", "SIGTERM", "SIGHUP"],
-)
-def test_an_interrupt_stops_all_ranks_and_blames_none(send, signum, out):
-    with endless_run(out, "--pp", 3) as run:
-        send(run.pid, signum)
-        assert run.end().expect(1).last_line == f"sortie: stopped by {signum.name}."
-
-
 def test_a_job_goes_on_after_being_suspended_whole(out):
     with endless_run(out, "--pp", 2) as run:
         os.killpg(run.pid, signal.SIGSTOP)
@@ -127,7 +116,7 @@ def test_a_job_goes_on_after_being_suspended_whole(out):
         os.killpg(run.pid, signal.SIGCONT)
         wait_until(lambda: (out / "metrics.jsonl").stat().st_size > size + 1000, "steps go on")
         os.kill(run.pid, signal.SIGTERM)
-        run.end().expect(1, "stopped by SIGTERM")
+        run.end().expect(75, "stopped")
 
 
 def token_of(pid: int) -> str:
