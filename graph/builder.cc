@@ -23,6 +23,8 @@ void add_graph(plan::Plan& plan, ir::Program program, const Settings& settings, 
   ir::Nodes nodes{.forward = group_tasks(program)};
   if (training) {
     nodes.backward = differentiate(program, nodes.forward, settings, map);
+    if (settings.recompute) recompute(program, nodes.backward);
+    if (settings.schedule.splits_backward) split_backward(program, nodes.backward);
     nodes.counting = count_ahead(program, nodes.backward, map);
   }
   order_graph(plan, derive_graph(plan, program, nodes, training, map), settings, map);
@@ -52,6 +54,7 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
   add_graph(plan, program, settings, job.has_optimizer(), map);
   if (job.has_validation()) add_graph(plan, program, settings, false, map);
   lay_out_parameters(plan);
+  open_windows(plan);
   size_rings(plan);
   verify_plan(plan);
   return plan;

@@ -21,7 +21,15 @@ using ValueId = int;
 inline constexpr ValueId kNoValue = -1;
 
 struct Value {
-  enum class Kind { kComputed, kInput, kParam, kGradient, kTotal };
+  enum class Kind {
+    kComputed,
+    kInput,
+    kParam,
+    kGradient,
+    kTotal,
+    kDelayed,  // what a loop's last round left; one node writes it, and its stage reads it without
+               // an edge
+  };
   std::string name;
   TensorType type;
   Split split;
@@ -152,6 +160,8 @@ struct Node {
   std::vector<Op> ops;
   int forward = -1;           // of a backward node
   std::vector<Count> counts;  // that a backward node needs, or a counting node makes
+  std::vector<ValueId> activation_gradients;  // of a backward node: those of values with rows
+  std::vector<Op> weight_ops;                 // its W, if it is split; `ops` are then its I
 };
 
 struct Nodes {

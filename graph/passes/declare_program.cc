@@ -34,6 +34,9 @@ void declare_program(plan::Plan& plan, const ir::Program& program, const Setting
   plan.set_micro_batches(settings.micro_batches.value());
   plan.set_batch_size(settings.batch_size);
   plan.set_max_rows(settings.max_rows());
+  plan.set_recompute(settings.recompute && plan.has_optimizer());
+  plan.set_fill_bubbles(settings.schedule.splits_backward && plan.has_optimizer() &&
+                        settings.fill_bubbles.value_or(true));
   plan.set_seed(settings.seed);
   plan.set_divide_in_update(program.losses.size() == 1);
 

@@ -95,7 +95,8 @@ class Deriver {
       writer_.connect(count_of_stage_.at(spec.stage), backward,
                       "it divides each loss by its count");
     }
-    backward_nodes_[spec.stage].push_back(backward);
+    backward_nodes_[spec.stage].push_back(node.weight_ops.empty() ? backward
+                                                                  : add_weight(node, backward));
   }
 
   void add_step_end(int stage, bool training) {
@@ -161,6 +162,15 @@ class Deriver {
   int add_with_ops(const NodeSpec& spec, const ir::Node& node) {
     const int id = writer_.add_node(spec);
     for (const ir::Op& op : node.ops) writer_.add_op(id, op);
+    return id;
+  }
+
+  int add_weight(const ir::Node& node, int backward) {
+    NodeSpec spec = like_tasks(node, "weight", plan::Node::WEIGHT);
+    spec.backward = backward;
+    const int id = writer_.add_node(spec);
+    for (const ir::Op& op : node.weight_ops) writer_.add_op(id, op);
+    writer_.connect(backward, id, "a micro-batch's W follows its I");
     return id;
   }
 

@@ -47,6 +47,7 @@ class Differentiator {
       Gradient gradient(program_, node.ops, *op, request_for(*op, node));
       op->gradient(gradient);
       for (const auto& [value, part] : gradient.contributions()) {
+        if (has_rows(program_.values[value].type.shape)) node.activation_gradients.push_back(part);
         std::vector<Part>& parts = parts_[value];
         // Summed within a node, so that one gradient of each value leaves it.
         if (!parts.empty() && parts.back().node == id) {

@@ -155,6 +155,7 @@ int GraphWriter::read(ir::ValueId id, int node) {
   } else {
     int from = value.kind == Kind::kInput ? spec.source : producers_[id];
     if (spec.forward >= 0 && !is_gradient) from = spec.forward;
+    if (spec.backward >= 0) from = spec.backward;
     seen = carry(read(id, from), value.variable_rows, from, node);
   }
   return seen_[{id, node}] = seen;
@@ -213,6 +214,8 @@ int GraphWriter::lasting_value(const ir::Value& value, int stage) {
   plan::Storage& storage = *graph_.mutable_storages(id);
   if (value.kind == Kind::kTotal) {
     storage.set_offset(value.index * static_cast<int64_t>(sizeof(double)));
+  } else if (value.kind == Kind::kDelayed) {
+    storage.set_region(plan::Storage::STATE);
   } else {
     storage.set_region(value.kind == Kind::kParam ? plan::Storage::WEIGHTS
                                                   : plan::Storage::GRADIENTS);

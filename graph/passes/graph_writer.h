@@ -22,8 +22,9 @@ class GraphWriter {
     int firings = 1;
     ir::Amplification amplification;
     std::vector<int> tasks;
-    int source = -1;   // the node that loads the data it reads
-    int forward = -1;  // the node through which it sees all values of the forward pass
+    int source = -1;    // the node that loads the data it reads
+    int forward = -1;   // the node through which it sees all values of the forward pass
+    int backward = -1;  // of a W: the node through which it sees all values
   };
 
   // Appends a graph to `plan`.

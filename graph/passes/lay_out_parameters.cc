@@ -78,10 +78,11 @@ class StageLayout {
  private:
   void find_moments() {
     const auto& order = graph_.lanes(stage_).order();
+    std::vector<int> fired(graph_.nodes_size());
     for (int at = 0; at < order.size(); ++at) {
       if (order[at].kind() != plan::Lane::Entry::FIRE) continue;
       const plan::Node& node = graph_.nodes(order[at].id());
-      if (order[at].index() + 1 < node.firings()) continue;
+      if (++fired[order[at].id()] < node.firings()) continue;
       if (node.role() == plan::Node::OPTIMIZE) update_ = {at, order[at].id(), 0};
       for (int i = 0; i < node.instructions_size(); ++i) {
         if (!node.instructions(i).weight_gradient()) continue;

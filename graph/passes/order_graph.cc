@@ -137,8 +137,13 @@ void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
                  const Settings& settings, const SourceMap& map) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
   check_size(graph, map);
-  Dataflow flow = schedule_graph(plan, graph, settings.schedule);
-  const Timeline unbounded = simulate(flow);
+  Dataflow flow = schedule_graph(plan, graph, settings.schedule, !graph.training());
+  Timeline unbounded = simulate(flow);
+  // The job's own buffers may suit only micro-batches that keep their order.
+  if (!unbounded.cycle.empty() && graph.training()) {
+    flow = schedule_graph(plan, graph, settings.schedule, true);
+    unbounded = simulate(flow);
+  }
   if (!unbounded.cycle.empty()) refuse_buffers(plan, graph, flow, unbounded.cycle, links, map);
 
   bound_links(flow, unbounded);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "base/text.h"
 #include "graph/passes/program_passes.h"
@@ -85,20 +86,134 @@ std::vector<int> balance(const std::vector<int64_t>& costs, int parts) {
   return fill_parts(costs, parts, low);
 }
 
-// Spreads a run of tasks from one stage to another. Only its ends may be pinned.
-void spread(ir::Program& program, std::span<const int> run, int first_stage, int last_stage,
-            int micro_batches) {
+// With several chunks, even parts can still add up to uneven ranks. Moves tasks across the cuts for
+// as long as that evens out the two together.
+void even_out_ranks(const std::vector<int64_t>& costs, const std::vector<int>& rank_of_part,
+                    std::vector<int>& parts) {
+  std::vector<int64_t> of_part(rank_of_part.size());
+  std::vector<int64_t> of_rank(std::ranges::max(rank_of_part) + 1);
+  const auto shift = [&](int part, int64_t cost) {
+    of_part[part] += cost;
+    of_rank[rank_of_part[part]] += cost;
+  };
+  for (size_t i = 0; i < costs.size(); ++i) shift(parts[i], costs[i]);
+  // Each move lowers the sum of the squares of all loads, so this ends.
+  const auto move = [&](size_t task, int to) {
+    const int from = parts[task];
+    int64_t gain = of_part[from] - of_part[to] - costs[task];
+    if (rank_of_part[from] != rank_of_part[to]) {
+      gain += of_rank[rank_of_part[from]] - of_rank[rank_of_part[to]] - costs[task];
+    }
+    if (gain <= 0 || costs[task] == 0 || of_part[from] == costs[task]) return false;
+    shift(from, -costs[task]);
+    shift(to, costs[task]);
+    parts[task] = to;
+    return true;
+  };
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (size_t i = 1; i < costs.size(); ++i) {
+      if (parts[i - 1] != parts[i]) moved |= move(i - 1, parts[i]) || move(i, parts[i - 1]);
+    }
+  }
+}
+
+// The virtual stages from `first` to `last`. If they outnumber the tasks, those go unused whose
+// rank has an earlier one.
+std::vector<int> virtual_stages_for(size_t tasks, int first, int last,
+                                    const std::vector<int>& stage_of) {
+  std::vector<int> chosen;
+  std::vector<int> spare;
+  std::set<int> served;
+  for (int id = first; id <= std::max(first, last); ++id) {
+    (served.insert(stage_of[id]).second ? chosen : spare).push_back(id);
+  }
+  chosen.insert(chosen.end(), spare.begin(), spare.end());
+  chosen.resize(std::min(chosen.size(), tasks));
+  std::ranges::sort(chosen);
+  return chosen;
+}
+
+// Spreads a run of tasks from one virtual stage to another. Only its ends may be pinned.
+void spread(ir::Program& program, std::span<const int> run, int first, int last,
+            const Settings& settings) {
   std::vector<int64_t> costs;
   for (const int id : run) {
     const ir::Task& task = program.tasks[id];
-    const double runs = 1.0 * task.firings / micro_batches / task.amplification.run_per_steps;
+    const double runs =
+        1.0 * task.firings / *settings.micro_batches / task.amplification.run_per_steps;
     costs.push_back(
         static_cast<int64_t>(std::min(static_cast<double>(task.cost) * runs, kMostTaskFlops)));
   }
-  const std::vector<int> parts = balance(costs, std::max(1, last_stage - first_stage + 1));
+  const std::vector<int>& stage_of = settings.schedule.stage_of_chunk;
+  const std::vector<int> stages = virtual_stages_for(run.size(), first, last, stage_of);
+  std::vector<int> parts = balance(costs, static_cast<int>(stages.size()));
+  if (std::ssize(stage_of) > settings.degrees.pp) {
+    std::vector<int> ranks(stages.size());
+    std::ranges::transform(stages, ranks.begin(), [&](int id) { return stage_of[id]; });
+    even_out_ranks(costs, ranks, parts);
+  }
   for (size_t i = 0; i < run.size(); ++i) {
     ir::Task& task = program.tasks[run[i]];
-    task.stage = task.pin.value_or(first_stage + parts[i]);
+    task.stage = task.pin.value_or(stages[parts[i]]);
+  }
+}
+
+void check_pins(const ir::Program& program, const Settings& settings, const SourceMap& map) {
+  const int pp = settings.degrees.pp;
+  const int stages = settings.schedule.chunks();
+  for (const ir::Task& task : program.tasks) {
+    if (task.pin.value_or(0) >= 0 && task.pin.value_or(0) < stages) continue;
+    map.fail(task.field + ".stage",
+             fmt::format("task {} is pinned to stage {}, outside the mesh: pp is {}{}, so the last "
+                         "stage is {}. Change the pin, or raise pp.",
+                         quote(task.name), *task.pin, pp,
+                         stages == pp ? "" : fmt::format(" with {} virtual stages", stages),
+                         stages - 1));
+  }
+}
+
+void place_between_pins(ir::Program& program, const Settings& settings) {
+  const std::span<const int> order = program.order;
+  size_t begin = 0;
+  int stage = 0;
+  for (size_t i = 0; i < order.size(); ++i) {
+    const std::optional<int> pin = program.tasks[order[i]].pin;
+    if (!pin && i + 1 < order.size()) continue;
+    spread(program, order.subspan(begin, i + 1 - begin), stage,
+           pin.value_or(settings.schedule.chunks() - 1), settings);
+    begin = i;
+    stage = pin.value_or(0);
+  }
+}
+
+// Cuts say where every task goes, so they replace the pins.
+void place_at_cuts(ir::Program& program, const std::vector<std::string>& cuts,
+                   const SourceMap& map) {
+  std::vector<std::string> names;
+  for (const int id : program.order) {
+    names.push_back(program.tasks[id].name);
+    program.tasks[id].pin.reset();
+  }
+  std::vector<size_t> starts{0};
+  for (const std::string& cut : cuts) {
+    const std::string field = fmt::format("schedule.cuts[{}]", starts.size() - 1);
+    const size_t start = std::ranges::find(names, cut) - names.begin();
+    if (start == names.size()) {
+      map.fail(field, fmt::format("unknown task {}.{}", quote(cut), suggest(cut, names)));
+    }
+    if (start <= starts.back()) {
+      map.fail(field, fmt::format("stage {} would start at task {}, which does not come after {}, "
+                                  "where stage {} starts. Name later tasks, in the order in which "
+                                  "they run.",
+                                  starts.size(), quote(cut), quote(names[starts.back()]),
+                                  starts.size() - 1));
+    }
+    starts.push_back(start);
+  }
+  for (size_t i = 0; i < names.size(); ++i) {
+    program.tasks[program.order[i]].stage =
+        static_cast<int>(std::ranges::upper_bound(starts, i) - starts.begin()) - 1;
   }
 }
 
@@ -124,13 +239,7 @@ void number_chunks(ir::Program& program) {
 
 void place_tasks(ir::Program& program, const Settings& settings, const SourceMap& map) {
   const int stages = settings.degrees.pp;
-  for (const ir::Task& task : program.tasks) {
-    if (task.pin.value_or(0) >= 0 && task.pin.value_or(0) < stages) continue;
-    map.fail(task.field + ".stage",
-             fmt::format("task {} is pinned to stage {}, outside the mesh: pp is {}, so the last "
-                         "stage is {}. Change the pin, or raise pp.",
-                         quote(task.name), *task.pin, stages, stages - 1));
-  }
+  if (settings.cuts.empty()) check_pins(program, settings, map);
   if (stages > std::ssize(program.tasks)) {
     map.fail("mesh.pp",
              fmt::format("there are more stages than tasks: pp is {}, and {} has {}. "
@@ -139,18 +248,14 @@ void place_tasks(ir::Program& program, const Settings& settings, const SourceMap
   }
   estimate_costs(program, settings.max_rows(), map);
 
-  const std::span<const int> order = program.order;
-  size_t begin = 0;
-  int stage = 0;
-  for (size_t i = 0; i < order.size(); ++i) {
-    const std::optional<int> pin = program.tasks[order[i]].pin;
-    if (!pin && i + 1 < order.size()) continue;
-    spread(program, order.subspan(begin, i + 1 - begin), stage, pin.value_or(stages - 1),
-           *settings.micro_batches);
-    begin = i;
-    stage = pin.value_or(0);
+  // Up to the last line, a task's stage is its virtual stage.
+  if (settings.cuts.empty()) {
+    place_between_pins(program, settings);
+  } else {
+    place_at_cuts(program, settings.cuts, map);
   }
   number_chunks(program);
+  for (ir::Task& task : program.tasks) task.stage = settings.schedule.stage_of_chunk[task.stage];
 }
 
 }  // namespace sortie

@@ -1,8 +1,11 @@
 #include <algorithm>
+#include <array>
 #include <map>
 #include <set>
+#include <tuple>
 
 #include "graph/passes/plan_passes.h"
+#include "graph/schedules/simulator.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -30,44 +33,83 @@ void size_storages(const plan::Plan& plan, plan::Graph& graph) {
   }
 }
 
-// A storage needs a slot for every token from the oldest that is still read to the newest written.
-void count_slots(plan::Graph& graph) {
-  std::vector<std::set<int>> touched(graph.nodes_size());
-  for (int node = 0; node < graph.nodes_size(); ++node) {
-    for (const plan::Instruction& instruction : graph.nodes(node).instructions()) {
-      for_each_storage(graph, instruction, [&](int id) {
-        if (graph.storages(id).region() == Storage::SLOTS) touched[node].insert(id);
-      });
+// Where each firing, send and receive is in its lane.
+class Places {
+ public:
+  using Key = std::tuple<Entry::Kind, int, int>;
+
+  // A node or an edge, as it writes or reads tokens.
+  struct Party {
+    Entry::Kind kind = Entry::FIRE;
+    int id = 0;
+    int per_token = 1;
+
+    Key key() const { return {kind, id, per_token}; }
+  };
+
+  explicit Places(const plan::Graph& graph) {
+    for (auto& by_id : places_) by_id.resize(std::max(graph.nodes_size(), graph.edges_size()));
+    for (const plan::Lane& lane : graph.lanes()) {
+      for (int at = 0; at < lane.order_size(); ++at) {
+        const Entry& entry = lane.order(at);
+        std::vector<int>& places = places_[entry.kind()][entry.id()];
+        if (entry.index() >= std::ssize(places)) places.resize(entry.index() + 1);
+        places[entry.index()] = at;
+      }
     }
   }
+
+  // Enough slots for the writer never to overwrite what the reader still needs.
+  int slots_between(const Party& writer, const Party& reader) {
+    const auto [known, fresh] = slots_.try_emplace({writer.key(), reader.key()});
+    if (!fresh) return known->second;
+    const std::vector<int>& writes = places_[writer.kind][writer.id];
+    const std::vector<int>& reads = places_[reader.kind][reader.id];
+    std::vector<Lifetime> tokens(writes.size() / writer.per_token);
+    for (size_t token = 0; token < tokens.size(); ++token) {
+      tokens[token] = {writes[token * writer.per_token],
+                       reads.at((token + 1) * reader.per_token - 1)};
+    }
+    return known->second = slots_for(tokens);
+  }
+
+ private:
+  std::array<std::vector<std::vector<int>>, Entry::Kind_ARRAYSIZE>
+      places_;  // by kind, id and index
+  std::map<std::pair<Key, Key>, int> slots_;
+};
+
+void count_slots(plan::Graph& graph) {
   const auto need = [&](int id, int slots) {
     graph.mutable_storages(id)->set_slots(std::max(graph.storages(id).slots(), slots));
   };
-  std::vector<int> newest(graph.storages_size());
-  const auto fire = [&](int node_id, int firing) {
-    const plan::Node& node = graph.nodes(node_id);
-    for (const int id : touched[node_id]) {
-      if (graph.storages(id).has_writer() && graph.storages(id).writer() == node_id) {
-        newest[id] = firing / node.send_down_per_steps();
-      } else {
-        need(id, newest[id] - firing / node.reply_up_per_steps() + 1);
-      }
+  std::vector<Places::Party> writers(graph.storages_size());
+  for (int id = 0; id < graph.storages_size(); ++id) {
+    const int node = graph.storages(id).writer();
+    writers[id] = {Entry::FIRE, node, graph.nodes(node).send_down_per_steps()};
+  }
+  for (int id = 0; id < graph.edges_size(); ++id) {
+    if (!graph.edges(id).has_ring()) continue;
+    for (const plan::Edge::Cargo& cargo : graph.edges(id).cargo()) {
+      writers[graph.values(cargo.target()).storage()] = {Entry::RECEIVE, id};
     }
+  }
+  Places places(graph);
+  const auto read = [&](int id, const Places::Party& reader) {
+    const bool own = writers[id].kind == reader.kind && writers[id].id == reader.id;
+    if (own || graph.storages(id).region() != Storage::SLOTS) return;
+    need(id, places.slots_between(writers[id], reader));
   };
-  for (const plan::Lane& lane : graph.lanes()) {
-    for (const Entry& entry : lane.order()) {
-      if (entry.kind() == Entry::FIRE) {
-        fire(entry.id(), entry.index());
-        continue;
-      }
-      for (const plan::Edge::Cargo& cargo : graph.edges(entry.id()).cargo()) {
-        const int source = graph.values(cargo.source()).storage();
-        if (entry.kind() == Entry::SEND) {
-          need(source, newest[source] - entry.index() + 1);
-        } else {
-          newest[graph.values(cargo.target()).storage()] = entry.index();
-        }
-      }
+  for (int node = 0; node < graph.nodes_size(); ++node) {
+    const Places::Party reader{Entry::FIRE, node, graph.nodes(node).reply_up_per_steps()};
+    for (const plan::Instruction& instruction : graph.nodes(node).instructions()) {
+      for_each_storage(graph, instruction, [&](int id) { read(id, reader); });
+    }
+  }
+  for (int id = 0; id < graph.edges_size(); ++id) {
+    if (!graph.edges(id).has_ring()) continue;
+    for (const plan::Edge::Cargo& cargo : graph.edges(id).cargo()) {
+      read(graph.values(cargo.source()).storage(), {Entry::SEND, id});
     }
   }
   // A credit is a real slot at both ends. A sender that has one thus never waits for an old send.
@@ -128,11 +170,17 @@ void plan_memory(plan::Plan& plan) {
     storage.set_offset(slots_end[storage.stage()]);
     slots_end[storage.stage()] += storage.bytes() * storage.slots();
   }
-  // A stage's firings never overlap, so its nodes share one scratch area.
-  for (const plan::Node& node : graph.nodes()) {
-    plan::Lane& lane = *graph.mutable_lanes(node.stage());
-    lane.set_arena_bytes(
-        std::max(lane.arena_bytes(), pack_scratch(graph, node, slots_end[node.stage()])));
+  // A stage's firings never overlap, so its nodes share one scratch area. But a W that fills a
+  // bubble may pause for another firing, so the Ws share a second one.
+  std::vector<int64_t> bases = slots_end;
+  for (const bool fillers : {false, true}) {
+    for (const plan::Node& node : graph.nodes()) {
+      if (fillers != (plan.fill_bubbles() && node.role() == plan::Node::WEIGHT)) continue;
+      plan::Lane& lane = *graph.mutable_lanes(node.stage());
+      lane.set_arena_bytes(
+          std::max(lane.arena_bytes(), pack_scratch(graph, node, bases[node.stage()])));
+    }
+    std::ranges::transform(graph.lanes(), bases.begin(), &plan::Lane::arena_bytes);
   }
 }
 

@@ -33,6 +33,9 @@ void plan_memory(plan::Plan& plan);
 // Lays out each stage's parameters, and has their gradients reduced in buckets.
 void lay_out_parameters(plan::Plan& plan);
 
+// Says how early each W may run to fill a bubble.
+void open_windows(plan::Plan& plan);
+
 // Notes the bytes that each ring carries.
 void size_rings(plan::Plan& plan);
 

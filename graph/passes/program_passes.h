@@ -31,7 +31,7 @@ void resolve_losses(ir::Program& program, const SourceMap& map);
 // Finds how often each task fires, and chooses the micro-batch count if the job did not.
 void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map);
 
-// Gives each task a stage and a chunk, and reorders the tasks by chunk.
+// Gives each task a virtual stage, and so a stage and a chunk, and reorders the tasks by chunk.
 void place_tasks(ir::Program& program, const Settings& settings, const SourceMap& map);
 
 // Rewrites each op as kernels and collectives over mp. Dropout is on only when `training`.
@@ -44,6 +44,13 @@ std::vector<ir::Node> group_tasks(const ir::Program& program);
 // The backward nodes, producers first.
 std::vector<ir::Node> differentiate(ir::Program& program, const std::vector<ir::Node>& forward,
                                     const Settings& settings, const SourceMap& map);
+
+// Has backward run each task's forward again, as far as its gradients need that. Of the forward
+// pass, only the tasks' inputs and what users' operators made are then kept.
+void recompute(ir::Program& program, std::vector<ir::Node>& backward);
+
+// Moves all that feeds only parameters' gradients to each node's W. Collectives stay in I.
+void split_backward(const ir::Program& program, std::vector<ir::Node>& backward);
 
 // With several losses, each is divided by its count before backward mixes their gradients. Gives a
 // node that counts for each stage whose backward needs that.

@@ -29,7 +29,7 @@ struct Dataflow {
 
   std::vector<Node> nodes;
   std::vector<Edge> edges;
-  std::vector<std::vector<Firing>> wanted;  // each stage's order
+  std::vector<std::vector<Firing>> wanted;  // each stage's order, to which every node keeps
 
   int tokens(const Edge& edge) const {
     return nodes[edge.from].firings / nodes[edge.from].firings_per_output;
@@ -63,7 +63,17 @@ Timeline simulate_serially(const Dataflow& flow);
 int64_t sent_at(const Dataflow& flow, const Timeline& timeline, const Dataflow::Edge& edge,
                 int token);
 
-// The smallest buffer with which `edge` would have delayed no firing of the timeline.
+// When a token takes its slot, and when it leaves it.
+struct Lifetime {
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+// With this many slots or more, and token t in slot t % slots, no two live tokens meet.
+int slots_for(const std::vector<Lifetime>& tokens);
+
+// A buffer with which `edge` would have delayed no firing of the timeline. It is the smallest, if
+// both ends take their tokens in order.
 int slots_used(const Dataflow& flow, const Timeline& timeline, const Dataflow::Edge& edge);
 
 }  // namespace sortie

@@ -14,11 +14,18 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
     subject.edges_out[graph.edges(edge).from()].push_back(edge);
     subject.edges_in[graph.edges(edge).to()].push_back(edge);
   }
+  subject.last_firing.resize(graph.nodes_size());
+  for (const plan::Lane& lane : graph.lanes()) {
+    for (const plan::Lane::Entry& entry : lane.order()) {
+      if (entry.kind() == plan::Lane::Entry::FIRE) subject.last_firing[entry.id()] = entry.index();
+    }
+  }
   verifier::check_dataflow(subject);
   verifier::check_matching(subject);
   verifier::check_progress(subject);
   verifier::check_memory(subject);
   verifier::check_gradients(subject);
+  verifier::check_windows(subject);
 }
 
 }  // namespace

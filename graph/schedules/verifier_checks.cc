@@ -18,6 +18,12 @@ int64_t Subject::bytes_of(const plan::Value& value) const {
   return shape.elements() * static_cast<int64_t>(size_of(dtype_of(value.dtype())));
 }
 
+bool Subject::runs(const plan::Instruction& instruction, const plan::Lane::Entry& firing) const {
+  return runs_instructions(graph.nodes(firing.id()), firing.index()) &&
+         (instruction.kind() != plan::Instruction::REDUCE_BUCKET ||
+          firing.index() == last_firing[firing.id()]);
+}
+
 std::string Subject::node_name(int node) const {
   return fmt::format("{} on stage {}", quote(graph.nodes(node).name()), graph.nodes(node).stage());
 }

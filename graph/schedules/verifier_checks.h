@@ -18,10 +18,12 @@ struct Subject {
   const plan::Graph& graph;
   std::vector<std::vector<int>> edges_in = {};  // by node
   std::vector<std::vector<int>> edges_out = {};
+  std::vector<int> last_firing = {};  // by node, in its lane's order
 
   int storage_of(int value) const { return graph.values(value).storage(); }
   int tokens_of(const plan::Edge& edge) const;  // per step
   int64_t bytes_of(const plan::Value& value) const;
+  bool runs(const plan::Instruction& instruction, const plan::Lane::Entry& firing) const;
 
   std::string node_name(int node) const;        // "forward" on stage 1
   std::string edge_name(int edge) const;        // edge 3 ("forward" on stage 0 -> ...)
@@ -45,9 +47,9 @@ inline bool runs_instructions(const plan::Node& node, int firing) {
   return firing % node.run_per_steps() == node.run_at_offset();
 }
 
-inline bool runs(const plan::Instruction& instruction, const plan::Node& node, int firing) {
-  return runs_instructions(node, firing) &&
-         (instruction.kind() != plan::Instruction::REDUCE_BUCKET || firing == node.firings() - 1);
+inline bool is_amplified(const plan::Node& node) {
+  return node.run_per_steps() > 1 || node.send_down_per_steps() > 1 ||
+         node.reply_up_per_steps() > 1;
 }
 
 inline bool joins_stages(const plan::Instruction& instruction, const plan::Plan& plan) {
@@ -68,5 +70,7 @@ void check_progress(const Subject& subject);
 void check_memory(const Subject& subject);
 // Each gradient is complete when it is reduced, and reduced once before it is used.
 void check_gradients(const Subject& subject);
+// A W gives the same bits wherever in its window it runs.
+void check_windows(const Subject& subject);
 
 }  // namespace sortie::verifier

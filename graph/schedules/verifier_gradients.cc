@@ -73,7 +73,7 @@ class StageGradients {
         gather_weights_.add(firings.count, moment);
       }
       if (instruction.kind() == Instruction::REDUCE_BUCKET &&
-          runs(instruction, node, node.firings() - 1)) {
+          runs_instructions(node, node.firings() - 1)) {
         const plan::Stage::Bucket& bucket = layout_.buckets(instruction.index());
         const bool scatters =
             bucket.has_sharding_ring() && instruction.ring() == bucket.sharding_ring();

@@ -77,7 +77,7 @@ void match_collectives(const Subject& subject) {
     for (const Entry& entry : graph.lanes(stage).order()) {
       if (entry.kind() != Entry::FIRE) continue;
       for (const Call& call : calls[entry.id()]) {
-        if (!runs(*call.instruction, graph.nodes(entry.id()), entry.index())) continue;
+        if (!subject.runs(*call.instruction, entry)) continue;
         made[{call.instruction->ring(), stage}].emplace_back(call.signature);
       }
     }

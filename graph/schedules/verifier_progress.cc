@@ -27,15 +27,18 @@ class ProgressCheck {
         graph_(subject.graph),
         cursors_(graph_.lanes_size()),
         collectives_(graph_.nodes_size()),
-        fired_(graph_.nodes_size()),
+        fired_in_(graph_.nodes_size()),
+        slots_(graph_.edges_size()),
         received_in_(graph_.edges_size()) {
     for (int node = 0; node < graph_.nodes_size(); ++node) {
+      fired_in_[node].assign(graph_.nodes(node).firings(), -1);
       for (const plan::Instruction& instruction : graph_.nodes(node).instructions()) {
         if (joins_stages(instruction, subject.plan)) collectives_[node].push_back(&instruction);
       }
     }
     for (int edge = 0; edge < graph_.edges_size(); ++edge) {
       received_in_[edge].assign(subject.tokens_of(graph_.edges(edge)), -1);
+      slots_[edge].resize(std::min<size_t>(graph_.edges(edge).buffer(), received_in_[edge].size()));
     }
   }
 
@@ -60,6 +63,11 @@ class ProgressCheck {
     const plan::Instruction* joined = nullptr;
     std::optional<Wait> wait;
     std::vector<int> waiters;
+  };
+
+  struct Sent {
+    int step = -1;
+    int token = 0;
   };
 
   int64_t length(int stage) const { return graph_.lanes(stage).order_size(); }
@@ -91,8 +99,7 @@ class ProgressCheck {
 
   // Whether the node's last firing on this token, of `firings_per_token`, is over.
   bool is_through(int node, int step, int token, int firings_per_token) const {
-    return fired_[node] >=
-           int64_t{step} * graph_.nodes(node).firings() + int64_t{token + 1} * firings_per_token;
+    return fired_in_[node][(token + 1) * firings_per_token - 1] >= step;
   }
 
   std::optional<Wait> wait_for_ready(int index, int step, int token) const {
@@ -102,16 +109,13 @@ class ProgressCheck {
     return Wait{Wait::kReady, producer.stage(), index, token};
   }
 
-  std::optional<Wait> wait_for_credit(int index, int step, int token) const {
+  std::optional<Wait> wait_for_credit(int index, int token) const {
     const plan::Edge& edge = graph_.edges(index);
-    int previous = token - edge.buffer();
-    if (previous < 0) {
-      if (step-- == 0) return std::nullopt;
-      previous = token + (subject_.tokens_of(edge) - 1 - token) / edge.buffer() * edge.buffer();
-    }
+    const Sent& last = slots_[index][token % slots_[index].size()];
     const plan::Node& consumer = graph_.nodes(edge.to());
-    if (is_through(edge.to(), step, previous, consumer.reply_up_per_steps())) return std::nullopt;
-    return Wait{Wait::kCredit, consumer.stage(), index, previous};
+    if (is_through(edge.to(), last.step, last.token, consumer.reply_up_per_steps()))
+      return std::nullopt;
+    return Wait{Wait::kCredit, consumer.stage(), index, last.token};
   }
 
   std::optional<Wait> wait_to_start(const Entry& entry, int step) const {
@@ -124,7 +128,7 @@ class ProgressCheck {
       if (auto wait = wait_for_ready(edge, step, token)) return wait;
     }
     for (const int edge : subject_.edges_out[entry.id()]) {
-      if (auto wait = wait_for_credit(edge, step, entry.index() / node.send_down_per_steps())) {
+      if (auto wait = wait_for_credit(edge, entry.index() / node.send_down_per_steps())) {
         return wait;
       }
     }
@@ -138,13 +142,20 @@ class ProgressCheck {
     const std::vector<const plan::Instruction*>& collectives = collectives_[entry.id()];
     while (cursor.collective < collectives.size()) {
       const plan::Instruction& instruction = *collectives[cursor.collective];
-      if (!runs(instruction, graph_.nodes(entry.id()), entry.index())) {
+      if (!subject_.runs(instruction, entry)) {
         ++cursor.collective;
       } else if (auto wait = join(stage, instruction)) {
         return wait;
       }
     }
-    ++fired_[entry.id()];
+    fired_in_[entry.id()][entry.index()] = step(stage);
+    const int per_token = graph_.nodes(entry.id()).send_down_per_steps();
+    if ((entry.index() + 1) % per_token == 0) {
+      const int token = entry.index() / per_token;
+      for (const int edge : subject_.edges_out[entry.id()]) {
+        slots_[edge][token % slots_[edge].size()] = {step(stage), token};
+      }
+    }
     pass(stage);
     return std::nullopt;
   }
@@ -220,7 +231,8 @@ class ProgressCheck {
   const plan::Graph& graph_;
   std::vector<Cursor> cursors_;
   std::vector<std::vector<const plan::Instruction*>> collectives_;  // by node; across stages
-  std::vector<int64_t> fired_;                                      // by node, over all steps
+  std::vector<std::vector<int>> fired_in_;     // by node and firing: the latest step
+  std::vector<std::vector<Sent>> slots_;       // by edge: the last token in each
   std::vector<std::vector<int>> received_in_;  // by edge and token: the latest step
   std::vector<int> runnable_;
 };

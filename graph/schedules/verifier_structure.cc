@@ -283,7 +283,8 @@ class StructureCheck {
         }
         std::vector<bool>& indices = seen[entry.kind()][entry.id()];
         if (indices[entry.index()]) subject_.fail(subject_.entry_name(entry) + " comes twice.");
-        if (entry.kind() == Entry::FIRE && entry.index() > 0 && !indices[entry.index() - 1]) {
+        if (entry.kind() == Entry::FIRE && is_amplified(graph_.nodes(entry.id())) &&
+            entry.index() > 0 && !indices[entry.index() - 1]) {
           subject_.fail(subject_.entry_name(entry) + " does not follow the firing before it.");
         }
         indices[entry.index()] = true;

@@ -1,6 +1,7 @@
 #include "graph/schedules/wanted_order.h"
 
 #include <algorithm>
+#include <array>
 
 namespace sortie {
 namespace {
@@ -8,13 +9,38 @@ namespace {
 // The heaviest firing takes this many ticks, so that a step's clock cannot overflow.
 constexpr double kMostTicks = 1e6;
 
+// By node, in forward passes: I and W each cost about one.
+std::vector<int> passes_of(const plan::Plan& plan, const plan::Graph& graph) {
+  std::vector<int> passes;
+  for (const plan::Node& node : graph.nodes()) {
+    const bool once = node.role() == plan::Node::FORWARD || node.role() == plan::Node::WEIGHT;
+    passes.push_back(node.role() == plan::Node::BACKWARD ? 2 + (plan.recompute() ? 1 : 0)
+                     : once                              ? 1
+                                                         : 0);
+  }
+  for (const plan::Edge& edge : graph.edges()) {
+    if (graph.nodes(edge.to()).role() == plan::Node::WEIGHT) --passes[edge.from()];
+  }
+  return passes;
+}
+
+// Amplifiers count their firings, and sources and sinks deal in rows that have an order.
+bool may_fire_in_any_order(const plan::Node& node, int micro_batches) {
+  const auto ends_stream = [](const plan::Instruction& instruction) {
+    return instruction.kind() == plan::Instruction::OPERATOR &&
+           (instruction.inputs().empty() || instruction.outputs().empty());
+  };
+  return (node.type() == Task::COMPUTE || node.role() == plan::Node::LOAD) &&
+         node.firings() == micro_batches && std::ranges::none_of(node.instructions(), ends_stream);
+}
+
 std::vector<Dataflow::Node> costed_nodes(const plan::Plan& plan, const plan::Graph& graph) {
+  const std::vector<int> passes = passes_of(plan, graph);
   std::vector<double> flops;
   for (const plan::Node& node : graph.nodes()) {
     double forward = 0;
     for (const int task : node.tasks()) forward += static_cast<double>(plan.tasks(task).cost());
-    const int passes = node.role() == plan::Node::BACKWARD ? 2 : node.role() == plan::Node::FORWARD;
-    flops.push_back(passes * forward / node.run_per_steps());
+    flops.push_back(passes[flops.size()] * forward / node.run_per_steps());
   }
   const double ticks_per_flop = kMostTicks / std::ranges::max(flops);
   std::vector<Dataflow::Node> nodes;
@@ -32,18 +58,23 @@ std::vector<Dataflow::Node> costed_nodes(const plan::Plan& plan, const plan::Gra
 // fires just before its stage needs it.
 class Expander {
  public:
-  Expander(const plan::Plan& plan, const plan::Graph& graph, Dataflow& flow)
+  Expander(const plan::Plan& plan, const plan::Graph& graph, bool in_order, Dataflow& flow)
       : flow_(flow),
         pipeline_{.stages = plan.mesh().pp(), .micro_batches = plan.micro_batches()},
         local_producers_(flow.nodes.size()),
-        next_(flow.nodes.size()),
         optimizers_(pipeline_.stages, -1),
         sinks_(pipeline_.stages) {
     for (const Dataflow::Edge& edge : flow.edges) {
       if (flow.nodes[edge.from].stage != flow.nodes[edge.to].stage) continue;
       local_producers_[edge.to].push_back(edge.from);
     }
-    for (int id = 0; id < graph.nodes_size(); ++id) file(id, graph.nodes(id));
+    for (int id = 0; id < graph.nodes_size(); ++id) {
+      const plan::Node& node = graph.nodes(id);
+      file(id, node);
+      progress_.push_back(
+          {.any_order = !in_order && may_fire_in_any_order(node, plan.micro_batches()),
+           .wanted = std::vector<bool>(node.firings())});
+    }
   }
 
   const Pipeline& pipeline() const { return pipeline_; }
@@ -54,36 +85,42 @@ class Expander {
     int finished = 0;
     const auto optimize_finished = [&] {
       while (finished < pipeline_.micro_batches && actions_left[finished] == 0) ++finished;
-      if (optimizers_[stage] >= 0) want(optimizers_[stage], finished);
+      if (optimizers_[stage] >= 0) want_up_to(optimizers_[stage], finished);
     };
     for (const Action& action : actions) {
-      for (const Dataflow::Firing& firing : firings_of(action)) want(firing.node, firing.index + 1);
+      for (const Dataflow::Firing& firing : firings_of(action)) want(firing.node, firing.index);
       --actions_left[action.micro_batch];
       optimize_finished();
     }
     optimize_finished();
-    want(sinks_[stage], 1);
+    want(sinks_[stage], 0);
   }
 
  private:
   void file(int id, const plan::Node& node) {
     if (node.role() == plan::Node::OPTIMIZE) optimizers_[node.stage()] = id;
     if (node.role() == plan::Node::REPORT) sinks_[node.stage()] = id;
-    const bool backward = node.role() == plan::Node::BACKWARD;
-    if (!backward && node.role() != plan::Node::FORWARD && node.role() != plan::Node::FETCH) return;
+    const bool forward = node.role() == plan::Node::FORWARD || node.role() == plan::Node::FETCH;
+    const bool weight = node.role() == plan::Node::WEIGHT;
+    if (!forward && !weight && node.role() != plan::Node::BACKWARD) return;
     if (node.chunk() >= pipeline_.chunks()) {
       pipeline_.stage_of_chunk.push_back(node.stage());
+      pipeline_.costs.emplace_back();
       chunks_.emplace_back();
     }
-    (backward ? chunks_[node.chunk()].backward : chunks_[node.chunk()].forward).push_back(id);
+    Chunk& chunk = chunks_[node.chunk()];
+    ChunkCost& cost = pipeline_.costs[node.chunk()];
+    chunk[forward ? Action::kForward : weight ? Action::kWeight : Action::kInput].push_back(id);
+    if (!forward) chunk[Action::kBackward].push_back(id);
+    (forward  ? cost.forward
+     : weight ? cost.weight
+              : cost.input) += flow_.nodes[id].cost * node.firings() / pipeline_.micro_batches;
   }
 
   // Nodes of other rates take their share of the micro-batch, interleaved in proportion.
   std::vector<Dataflow::Firing> firings_of(const Action& action) const {
     std::vector<Dataflow::Firing> firings;
-    const Chunk& chunk = chunks_[action.chunk];
-    if (action.kind == Action::kWeight) return firings;
-    for (const int node : action.kind != Action::kForward ? chunk.backward : chunk.forward) {
+    for (const int node : chunks_[action.chunk][action.kind]) {
       const auto before = [&](int64_t micro_batch) {
         return static_cast<int>(micro_batch * flow_.nodes[node].firings / pipeline_.micro_batches);
       };
@@ -98,43 +135,64 @@ class Expander {
     return firings;
   }
 
-  // Appends a node's firings up to `count`, each after those of its stage that it needs.
-  void want(int id, int count) {
-    const Dataflow::Node& node = flow_.nodes[id];
-    for (int& index = next_[id]; index < count; ++index) {
-      for (const int producer : local_producers_[id]) {
-        want(producer,
-             (index / node.firings_per_input + 1) * flow_.nodes[producer].firings_per_output);
-      }
-      flow_.wanted[node.stage].push_back({id, index});
+  // Appends a firing, unless it is there, after those of its stage that it needs.
+  void want(int id, int index) {
+    if (progress_[id].any_order) {
+      append(id, index);
+    } else {
+      want_up_to(id, index + 1);
     }
   }
 
-  struct Chunk {
-    std::vector<int> forward;
-    std::vector<int> backward;
+  void want_up_to(int id, int count) {
+    while (progress_[id].in_a_row < count) append(id, progress_[id].in_a_row++);
+  }
+
+  void append(int id, int index) {
+    if (progress_[id].wanted[index]) return;
+    progress_[id].wanted[index] = true;
+    const Dataflow::Node& node = flow_.nodes[id];
+    for (const int producer : local_producers_[id]) {
+      want(producer,
+           (index / node.firings_per_input + 1) * flow_.nodes[producer].firings_per_output - 1);
+    }
+    flow_.wanted[node.stage].push_back({id, index});
+  }
+
+  using Chunk =
+      std::array<std::vector<int>, Action::kWeight + 1>;  // the nodes of each kind of action
+
+  struct Progress {
+    bool any_order = false;
+    std::vector<bool> wanted;  // by firing
+    int in_a_row = 0;
   };
 
   Dataflow& flow_;
   Pipeline pipeline_;
   std::vector<Chunk> chunks_;
   std::vector<std::vector<int>> local_producers_;
-  std::vector<int> next_;
+  std::vector<Progress> progress_;  // by node
   std::vector<int> optimizers_;
   std::vector<int> sinks_;
 };
 
 }  // namespace
 
+Pipeline pipeline_of(const plan::Plan& plan, const plan::Graph& graph) {
+  Dataflow flow{.nodes = costed_nodes(plan, graph)};
+  return Expander(plan, graph, true, flow).pipeline();
+}
+
 Dataflow schedule_graph(const plan::Plan& plan, const plan::Graph& graph,
-                        const ScheduleChoice& schedule) {
+                        const ScheduleChoice& schedule, bool in_order) {
   Dataflow flow{.nodes = costed_nodes(plan, graph)};
   for (const plan::Edge& edge : graph.edges()) {
     flow.edges.push_back(
         {edge.from(), edge.to(), edge.buffer() > 0 ? edge.buffer() : Dataflow::kUnbounded});
   }
   flow.wanted.resize(plan.mesh().pp());
-  Expander expander(plan, graph, flow);
+  Expander expander(plan, graph, in_order, flow);
   const StageActions actions = actions_for(schedule, expander.pipeline());
   for (int stage = 0; stage < std::ssize(actions); ++stage) expander.expand(stage, actions[stage]);
   return flow;

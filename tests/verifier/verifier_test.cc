@@ -232,7 +232,8 @@ TEST_F(Verifier, CatchesWorkThatIsMissingRepeatedOrOutOfOrder) {
   *lane(1).Add() = lane(0)[first];
   EXPECT_TRUE(refused({"the lane of stage 1", "not its work"}));
 
-  lane(0).SwapElements(first, place(0, Entry::FIRE, node(Node::FORWARD, 0), 1));
+  lane(0).SwapElements(place(0, Entry::FIRE, node(Node::LR, 0), 0),
+                       place(0, Entry::FIRE, node(Node::LR, 0), 1));
   EXPECT_TRUE(refused({"does not follow the firing before it"}));
 }
 

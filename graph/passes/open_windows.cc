@@ -1,0 +1,41 @@
+#include <algorithm>
+
+#include "graph/passes/plan_passes.h"
+
+namespace sortie {
+namespace {
+
+using Entry = plan::Lane::Entry;
+
+bool starts_reduction(const plan::Node& node) {
+  return std::ranges::count(node.instructions(), plan::Instruction::REDUCE_BUCKET,
+                            &plan::Instruction::kind) > 0;
+}
+
+}  // namespace
+
+// Only Ws write gradients, and they keep their order. So a W may run as soon as its I has.
+void open_windows(plan::Plan& plan) {
+  if (!plan.fill_bubbles()) return;
+  plan::Graph& graph = *plan.mutable_graphs(0);
+  std::vector<int> input_node(graph.nodes_size());  // of a W, the one node that feeds it
+  for (const plan::Edge& edge : graph.edges()) input_node[edge.to()] = edge.from();
+
+  std::vector<std::vector<int>> places(graph.nodes_size());
+  std::vector<int> fired(graph.nodes_size());
+  for (plan::Lane& lane : *graph.mutable_lanes()) {
+    for (int at = 0; at < lane.order_size(); ++at) {
+      Entry& entry = *lane.mutable_order(at);
+      if (entry.kind() != Entry::FIRE) continue;
+      const plan::Node& node = graph.nodes(entry.id());
+      places[entry.id()].resize(node.firings());
+      places[entry.id()][entry.index()] = at;
+      if (node.role() != plan::Node::WEIGHT) continue;
+      // Replicas decide alone when to fill, and must all start a collective at one place.
+      if (++fired[entry.id()] == node.firings() && starts_reduction(node)) continue;
+      entry.set_lead(at - places[input_node[entry.id()]][entry.index()] - 1);
+    }
+  }
+}
+
+}  // namespace sortie
