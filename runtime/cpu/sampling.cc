@@ -82,20 +82,12 @@ double worth_from(float cut, const float* logits, int64_t tokens, const Worth& w
 template <typename Worth>
 float highest_cut(float lowest, float highest, double goal, const float* logits, int64_t tokens,
                   const Worth& worth) {
-  int64_t low = rank_of(std::bit_cast<int32_t>(lowest));
-  int64_t high = rank_of(std::bit_cast<int32_t>(highest));
-  const auto logit_at = [](int64_t rank) {
-    return std::bit_cast<float>(rank_of(static_cast<int32_t>(rank)));
+  const auto logit_at = [](int32_t rank) { return std::bit_cast<float>(rank_of(rank)); };
+  const auto suffices = [&](int32_t rank) {
+    return worth_from(logit_at(rank), logits, tokens, worth) >= goal;
   };
-  while (low < high) {
-    const int64_t middle = high - (high - low) / 2;
-    if (worth_from(logit_at(middle), logits, tokens, worth) >= goal) {
-      low = middle;
-    } else {
-      high = middle - 1;
-    }
-  }
-  return logit_at(low);
+  return logit_at(last_rank_that(rank_of(std::bit_cast<int32_t>(lowest)),
+                                 rank_of(std::bit_cast<int32_t>(highest)), suffices));
 }
 
 // The lowest logit that top-k and then top-p keep.
@@ -119,19 +111,11 @@ int64_t choose(const Sampling& sampling, uint64_t draw, const float* logits, int
     place.write(exp_nonpositive(below * all(sampling.sharpness)), weights);
   });
   const float cut = cut_of(sampling, logits, weights, tokens, largest);
-  int64_t winner = 0;
-  double best = 0;
+  Race race;
   for (int64_t token = 0; token < tokens; ++token) {
-    if (logits[token] < cut) continue;
-    // As -log(1 - u) > u, nearly every token loses without a logarithm.
-    const double uniform = Sampling::uniform(draw, token);
-    if (weights[token] <= best * uniform) continue;
-    const double speed = weights[token] / -std::log1p(-uniform);
-    if (speed <= best) continue;
-    best = speed;
-    winner = token;
+    if (logits[token] >= cut) race.enter(draw, token, weights[token]);
   }
-  return winner;
+  return race.winner;
 }
 
 Kernel sample(const KernelSpec& spec, Workers& workers) {

@@ -49,12 +49,15 @@ struct KernelType {
 using KernelTable = std::span<const KernelType>;
 
 KernelTable attention_kernels();
+KernelTable cache_kernels();
 KernelTable copy_kernels();
 KernelTable elementwise_kernels();
 KernelTable embedding_kernels();
 KernelTable layer_norm_kernels();
 KernelTable linear_kernels();
 KernelTable loss_kernels();
+KernelTable rope_kernels();
+KernelTable sampling_kernels();
 
 // Each does its set-up, such as putting its table on the device, and gives what enqueues the work.
 Device::SquareSum make_square_sum(const float* values, std::span<const Range> ranges, double* sum,

@@ -23,6 +23,10 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
   const Array ids = integers({rows, 21}, kI64), condition = integers({21, 1}, kBool);
   const Array lse{{rows, 21, 1}, std::vector<double>(rows * 21, 20)};
   const Array bytes = integers({rows, 21, 37}, kU8), sums{{2}, {}, kF64}, count{{1}, {}, kF64};
+  const Array per_row = integers({rows}, kI64), tokens = floats({rows, 37}),
+              even = floats({rows, 21, 36});
+  const Array cache = floats({37, 1, 2, 37, 37}), chosen{per_row.shape, {}, kI64};
+  const Array peaks = integers({rows, 4}, kF64);
   const Attributes settings{{"factor", 2.0},           {"p", 0.5},      {"key", int64_t{1}},
                             {"head_dim", int64_t{37}}, {"scale", 0.1},  {"eps", 1e-5},
                             {"branch", true},          {"weight", 1.0}, {"per_row", int64_t{3}},
@@ -39,6 +43,15 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
       {"layer_norm", {x, gain, gain}, {y, {stats.shape}}},
       {"layer_norm_grad_input", {dy, x, gain, stats}, {y}},
       {"layer_norm_grad_gain", {dy, x, stats}, {{gain.shape}}, {}, kAdds},
+      {"rms_norm", {x, gain}, {y, {stats.shape}}},
+      {"rms_norm_grad_input", {dy, x, gain, stats}, {y}},
+      {"swiglu_grad", {dy, x, dy}, {y, y}},
+      {"rope", {even, ids}, {{even.shape}}, {{"head_dim", int64_t{18}}}},
+      {"cached_attention", {per_row, per_row, tokens, cache}, {{tokens.shape}}},
+      {"take_rows", {floats({37, 5}), per_row}, {{{rows, 5}}}},
+      {"logit_peak", {tokens}, {{{rows, 2}, {}, kF64}}},
+      {"highest_peak", {peaks}, {chosen}},
+      {"sample", {tokens, per_row, per_row}, {chosen}},
       {"embedding", {ids, w}, {y}},
       {"embedding_grad", {dy, ids}, {{w.shape}}, {}, kAdds},
       {"positions", {ids}, {{ids.shape, {}, kI64}}},
@@ -55,15 +68,17 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
       {"shard_pack", {bytes}, {{x.shape, {}, kU8}}},
       {"shard_unpack", {bytes}, {{x.shape, {}, kU8}}},
   };
-  for (const char* type : {"copy", "zeros", "scale", "relu", "tanh", "sigmoid", "gelu", "dropout",
-                           "shard_slice", "mean_sum_grad"}) {
+  for (const char* type : {"copy", "zeros", "scale", "relu", "tanh", "sigmoid", "gelu", "silu",
+                           "dropout", "shard_slice", "mean_sum_grad"}) {
     calls.push_back({type, {x}, {y}});
   }
-  for (const char* type :
-       {"add", "mul", "relu_grad", "tanh_grad", "sigmoid_grad", "gelu_grad", "mse_sum_grad"}) {
+  for (const char* type : {"add", "mul", "relu_grad", "tanh_grad", "sigmoid_grad", "gelu_grad",
+                           "silu_grad", "swiglu", "mse_sum_grad"}) {
     calls.push_back({type, {dy, x}, {y}});
   }
-  for (Call& call : calls) call.attributes = settings;
+  for (Call& call : calls) {
+    if (call.attributes.entries().empty()) call.attributes = settings;
+  }
   return calls;
 }
 
@@ -73,7 +88,7 @@ TEST_P(Kernels, EveryTypeFollowsTheRulesWithManyRowsOrNone) {
     return random_integers(shape, dtype == DType::kBool ? 2 : 37, dtype);
   };
   for (const int64_t rows : {0, 1, 131}) {
-    std::set<std::string> covered;
+    std::set<std::string> covered{"cache_store"};  // which keeps what its output held
     for (Call call : sample_calls(rows, floats, integers)) {
       SCOPED_TRACE(call.type + " with " + std::to_string(rows) + " rows");
       covered.insert(call.type);

@@ -14,6 +14,7 @@ struct Activation {
   std::string type;
   double (*value)(double x);
   double (*slope)(double saved);  // from what its gradient kernel is given
+  bool saves_input = false;
 };
 
 double gelu_tanh(double x) {
@@ -30,7 +31,14 @@ std::vector<Activation> activations() {
        [](double x) {
          const double inner = std::sqrt(2 / std::numbers::pi) * (1 + 3 * 0.044715 * x * x);
          return (1 + gelu_tanh(x) + x * (1 - gelu_tanh(x) * gelu_tanh(x)) * inner) / 2;
-       }},
+       },
+       true},
+      {"silu", [](double x) { return x / (1 + std::exp(-x)); },
+       [](double x) {
+         const double gate = 1 / (1 + std::exp(-x));
+         return gate * (1 + x * (1 - gate));
+       },
+       true},
   };
 }
 
@@ -69,7 +77,7 @@ TEST_P(Kernels, ActivationsAndTheirGradientsMatchTheFormulasAtAnyValue) {
   const Array dy = random(x.shape);
   for (const Activation& activation : activations()) {
     const Array y = run({activation.type, {x}, {{x.shape}}});
-    const Array& saved = activation.type == "gelu" ? x : y;
+    const Array& saved = activation.saves_input ? x : y;
     Array values = x;
     Array dx = x;
     for (int64_t i = 0; i < x.size(); ++i) {
@@ -94,7 +102,7 @@ TEST_P(Kernels, ActivationGradientsMatchFiniteDifferences) {
   const Array dy = random(x.shape);
   for (const Activation& activation : activations()) {
     const auto forward = [&](const Array& at) { return run({activation.type, {at}, {{x.shape}}}); };
-    const Array saved = activation.type == "gelu" ? x : forward(x);
+    const Array saved = activation.saves_input ? x : forward(x);
     const Array dx = run({activation.type + "_grad", {dy, saved}, {{x.shape}}});
     EXPECT_TRUE(is_gradient(dx, dy, x, forward)) << activation.type;
   }

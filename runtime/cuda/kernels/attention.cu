@@ -21,6 +21,7 @@ struct Tile {
   int64_t length;
   int64_t head_dim;
   int64_t heads_per_sequence;
+  int64_t sharing;           // how many heads have the same keys and values
   int64_t first_whole_head;  // this rank's first, among those of all ranks
   float scale;
   Dropout dropout;
@@ -154,6 +155,7 @@ Tile tile_of(const KernelSpec& spec, const Shard& y) {
   return {.length = y.local()[1],
           .head_dim = head_dim,
           .heads_per_sequence = heads,
+          .sharing = spec.attributes.integer("group", 1),
           .first_whole_head = heads == 0 ? 0 : y.locate(0, 1).begin / head_dim,
           .scale = static_cast<float>(spec.attributes.number("scale", usual_scale)),
           .dropout = Dropout(spec.attributes)};
@@ -267,16 +269,20 @@ class Group {
   }
 
   // Parts 0 to 2 are q, k and v, whether they are one tensor or three.
+  Window window_of(std::span<const Tensor> qkv, int part) const {
+    if (qkv.size() == 1) return window_of(qkv[0], part);
+    Window window = window_of(qkv[part]);
+    window.repeats = part == 0 ? 1 : tile_.sharing;
+    window.abreast /= window.repeats;
+    return window;
+  }
+
   void pack_part(std::span<const Tensor> qkv, int part, const Packed<T>& to) const {
-    const bool fused = qkv.size() == 1;
-    const Tensor& tensor = qkv[fused ? 0 : part];
-    pack(span_of<const float>(tensor), window_of(tensor, fused ? part : 0), to, stream_);
+    pack(span_of<const float>(qkv[part % qkv.size()]), window_of(qkv, part), to, stream_);
   }
 
   void unpack_part(const Packed<float>& from, std::span<const Tensor> qkv, int part) const {
-    const bool fused = qkv.size() == 1;
-    const Tensor& tensor = qkv[fused ? 0 : part];
-    unpack(from, {}, span_of<float>(tensor), window_of(tensor, fused ? part : 0), false, stream_);
+    unpack(from, {}, span_of<float>(qkv[part % qkv.size()]), window_of(qkv, part), false, stream_);
   }
 
   Matrix matrix_of_tile(const Packed<T>& tile) const {
@@ -313,8 +319,8 @@ class Group {
   cudaStream_t stream_;
 };
 
-// A group has at least one head. Where even that outgrows the limit, scratch grows in proportion
-// to the length.
+// A group has at least one head, with all that share its keys. Where even that outgrows the limit,
+// scratch grows in proportion to the length.
 template <template <typename> class Pass, typename T>
 Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context) {
   const Tile tile = tile_of(spec, y);
@@ -325,11 +331,14 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
 
   const int64_t limit = scratch_limit(spec);
   int64_t block = kMostQueries;
-  while (block > kFewestQueries && bytes(1, std::min(block, tile.length)) > limit) block /= 2;
+  while (block > kFewestQueries && bytes(tile.sharing, std::min(block, tile.length)) > limit)
+    block /= 2;
   block = std::min(block, padded(tile.length));
   const int64_t all_heads = with_rows(y.local(), spec.max_rows)[0] * tile.heads_per_sequence;
   const int64_t most =
-      std::max(int64_t{1}, std::min({limit / bytes(1, block), all_heads, kMostMatrices}));
+      tile.sharing *
+      std::max(int64_t{1},
+               std::min({limit / bytes(1, block), all_heads, kMostMatrices}) / tile.sharing);
   context.reserve_scratch(bytes(most, block));
 
   return [tile, block, most, &context, &products = context.products()](const Launch& call) {
@@ -339,7 +348,8 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
     mine.step = call.step;
     mine.first_row = call.first_row;
     for (int64_t index = 0; index < groups; ++index) {
-      mine.heads = share(heads, groups, index);
+      const Range kv_heads = share(heads / tile.sharing, groups, index);
+      mine.heads = {kv_heads.begin * tile.sharing, kv_heads.size * tile.sharing};
       const Room room{Carver(context.scratch()), mine.heads.size, tile.length, tile.head_dim,
                       block};
       Group<T>(mine, block, products, context.stream()).run(call, Pass<T>{room});

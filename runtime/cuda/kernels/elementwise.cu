@@ -57,6 +57,21 @@ struct GeluGrad {
   }
 };
 
+struct Silu {
+  __device__ float operator()(float x) const { return x * Sigmoid()(x); }
+};
+
+struct SiluGrad {
+  __device__ float operator()(float dy, float x) const {
+    const float gate = Sigmoid()(x);
+    return dy * fmaf(x, fmaf(-gate, gate, gate), gate);
+  }
+};
+
+struct Swiglu {
+  __device__ float operator()(float gate, float up) const { return Silu()(gate) * up; }
+};
+
 struct Scale {
   float factor;
 
@@ -105,6 +120,24 @@ template <typename Function, size_t... kInputs>
 Kernel mapping(const KernelSpec& spec, KernelContext& context) {
   return [&context, name = spec.type](const Launch& call) {
     launch_map(name.c_str(), context, Function(), output(call), input(call, kInputs)...);
+  };
+}
+
+__global__ void swiglu_gradients(Span<const float> dys, Span<const float> gates,
+                                 Span<const float> ups, Span<float> dgate, Span<float> dup) {
+  for (int64_t at = 4 * grid_thread(); at < dys.size; at += 4 * grid_threads()) {
+    const Quad dy = load(dys, at, dys.size);
+    const Quad gate = load(gates, at, dys.size);
+    store(each(SiluGrad(), each(Times(), dy, load(ups, at, dys.size)), gate), dgate, at, dys.size);
+    store(each(Swiglu(), gate, dy), dup, at, dys.size);
+  }
+}
+
+Kernel swiglu_grad(const KernelSpec&, KernelContext& context) {
+  return [&context](const Launch& call) {
+    const auto dy = input(call, 0);
+    launch("swiglu_grad", swiglu_gradients, blocks_for_quads(1, dy.size, context), kThreads,
+           context.stream(), dy, input(call, 1), input(call, 2), output(call, 0), output(call, 1));
   };
 }
 
@@ -250,6 +283,10 @@ constexpr KernelType kKernels[] = {
     {"sigmoid_grad", mapping<SigmoidGrad, 0, 1>},
     {"gelu", mapping<Gelu, 0>},
     {"gelu_grad", mapping<GeluGrad, 0, 1>},
+    {"silu", mapping<Silu, 0>},
+    {"silu_grad", mapping<SiluGrad, 0, 1>},
+    {"swiglu", mapping<Swiglu, 0, 1>},
+    {"swiglu_grad", swiglu_grad},
 };
 
 }  // namespace

@@ -46,12 +46,15 @@ constexpr int64_t kMergedAtOnce = 4;
 constexpr int64_t kStretch = 64;
 
 // Makes the entries, sorted within each tile of kThreads.
-__global__ void sort_tiles(IndexCheck rows, Span<const int64_t> ids, Span<Entry> entries,
-                           Span<IndexFault> fault) {
+__global__ void sort_tiles(IndexCheck rows, int64_t padding, Span<const int64_t> ids,
+                           Span<Entry> entries, Span<IndexFault> fault) {
   __shared__ Entry tile[kThreads];
   for (int64_t first = int64_t{blockIdx.x} * kThreads; first < ids.size; first += grid_threads()) {
     const int64_t item = first + threadIdx.x;
-    if (item < ids.size) tile[threadIdx.x] = {rows.find(ids, item, fault), item};
+    if (item < ids.size) {
+      const int64_t row = rows.find(ids, item, fault);
+      tile[threadIdx.x] = {row == padding ? IndexedAxis::kElsewhere : row, item};
+    }
     __syncthreads();
     if (item < ids.size) {
       const Entry mine = tile[threadIdx.x];
@@ -138,13 +141,13 @@ size_t bytes_of_lists(int64_t items) {
   return 2 * items * sizeof(Entry);
 }
 
-Span<Entry> sort_by_row(const IndexCheck& rows, Span<const int64_t> ids,
+Span<Entry> sort_by_row(const IndexCheck& rows, int64_t padding, Span<const int64_t> ids,
                         const KernelContext& context) {
   Span<Entry> sorted = scratch<Entry>(context, ids.size);
   Span<Entry> spare = scratch<Entry>(context, ids.size, ids.size * sizeof(Entry));
   const unsigned blocks = blocks_for(ids.size, kThreads, context);
-  launch("embedding_grad", sort_tiles, blocks, kThreads, context.stream(), rows, ids, sorted,
-         fault_of(context));
+  launch("embedding_grad", sort_tiles, blocks, kThreads, context.stream(), rows, padding, ids,
+         sorted, fault_of(context));
   for (int64_t length = kThreads; length < ids.size; length *= kMergedAtOnce) {
     launch("embedding_grad", merge, blocks, kThreads, context.stream(), length, sorted, spare);
     std::swap(sorted, spare);
@@ -153,13 +156,16 @@ Span<Entry> sort_by_row(const IndexCheck& rows, Span<const int64_t> ids,
 }
 
 Kernel embedding_grad(const KernelSpec& spec, KernelContext& context) {
-  const IndexCheck rows(IndexedAxis::rows_of(spec.outputs[0]), IndexCheck::kIds, context);
+  const IndexedAxis axis = IndexedAxis::rows_of(spec.outputs[0]);
+  const IndexCheck rows(axis, IndexCheck::kIds, context);
+  const int64_t padding = axis.locate_any(spec.attributes.integer("padding_index", -1));
   const int64_t most = with_rows(spec.inputs[1].shard.local(), spec.max_rows).elements();
   const int64_t width = spec.outputs[0].shard.local().elements(1);
   context.reserve_scratch(bytes_of_lists(most) + most / kStretch * width * sizeof(float));
-  return [&context, rows, width, accumulate = spec.accumulate](const Launch& call) {
+  return [&context, rows, padding, width, accumulate = spec.accumulate](const Launch& call) {
     if (!accumulate) set_to_zero(output(call), context);
-    const Span<Entry> sorted = sort_by_row(rows.of(call, 1), input<int64_t>(call, 1), context);
+    const Span<Entry> sorted =
+        sort_by_row(rows.of(call, 1), padding, input<int64_t>(call, 1), context);
     const int64_t count = sorted.size / kStretch;
     const Span<float> stretches = scratch(context, count * width, bytes_of_lists(sorted.size));
     launch("embedding_grad", add_stretches, blocks_for_quads(count, width, context), kThreads,
@@ -167,6 +173,41 @@ Kernel embedding_grad(const KernelSpec& spec, KernelContext& context) {
     launch("embedding_grad", add_to_table, blocks_for_quads(sorted.size, width, context), kThreads,
            context.stream(), width, sorted, input(call, 0), stretches, output(call));
   };
+}
+
+template <typename Word>
+__global__ void gather_rows(RowCheck check, int64_t rows, int64_t width,
+                            Span<const int64_t> indices, Span<const Word> x, Span<Word> y,
+                            Span<IndexFault> fault) {
+  // A shard without columns still checks its indices.
+  for_quads(indices.size, width > 0 ? width : 1, [&](int64_t item, int64_t column) {
+    const int64_t row = indices[item];
+    Four<Word> quad{};
+    if (row >= 0 && row < rows) {
+      quad = load(x, row * width + column, (row + 1) * width);
+    } else {
+      check.report(item, row, fault);
+    }
+    store(quad, y, item * width + column, (item + 1) * width);
+  });
+}
+
+template <typename Word>
+Kernel take_rows_of(KernelContext& context) {
+  return [&context, check = context.add_index_check(describe_bad_row)](const Launch& call) {
+    const Tensor& x = call.inputs[0];
+    const auto indices = input<int64_t>(call, 1);
+    const auto width = static_cast<int64_t>(x.shape.elements(1) * size_of(x.dtype) / sizeof(Word));
+    launch("take_rows", gather_rows<Word>,
+           blocks_for_quads(indices.size, std::max<int64_t>(width, 1), context), kThreads,
+           context.stream(), RowCheck{check, call.first_row}, x.shape[0], width, indices,
+           input<Word>(call, 0), output<Word>(call), fault_of(context));
+  };
+}
+
+Kernel take_rows(const KernelSpec& spec, KernelContext& context) {
+  return size_of(spec.inputs[0].dtype) >= sizeof(uint32_t) ? take_rows_of<uint32_t>(context)
+                                                           : take_rows_of<uint8_t>(context);
 }
 
 __global__ void number_columns(int64_t width, Span<int64_t> y) {
@@ -184,6 +225,7 @@ Kernel positions(const KernelSpec&, KernelContext& context) {
 constexpr KernelType kKernels[] = {
     {"embedding", embedding},
     {"embedding_grad", embedding_grad},
+    {"take_rows", take_rows},
     {"positions", positions},
 };
 

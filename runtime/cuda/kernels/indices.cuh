@@ -52,6 +52,18 @@ class IndexCheck {
   int64_t per_row_ = 1;
 };
 
+// For faults that no IndexedAxis describes. If several rows have one, any may be reported.
+struct RowCheck {
+  int number;  // from KernelContext::add_index_check
+  int64_t first_row;
+
+  __device__ void report(int64_t row, int64_t index, Span<IndexFault> fault) const {
+    if (atomicCAS(&fault[0].check, 0, number) != 0) return;
+    fault[0].index = index;
+    fault[0].row = first_row + row;
+  }
+};
+
 inline Span<IndexFault> fault_of(const KernelContext& context) {
   return {context.index_fault(), 1};
 }

@@ -1,4 +1,5 @@
-// A row's stats are its mean and the reciprocal of its standard deviation.
+// A row's stats are its mean and the reciprocal of its standard deviation. rms_norm takes the
+// mean to be 0, and has no shift.
 #include "runtime/cuda/kernels/axis_sums.cuh"
 #include "runtime/cuda/kernels/common.cuh"
 #include "runtime/cuda/kernels/teams.cuh"
@@ -64,14 +65,15 @@ __device__ float mean_of(int64_t width, Term term) {
   return Team::reduce(sum, Plus()) / static_cast<float>(width > 0 ? width : 1);
 }
 
-template <typename Team>
+template <typename Team, bool kCentered>
 __global__ void __launch_bounds__(kThreads)
     normalize(float eps, Span<const float> xs, Span<const float> gain, Span<const float> shift,
               Span<float> y, Span<float> stats) {
   const int64_t width = gain.size;
   for (int64_t row = Team::first_row(); row < stats.size / 2; row += Team::teams()) {
     const Row<Team> x(xs, row, width);
-    const float mean = mean_of<Team>(width, [&](int slot, int64_t at) { return x.at(slot, at); });
+    const float mean =
+        kCentered ? mean_of<Team>(width, [&](int slot, int64_t at) { return x.at(slot, at); }) : 0;
     const float variance = mean_of<Team>(width, [&](int slot, int64_t at) {
       return each([&](float value) { return (value - mean) * (value - mean); }, x.at(slot, at));
     });
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads)
       return fmaf(unit(value), by, plus);
     };
     for_slots<Team>(width, [&](int slot, int64_t at) {
-      store(each(result, x.at(slot, at), load(gain, at, width), load(shift, at, width)), y,
+      store(each(result, x.at(slot, at), load(gain, at, width), load(shift, at, shift.size)), y,
             row * width + at, (row + 1) * width);
     });
     if (Team::member() == 0) {
@@ -90,18 +92,20 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Kernel layer_norm(const KernelSpec& spec, KernelContext& context) {
+template <bool kCentered>
+Kernel norm(const KernelSpec& spec, KernelContext& context) {
   const auto eps = static_cast<float>(spec.attributes.number("eps", 1e-5));
-  return [&context, eps](const Launch& call) {
+  return [&context, name = spec.type, eps](const Launch& call) {
     const auto gain = input(call, 1);
     const auto stats = output(call, 1);
-    launch_teams("layer_norm", normalize<WarpTeam>, normalize<BlockTeam>, stats.size / 2, gain.size,
-                 context, eps, input(call, 0), gain, input(call, 2), output(call), stats);
+    launch_teams(name.c_str(), normalize<WarpTeam, kCentered>, normalize<BlockTeam, kCentered>,
+                 stats.size / 2, gain.size, context, eps, input(call, 0), gain,
+                 kCentered ? input(call, 2) : Span<const float>(), output(call), stats);
   };
 }
 
-// dx is dy * gain, less its components along the two directions that normalizing removes.
-template <typename Team>
+// dx is dy * gain, less its components along the directions that normalizing removes.
+template <typename Team, bool kCentered>
 __global__ void __launch_bounds__(kThreads)
     input_gradient(Span<const float> dys, Span<const float> xs, Span<const float> gain,
                    Span<const float> stats, Span<float> dx) {
@@ -117,7 +121,7 @@ __global__ void __launch_bounds__(kThreads)
       along_ones += sum_of(gained, width - at);
       along_x += sum_of(each(Times(), gained, each(unit, x.at(slot, at))), width - at);
     });
-    along_ones = Team::reduce(along_ones, Plus()) / static_cast<float>(width);
+    along_ones = kCentered ? Team::reduce(along_ones, Plus()) / static_cast<float>(width) : 0;
     along_x = Team::reduce(along_x, Plus()) / static_cast<float>(width);
     const auto result = [&](float slope, float by, float value) {
       return fmaf(-unit(value), along_x, fmaf(slope, by, -along_ones)) * unit.scale;
@@ -129,13 +133,14 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Kernel layer_norm_grad_input(const KernelSpec&, KernelContext& context) {
-  return [&context](const Launch& call) {
+template <bool kCentered>
+Kernel norm_grad_input(const KernelSpec& spec, KernelContext& context) {
+  return [&context, name = spec.type](const Launch& call) {
     const auto gain = input(call, 2);
     const auto stats = input(call, 3);
-    launch_teams("layer_norm_grad_input", input_gradient<WarpTeam>, input_gradient<BlockTeam>,
-                 stats.size / 2, gain.size, context, input(call, 0), input(call, 1), gain, stats,
-                 output(call));
+    launch_teams(name.c_str(), input_gradient<WarpTeam, kCentered>,
+                 input_gradient<BlockTeam, kCentered>, stats.size / 2, gain.size, context,
+                 input(call, 0), input(call, 1), gain, stats, output(call));
   };
 }
 
@@ -158,9 +163,11 @@ Kernel layer_norm_grad_gain(const KernelSpec& spec, KernelContext& context) {
 }
 
 constexpr KernelType kKernels[] = {
-    {"layer_norm", layer_norm},
-    {"layer_norm_grad_input", layer_norm_grad_input},
+    {"layer_norm", norm<true>},
+    {"layer_norm_grad_input", norm_grad_input<true>},
     {"layer_norm_grad_gain", layer_norm_grad_gain},
+    {"rms_norm", norm<false>},
+    {"rms_norm_grad_input", norm_grad_input<false>},
 };
 
 }  // namespace

@@ -1,9 +1,8 @@
 // The gradients' norm and the optimizers. Each takes all parameters at once, as a table of tiles.
-#include <cstring>
-#include <memory>
 #include <vector>
 
 #include "runtime/cuda/kernels/common.cuh"
+#include "runtime/cuda/kernels/table.cuh"
 #include "runtime/cuda/kernels/totals.cuh"
 
 namespace sortie::cuda {
@@ -24,7 +23,6 @@ struct Tile {
   }
 };
 
-// Copies share the device's memory, and the last one frees it.
 class TileTable {
  public:
   TileTable(std::span<const Update::Segment> segments, const KernelContext& context) {
@@ -39,10 +37,10 @@ class TileTable {
         reach_ = std::max(reach_, tiles.back().end);
       }
     }
-    if (!tiles.empty()) upload(tiles, context.stream());
+    table_ = Table(tiles, context);
   }
 
-  Span<const Tile> tiles() const { return {memory_.get(), count_}; }
+  Span<const Tile> tiles() const { return table_.entries(); }
 
   // As much of a flat buffer as the tiles reach. Null gives an empty span.
   template <typename T>
@@ -51,24 +49,7 @@ class TileTable {
   }
 
  private:
-  void upload(const std::vector<Tile>& tiles, cudaStream_t stream) {
-    const size_t bytes = tiles.size() * sizeof(Tile);
-    void* memory = nullptr;
-    check(cudaMalloc(&memory, bytes), "cudaMalloc for the table of parameters");
-    memory_.reset(static_cast<Tile*>(memory), cudaFree);
-    count_ = std::ssize(tiles);
-
-    void* staging = nullptr;
-    check(cudaMallocHost(&staging, bytes), "cudaMallocHost for the table of parameters");
-    const std::shared_ptr<void> owner(staging, cudaFreeHost);
-    std::memcpy(staging, tiles.data(), bytes);
-    check(cudaMemcpyAsync(memory, staging, bytes, cudaMemcpyHostToDevice, stream),
-          "cudaMemcpyAsync");
-    check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
-  }
-
-  std::shared_ptr<Tile> memory_;
-  int64_t count_ = 0;
+  Table<Tile> table_;
   int64_t reach_ = 0;
 };
 

@@ -7,9 +7,9 @@ namespace {
 template <typename T>
 constexpr int64_t kPerThread = 16 / sizeof(T);
 
-dim3 grid_over(const Window& window, int64_t threads_per_matrix) {
+dim3 grid_over(int64_t matrices, int64_t threads_per_matrix) {
   return {static_cast<unsigned>(divide_up(threads_per_matrix, kThreads)),
-          static_cast<unsigned>(window.matrices.size)};
+          static_cast<unsigned>(matrices)};
 }
 
 template <typename T>
@@ -53,8 +53,13 @@ __global__ void unpack_kernel(Span<const float> packed, Span<const float> bias, 
     return quad;
   };
 
-  const int64_t start = window.start_of(blockIdx.y, row);
-  Quad sum = read(packed, (blockIdx.y * padded(window.rows) + row) * padded(window.columns));
+  const auto read_packed = [&](int64_t matrix) {
+    return read(packed, (matrix * padded(window.rows) + row) * padded(window.columns));
+  };
+  const int64_t matrix = blockIdx.y * window.repeats;
+  const int64_t start = window.start_of(matrix, row);
+  Quad sum = read_packed(matrix);
+  for (int64_t i = 1; i < window.repeats; ++i) sum = each(Plus(), sum, read_packed(matrix + i));
   const Quad shift = read(bias, 0);
   const Quad before = accumulate ? read(tensor, start) : Quad{};
   for (int i = 0; i < 4; ++i) sum[i] += shift[i] + before[i];
@@ -70,8 +75,8 @@ __global__ void unpack_kernel(Span<const float> packed, Span<const float> bias, 
 template <typename T>
 void pack(Span<const float> tensor, const Window& window, const Packed<T>& to,
           cudaStream_t stream) {
-  launch("pack", pack_kernel<T>, grid_over(window, to.batch_stride() / kPerThread<T>), kThreads,
-         stream, tensor, window, to.values);
+  launch("pack", pack_kernel<T>, grid_over(window.matrices.size, to.batch_stride() / kPerThread<T>),
+         kThreads, stream, tensor, window, to.values);
 }
 
 template void pack(Span<const float>, const Window&, const Packed<float>&, cudaStream_t);
@@ -81,8 +86,10 @@ void unpack(const Packed<float>& from, Span<const float> bias, Span<float> tenso
             const Window& window, bool accumulate, cudaStream_t stream) {
   const bool aligned = (window.columns | window.stride | window.offset) % 4 == 0 &&
                        reinterpret_cast<uintptr_t>(tensor.data) % sizeof(float4) == 0;
-  launch("unpack", unpack_kernel, grid_over(window, window.rows * divide_up(window.columns, 4)),
-         kThreads, stream, from.values, bias, tensor, window, aligned, accumulate);
+  launch(
+      "unpack", unpack_kernel,
+      grid_over(window.matrices.size / window.repeats, window.rows * divide_up(window.columns, 4)),
+      kThreads, stream, from.values, bias, tensor, window, aligned, accumulate);
 }
 
 }  // namespace sortie::cuda

@@ -28,10 +28,13 @@ struct Window {
   int64_t offset = 0;
   int64_t abreast = 1;
   Range matrices = {0, 1};
+  // So many neighbouring packed matrices stand for one in the tensor: packing repeats it, and
+  // unpacking adds them up. `matrices` counts the packed ones, in whole such groups.
+  int64_t repeats = 1;
 
   // `matrix` counts from the first of `matrices`.
   constexpr int64_t start_of(int64_t matrix, int64_t row) const {
-    const int64_t index = matrices.begin + matrix;
+    const int64_t index = (matrices.begin + matrix) / repeats;
     return offset + (index / abreast * rows + row) * stride + index % abreast * columns;
   }
 };

@@ -1,0 +1,135 @@
+// What Llama adds to GPT-2's layers.
+#include <cmath>
+
+#include "runtime/rotary.h"
+#include "tests/kernels/harness.h"
+
+namespace sortie {
+namespace {
+
+TEST_P(Kernels, RmsNormMatchesTheFormulaAndItsDifferences) {
+  const auto norm = [&](const Array& x, const Array& gain) {
+    return run_all({"rms_norm", {x, gain}, {{x.shape}, {{x.shape[0], 2}}}, {{"eps", 0.01}}});
+  };
+  for (const int64_t width : {1, 13, 1029}) {
+    Array x = random({5, width});
+    for (double& value : x.values) value = static_cast<float>(value + 2);
+    x[width] = kNaN;
+    const Array gain = random({width});
+    Array y = x;
+    for (int64_t first = 0; first < x.size(); first += width) {
+      double mean_square = 0;
+      for (int64_t i = 0; i < width; ++i)
+        mean_square += std::pow(x[first + i], 2) / static_cast<double>(width);
+      for (int64_t i = 0; i < width; ++i) y[first + i] *= gain[i] / std::sqrt(mean_square + 0.01);
+    }
+    EXPECT_TRUE(close(norm(x, gain)[0], y));
+  }
+
+  const Array x = random({2, 11}), gain = random({11}), dy = random(x.shape);
+  const Array stats = norm(x, gain)[1];
+  EXPECT_TRUE(is_gradient(run({"rms_norm_grad_input", {dy, x, gain, stats}, {{x.shape}}}), dy, x,
+                          [&](const Array& at) { return norm(at, gain)[0]; }));
+  EXPECT_TRUE(is_gradient(run({"layer_norm_grad_gain", {dy, x, stats}, {{gain.shape}}}), dy, gain,
+                          [&](const Array& at) { return norm(x, at)[0]; }));
+}
+
+TEST_P(Kernels, SwigluIsSiluTimesUp) {
+  const Array gate = random({21}, 3), up = random({21}), dy = random({21});
+  const auto swiglu = [&](const Array& a, const Array& b) {
+    return run({"swiglu", {a, b}, {{a.shape}}});
+  };
+  Array y = up;
+  for (int64_t i = 0; i < y.size(); ++i) y[i] *= gate[i] / (1 + std::exp(-gate[i]));
+  EXPECT_TRUE(close(swiglu(gate, up), y));
+  const auto gradients = run_all({"swiglu_grad", {dy, gate, up}, {{y.shape}, {y.shape}}});
+  EXPECT_TRUE(is_gradient(gradients[0], dy, gate, [&](const Array& at) { return swiglu(at, up); }));
+  EXPECT_TRUE(is_gradient(gradients[1], dy, up, [&](const Array& at) { return swiglu(gate, at); }));
+}
+
+// The expected values are LlamaRotaryEmbedding.inv_freq.
+TEST(Rope, FrequenciesHaveTheBitsOfTransformers) {
+  const int64_t head_dim = 12;
+  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim}, {"theta", 1e5}}),
+            (std::vector{1.0F, 0.146779925F, 0.0215443447F, 0.00316227786F, 0.000464158744F,
+                         6.81292222e-05F}));
+  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim}, {"factor", 3.0}}),
+            (std::vector{0.333333343F, 0.0718144849F, 0.0154719613F, 0.00333333318F,
+                         0.000718144758F, 0.000154719644F}));
+  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim},
+                                {"theta", 5e5},
+                                {"factor", 8.0},
+                                {"low_freq_factor", 1.0},
+                                {"high_freq_factor", 4.0},
+                                {"original_positions", int64_t{8192}}}),
+            (std::vector{1.0F, 0.112246193F, 0.0125992084F, 0.000524846022F, 1.98425078e-05F,
+                         2.22724748e-06F}));
+}
+
+TEST_P(Kernels, RopeTurnsEachFeatureWithTheOneHalfAHeadOnAndBackAgain) {
+  for (const int64_t head_dim : {2, 22, 64}) {
+    Attributes attributes{{"head_dim", head_dim}};
+    const std::vector<float> frequencies = rotary_frequencies(attributes);
+    const int64_t pairs = head_dim / 2;
+    const Array x = random({2, 9, 3 * head_dim}), positions = random_integers({2, 9}, 130000);
+    Array y = x;
+    for (int64_t i = 0; i < x.size(); ++i) {
+      const double angle = static_cast<float>(positions[i / x.shape[2]]) * frequencies[i % pairs];
+      const double partner = i % head_dim < pairs ? -x[i + pairs] : x[i - pairs];
+      y[i] = x[i] * std::cos(angle) + partner * std::sin(angle);
+    }
+    EXPECT_TRUE(close(run({"rope", {x, positions}, {{x.shape}}, attributes}), y, 1e-6));
+    attributes.set("inverse", true);
+    EXPECT_TRUE(close(run({"rope", {y, positions}, {{x.shape}}, attributes}), x, 1e-6));
+  }
+}
+
+TEST_P(Kernels, GroupedHeadsAttendAsIfTheirKeysAndValuesWereRepeated) {
+  constexpr int64_t kGroup = 3, kSize = 5;
+  const Array q = random({3, 41, 2 * kGroup * kSize}), dy = random(q.shape);
+  const Array k = random({3, 41, 2 * kSize}), v = random(k.shape), lse{{3, 41, 2 * kGroup}};
+  const auto shared_place = [](int64_t i) { return i / (kGroup * kSize) * kSize + i % kSize; };
+  const auto repeated = [&](const Array& shared) {
+    Array all = q;
+    for (int64_t i = 0; i < all.size(); ++i) all[i] = shared[shared_place(i)];
+    return all;
+  };
+  const auto summed = [&](const Array& all) {
+    Array shared = zeros(k.shape);
+    for (int64_t i = 0; i < all.size(); ++i) shared[shared_place(i)] += all[i];
+    return shared;
+  };
+  // Gives dq, dk, dv and y.
+  const auto attend = [&](const Array& keys, const Array& values, int64_t group, int64_t limit) {
+    const Attributes attributes{
+        {"head_dim", kSize}, {"group", group}, {"p", 0.2}, {"scratch_limit", limit}};
+    const auto out = run_all({"causal_attention", {q, keys, values}, {{q.shape}, lse}, attributes});
+    auto results = run_all({"causal_attention_grad",
+                            {dy, out[0], out[1], q, keys, values},
+                            {{q.shape}, {keys.shape}, {keys.shape}},
+                            attributes});
+    results.push_back(out[0]);
+    return results;
+  };
+  const auto want = attend(repeated(k), repeated(v), 1, 1 << 28);
+  // A GPU takes one group at a time, a few, or all.
+  for (const int64_t scratch_limit : {1, 1 << 19, 1 << 28}) {
+    const auto got = attend(k, v, kGroup, scratch_limit);
+    for (const int i : {0, 3}) EXPECT_TRUE(close(got[i], want[i]));
+    for (const int i : {1, 2}) EXPECT_TRUE(close(got[i], summed(want[i])));
+  }
+}
+
+TEST_P(Kernels, ThePaddingRowGetsNoGradientOnAnyShard) {
+  const Array ids = random_integers({300}, 6), dy = random_integers({300, 5}, 9, DType::kF32);
+  Array want = run({"embedding_grad", {dy, ids}, {{{6, 5}}}});
+  std::fill_n(want.values.begin() + 20, 5, 0);
+  for (int rank = 0; rank < 2; ++rank) {
+    const Array shard = shard_of(want, {0}, 2, rank);
+    EXPECT_TRUE(close(run({"embedding_grad", {dy, ids}, {shard}, {{"padding_index", int64_t{4}}}}),
+                      shard, 0));
+  }
+}
+
+}  // namespace
+}  // namespace sortie
