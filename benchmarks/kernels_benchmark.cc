@@ -4,6 +4,7 @@
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 
 #include "runtime/cpu/blas.h"
@@ -92,6 +93,55 @@ void product(benchmark::State& state) {
     }
   }
   count_flops(state, 2 * rows * in * out);
+}
+
+// Decoding: a few rows through a chain of layers whose weights are too large for any cache.
+void streamed_linear(benchmark::State& state) {
+  constexpr int64_t kLeastWeights = 32 << 20;
+  const int64_t rows = state.range(0), in = state.range(1), out = state.range(2);
+  const bool transposed = state.range(3) == 1;
+  Program program;
+  const Tensor x = program.tensor({rows, in}), y = program.tensor({rows, out});
+  int64_t weights = 0;
+  for (; weights < kLeastWeights; weights += in * out) {
+    const Tensor w = program.tensor(transposed ? Shape{in, out} : Shape{out, in});
+    program.add("linear", {x, w}, {y}, {{"transposed", transposed}});
+  }
+  program.measure(state);
+  state.SetBytesProcessed(state.iterations() * weights * int64_t{sizeof(float)});
+}
+
+// The last `rows` tokens of a sequence, with 12 heads of 64.
+void cached_attention(benchmark::State& state) {
+  const int64_t rows = state.range(0), length = state.range(1);
+  Program program;
+  const Tensor lanes = program.tensor({rows}, DType::kI64);
+  const Tensor positions = program.tensor({rows}, DType::kI64);
+  std::iota(positions.values<int64_t>().begin(), positions.values<int64_t>().end(), length - rows);
+  program.add(
+      "cached_attention",
+      {lanes, positions, program.tensor({rows, 768}), program.tensor({1, 12, 2, length, 64})},
+      {program.tensor({rows, 768})}, {{"scale", 0.125}});
+  program.measure(state);
+}
+
+// One token of GPT-2's 50,257.
+void sample(benchmark::State& state, const Attributes& attributes) {
+  Program program;
+  const Tensor zero = program.tensor({1}, DType::kI64);
+  program.add("sample", {program.tensor({1, 50257}), zero, zero},
+              {program.tensor({1}, DType::kI64)}, attributes);
+  program.measure(state);
+}
+
+// 256 tokens, with 9 heads of 64.
+void rope(benchmark::State& state) {
+  Program program;
+  const Tensor positions = program.tensor({256}, DType::kI64);
+  std::iota(positions.values<int64_t>().begin(), positions.values<int64_t>().end(), 0);
+  program.add("rope", {program.tensor({256, 576}), positions}, {program.tensor({256, 576})},
+              {{"head_dim", int64_t{64}}});
+  program.measure(state);
 }
 
 // Rows, length, heads, their size, and whether backward.
@@ -252,12 +302,30 @@ const Shape kWide{128, 512};
 const Shape kStats{128, 2};
 
 BENCHMARK(product)->Apply(product_shapes)->Apply(microseconds);
+BENCHMARK(streamed_linear)
+    ->ArgNames({"rows", "in", "out", "transposed"})
+    ->ArgsProduct({{1, 4, 8, 16}, {768}, {3072}, {0, 1}})
+    ->ArgsProduct({{1, 4, 8, 16}, {768}, {50257}, {0}})
+    ->Apply(microseconds);
+BENCHMARK(cached_attention)
+    ->ArgNames({"rows", "length"})
+    ->Args({1, 48})
+    ->Args({1, 1024})
+    ->Args({1024, 1024})
+    ->Apply(microseconds);
+BENCHMARK_CAPTURE(sample, all, {})->Apply(microseconds);
+BENCHMARK_CAPTURE(sample, top_k_top_p, {{"top_k", int64_t{50}}, {"top_p", 0.9}})
+    ->Apply(microseconds);
+BENCHMARK(rope)->Apply(microseconds);
 BENCHMARK(attention)
     ->ArgsProduct({{2}, {64}, {4}, {32}, {0, 1}})
     ->ArgsProduct({{2}, {128, 1024}, {6}, {64}, {0, 1}})
     ->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, gelu, "gelu", {kWide}, {kWide})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, gelu_grad, "gelu_grad", {kWide, kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, swiglu, "swiglu", {kWide, kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, swiglu_grad, "swiglu_grad", {kWide, kWide, kWide}, {kWide, kWide})
+    ->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, dropout, "dropout", {kWide}, {kWide})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, sum_to, "sum_to", {kWide}, {{512}})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, layer_norm, "layer_norm", {kNarrow, {128}, {128}}, {kNarrow, kStats})

@@ -5,6 +5,7 @@
 
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/product.h"
+#include "runtime/cpu/thin_product.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/cache.cc"
@@ -119,6 +120,7 @@ class Attention {
 
  private:
   static constexpr int64_t kMostScores = 1 << 16;
+  static constexpr int64_t kMostThinQueries = 4;
   static constexpr int64_t kFewestQueries = 8;
   static constexpr int64_t kMostQueries = 48;
 
@@ -153,9 +155,10 @@ class Attention {
     const int64_t lane = cache_.lane(launch, queries.begin / group_);
     const Matrix k{input(launch, 3) + cache_.keys_of(lane, head), size};
     const Matrix v{k.data + cache_.keys_to_values(), size};
-    multiply({queries.size, keys, size, {panel, size}, k.transposed(), scores, keys}, scratch);
+    const auto times = queries.size <= kMostThinQueries ? multiply_thin : multiply;
+    times({queries.size, keys, size, {panel, size}, k.transposed(), scores, keys}, scratch);
     for (int64_t i = 0; i < queries.size; ++i) softmax(scores + i * keys, seen_by(i), keys, scale_);
-    multiply({queries.size, size, keys, {scores, keys}, v, panel, size}, scratch);
+    times({queries.size, size, keys, {scores, keys}, v, panel, size}, scratch);
     for (int64_t i = 0; i < queries.size; ++i) {
       std::copy_n(panel + i * size, size, place_in(launch.outputs[0], i));
     }

@@ -5,6 +5,7 @@
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/product.h"
+#include "runtime/cpu/thin_product.h"
 
 namespace sortie::cpu {
 namespace {
@@ -12,8 +13,9 @@ namespace {
 // Where OpenBLAS overtakes Sortie's own product: docs/kernels.md has the measurements.
 constexpr int64_t kLargestOwnWeight = 1 << 20;
 constexpr int64_t kLargestOwnGradient = 1 << 18;
-constexpr int64_t kFewRows = 6;
 constexpr int64_t kFewestOwnLanes = 8;
+// A smaller weight is likely to be in the cache.
+constexpr int64_t kSmallestStreamedWeight = 1 << 15;
 
 // Multiplies for one layer, on all threads.
 class Multiplier {
@@ -22,7 +24,6 @@ class Multiplier {
       : workers_(&workers) {
     const bool narrow = vector_lanes() < kFewestOwnLanes;
     if (narrow || weight.shard.local().elements() > largest_own) blas_ = &Blas::get();
-    most_own_rows_ = narrow ? 0 : kFewRows;
     workers.reserve_scratch(kProductScratch);
   }
 
@@ -37,12 +38,16 @@ class Multiplier {
     const int64_t length = by_rows ? product.rows : product.columns;
     const int64_t breadth = by_rows ? product.columns : product.rows;
     const int64_t cost = kStrip * breadth * product.depth / kMultiplyAddsPerCost;
+    const bool thin = product.rows <= kMostThinRows && product.a.column_stride == 1 &&
+                      product.depth * product.columns >= kSmallestStreamedWeight;
     workers_->split(divide_up(length, kStrip), cost, [&](Part strips) {
       const int64_t begin = strips.begin * kStrip;
       const Range cut{begin, std::min(strips.end() * kStrip, length) - begin};
       const Product block =
           by_rows ? product.block(cut, {0, breadth}) : product.block({0, breadth}, cut);
-      if (blas_ != nullptr && product.rows > most_own_rows_) {
+      if (thin) {
+        multiply_thin(block, strips.scratch);
+      } else if (blas_ != nullptr) {
         blas_->multiply(block);
       } else {
         multiply(block, strips.scratch);
@@ -61,7 +66,6 @@ class Multiplier {
 
   Workers* workers_;
   const Blas* blas_ = nullptr;
-  int64_t most_own_rows_;  // even with blas_
 };
 
 Matrix matrix_of(const Tensor& tensor) {

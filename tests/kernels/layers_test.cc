@@ -36,6 +36,8 @@ TEST_P(Kernels, LinearAndItsGradientsAreExactOnSmallIntegers) {
                            {37, 531, 83}, {301, 45, 270},  {1, 300, 70},   {70, 300, 1},
                            {70, 1, 300},  {9, 1031, 1033}, {1, 1031, 1033}};
   for (int64_t n = 1; n <= 35; ++n) sizes.push_back({n % 14 + 1, n % 9 + 1, n});
+  // Few rows against a large weight, which is streamed.
+  sizes.insert(sizes.end(), {{2, 263, 131}, {7, 5, 7001}, {4, 9001, 4}, {24, 25, 1501}});
   for (const Shape& size : sizes) {
     const Array x = random_integers({size[0], size[1]}, 9, DType::kF32);
     const Array w = random_integers({size[1], size[2]}, 9, DType::kF32);
