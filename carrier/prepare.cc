@@ -106,7 +106,10 @@ class Preparer {
       if (!prepared_.weights) prepared_.weights = WeightFiles::in_folder(folder);
       ModelRequest request{.folder = folder};
       if (prepared_.data) request.sequence_length = sequence_length();
-      if (prepared_.weights) request.stored_names = prepared_.weights->names();
+      if (prepared_.weights) {
+        request.stored_names = prepared_.weights->names();
+        request.weights_path = prepared_.weights->path();
+      }
       if (job_.has_generation()) request.generation = &job_.generation();
       return build_model(request);
     });

@@ -11,8 +11,6 @@
 namespace sortie {
 namespace {
 
-constexpr const char* kPrefix = "transformer.";
-
 struct Settings {
   int64_t vocabulary = 0;
   int64_t positions = 0;
@@ -97,7 +95,7 @@ class Gpt2 {
   Gpt2(const ModelConfig& config, ModelWriter& writer)
       : settings_(read_settings(config, writer)),
         writer_(writer),
-        prefix_(writer.is_stored("wpe.weight") ? "" : kPrefix) {}
+        prefix_(writer.prefix("transformer.")) {}
 
   Program write() {
     const std::string table =

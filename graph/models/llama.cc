@@ -10,8 +10,6 @@ namespace {
 
 constexpr double kLargest = 1e30;
 
-constexpr const char* kPrefix = "model.";
-
 struct Settings {
   int64_t vocabulary = 0;
   int64_t width = 0;
@@ -159,7 +157,7 @@ class Llama {
   Llama(const ModelConfig& config, ModelWriter& writer)
       : settings_(read_settings(config, writer)),
         writer_(writer),
-        prefix_(writer.is_stored("norm.weight") ? "" : kPrefix) {}
+        prefix_(writer.prefix("model.")) {}
 
   Program write() {
     const std::string table =

@@ -15,6 +15,7 @@ struct ModelRequest {
   // fresh ones get an `init`.
   std::vector<std::string> stored_names;
   const Generation* generation = nullptr;  // with its defaults; instead of a sequence length
+  std::string weights_path;                // empty for fresh weights
 };
 
 // The architecture in the folder's config.json as an ordinary program. It reads I64 `input_ids`

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "base/decoding.h"
 #include "base/text.h"
 #include "graph/models/architectures.h"
@@ -37,7 +39,8 @@ ModelWriter::ModelWriter(const ModelRequest& request, const ModelConfig& config)
     : config_(config),
       sequence_length_(request.sequence_length),
       generation_(request.generation),
-      fresh_(request.stored_names.empty()),
+      weights_path_(request.weights_path),
+      fresh_(request.weights_path.empty()),
       stored_(request.stored_names.begin(), request.stored_names.end()) {
   const auto add_input = [&](const char* name) -> Input& {
     Input& input = *program_.add_input();
@@ -64,6 +67,11 @@ int64_t ModelWriter::context(const std::string& key, int64_t fallback) {
   return positions;
 }
 
+std::string ModelWriter::prefix(const std::string& usual) const {
+  const auto has_it = [&](const std::string& name) { return name.starts_with(usual); };
+  return fresh_ || std::ranges::any_of(stored_, has_it) ? usual : "";
+}
+
 std::string ModelWriter::input_table_name(const std::string& usual, bool tied) const {
   return tied && !is_stored(usual) && is_stored(kOutputTable) ? kOutputTable : usual;
 }
@@ -71,9 +79,9 @@ std::string ModelWriter::input_table_name(const std::string& usual, bool tied) c
 std::string ModelWriter::param(const std::string& name, const Shape& shape, const Init& init,
                                const Split& split) {
   if (!fresh_ && !is_stored(name)) {
-    throw InputError(fmt::format(
-        "{}: this model has the parameter {}, and its weights do not. Do they belong together?",
-        printable(config_.path()), quote(name)));
+    throw InputError(
+        fmt::format("{}: there is no tensor {}, which {} calls for. Do they belong together?",
+                    printable(weights_path_), quote(name), printable(config_.path())));
   }
   Param& param = *program_.add_param();
   param.set_name(name);
@@ -150,10 +158,11 @@ Program ModelWriter::finish(const std::string& hidden, const std::string& output
   for (const Param& param : program_.param()) unused.erase(param.name());
   std::erase_if(unused, ignored);
   if (!unused.empty()) {
-    throw InputError(fmt::format(
-        "{}: the weights have {}{}, which this model does not. Do they belong together?",
-        printable(config_.path()), quote(*unused.begin()),
-        unused.size() == 1 ? "" : " and " + counted(unused.size() - 1, "other tensor")));
+    throw InputError(
+        fmt::format("{}: it has {}{}, for which {} has no place. Do they belong together?",
+                    printable(weights_path_), quote(*unused.begin()),
+                    unused.size() == 1 ? "" : " and " + counted(unused.size() - 1, "other tensor"),
+                    printable(config_.path())));
   }
   return std::move(program_);
 }

@@ -30,7 +30,8 @@ class ModelWriter {
 
   const ModelLimits& limits() const { return limits_; }  // once the model is written
 
-  bool is_stored(const std::string& name) const { return stored_.contains(name); }
+  // `usual`, unless the weights were saved from a model without a head, whose names lack it.
+  std::string prefix(const std::string& usual) const;
   // safetensors' save_model keeps one name of a tied pair, and that may be the head's.
   std::string input_table_name(const std::string& usual, bool tied) const;
 
@@ -56,6 +57,7 @@ class ModelWriter {
                  const std::function<bool(std::string_view)>& ignored);
 
  private:
+  bool is_stored(const std::string& name) const { return stored_.contains(name); }
   void choose_tokens(const std::string& hidden, const std::string& output_table);
 
   Program program_;
@@ -63,6 +65,7 @@ class ModelWriter {
   int64_t sequence_length_;
   const Generation* generation_;
   ModelLimits limits_;
+  std::string weights_path_;
   bool fresh_;
   std::set<std::string> stored_;
 };

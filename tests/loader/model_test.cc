@@ -41,7 +41,10 @@ class Gpt2 : public testing::Test {
  protected:
   Program build_from(const std::string& config, const Names& stored = {}) const {
     folder_.write("config.json", config);
-    return build_model({folder_.path(), 8, stored});
+    return build_model({.folder = folder_.path(),
+                        .sequence_length = 8,
+                        .stored_names = stored,
+                        .weights_path = stored.empty() ? "" : "model.safetensors"});
   }
 
   // A later key replaces an earlier one, as it does in Python.
@@ -130,8 +133,8 @@ TEST_F(Gpt2, RefusesWeightsOfAnotherArchitecture) {
     return throws_with<InputError>([&] { build(keys, stored); }, {"config.json", message});
   };
   EXPECT_TRUE(refuses(R"("n_layer": 1)", R"("transformer.h.1.attn.c_attn.bias" and 11 other)"));
-  EXPECT_TRUE(refuses(R"("n_layer": 3)", R"(parameter "transformer.h.2.ln_1.weight")"));
-  EXPECT_TRUE(refuses(R"("tie_word_embeddings": false)", R"(parameter "lm_head.weight")"));
+  EXPECT_TRUE(refuses(R"("n_layer": 3)", R"(no tensor "transformer.h.2.ln_1.weight")"));
+  EXPECT_TRUE(refuses(R"("tie_word_embeddings": false)", R"(no tensor "lm_head.weight")"));
 }
 
 TEST_F(Gpt2, ErrorsNameTheFileAndTheKey) {
