@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "base/temporary_folder.h"
+#include "runtime/conversions.h"
+#include "runtime/io/encoding.h"
 #include "sortie/errors.h"
 #include "sortie/job.pb.h"
 #include "tests/io/files.h"
@@ -51,6 +53,32 @@ std::vector<Shard> assorted_shards(const Shape& shape) {
     }
   }
   return shards;
+}
+
+// Every number that the short form has, the tie above it, and the floats on either side of both.
+template <typename Short>
+void expect_nearest(DType dtype) {
+  for (int bits = 0; bits < 0xffff; ++bits) {
+    const double value = Short{static_cast<uint16_t>(bits)}.value();
+    const double next = Short{static_cast<uint16_t>(bits + 1)}.value();
+    const double below = Short{static_cast<uint16_t>(bits - 1)}.value();
+    const double tie = std::isinf(next) ? value + (value - below) / 2 : (value + next) / 2;
+    for (const auto middle : {static_cast<float>(value), static_cast<float>(tie)}) {
+      for (const float wide :
+           {std::nextafter(middle, -HUGE_VALF), middle, std::nextafter(middle, HUGE_VALF)}) {
+        uint16_t got = 0;
+        const bool in_range = narrow(reinterpret_cast<const std::byte*>(&wide), dtype, {&got, 1});
+        const Short wanted = Short::nearest(wide);
+        ASSERT_EQ(got, wanted.bits) << std::hexfloat << wide;
+        ASSERT_EQ(in_range, std::isinf(wanted.value()) == std::isinf(wide)) << wide;
+      }
+    }
+  }
+}
+
+TEST(Narrowing, RoundsToTheNearestWithTiesToEven) {
+  expect_nearest<Float16>(DType::kF16);
+  expect_nearest<BFloat16>(DType::kBF16);
 }
 
 class Weights : public testing::Test {
