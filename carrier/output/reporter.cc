@@ -13,6 +13,8 @@
 #include "carrier/output/output_folder.h"
 #include "carrier/output/progress.h"
 #include "carrier/output/result_file.h"
+#include "carrier/timing/sampling.h"
+#include "carrier/timing/time_account.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -77,6 +79,7 @@ struct Reporter::State {
   // Only take_result() uses these while the job runs, so it needs no lock.
   std::unique_ptr<ResultFile> result;
   wire::Result piece;
+  std::unique_ptr<TimeAccount> times;
 
   bool training() const { return prepared.plan.has_optimizer(); }
   bool has_result() const { return training() || prepared.plan.fetches_size() > 0; }
@@ -97,6 +100,7 @@ Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwri
           State{prepared, std::move(folder), overwrite, quiet,
                 Progress(prepared.steps, can_redraw() ? terminal_columns : nullptr)})) {
   // Made here, before any other thread can call take_result().
+  state_->times = std::make_unique<TimeAccount>(prepared, state_->path);
   if (state_->path.empty()) return;
   state_->result = state_->training() ? make_model_file(prepared.plan, prepared.job, state_->path)
                                       : make_outputs_file(prepared.plan, state_->result_path());
@@ -115,6 +119,11 @@ void Reporter::start() {
   if (!state.folder && state.has_result()) {
     state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",
                           state.training() ? "model" : "outputs"));
+  }
+  if (state.prepared.job.trace() && !can_time(state.prepared.plan)) {
+    warn("a job with loops is not timed, so there will be no trace.");
+  } else if (state.prepared.job.trace() && !state.folder) {
+    warn("there will be no trace, as it needs --out FOLDER.");
   }
   if (state.folder && !state.folder->kept_job().empty()) {
     warn(fmt::format("the folder's own {} is kept as {}.", kJobFile,
@@ -140,24 +149,27 @@ void Reporter::warn(const std::string& message) {
 }
 
 void Reporter::take_result(const std::string& result) {
-  if (!state_->result) return;
   if (!state_->piece.ParseFromString(result)) {
     throw RunError(about_file(state_->result_path(), "a rank sent a piece that cannot be read."));
   }
-  state_->result->take(state_->piece);
+  if (state_->piece.has_timed_steps()) return state_->times->take(state_->piece.timed_steps());
+  if (state_->result) state_->result->take(state_->piece);
 }
 
 void Reporter::finish() {
   State& state = *state_;
   print(state.progress.close());
   std::string saved;
+  if (state.folder) state.result->publish();
+  // After the result, which a failure here must not cost.
+  const std::string times = state.times->finish();
   if (state.folder) {
-    state.result->publish();
     for (const std::string& warning : state.result->warnings()) warn(warning);
     state.folder->conclude(state.result_name(), inputs_of(state.prepared));
     saved = " Wrote " +
             printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
   }
+  if (!times.empty()) state.say(times);
   state.say(fmt::format("{} {}.{}", state.training() ? "Trained for" : "Ran",
                         state.progress.summary(), saved));
 }

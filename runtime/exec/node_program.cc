@@ -117,7 +117,9 @@ bool NodeProgram::run_next_step() {
   const bool early_bucket =
       step.instruction->kind() == Instruction::REDUCE_BUCKET && finished_ + 1 < node_.firings();
   if (!early_bucket) {
+    if (rank_.observer != nullptr) rank_.observer->before_instruction(*step.instruction);
     rank_.hooks.working();
+    if (rank_.hooks.entering) rank_.hooks.entering(*step.instruction);
     if (!run(step)) return false;
   }
   ++next_step_;

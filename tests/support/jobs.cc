@@ -81,7 +81,8 @@ Job laid_out(Job job, const Layout& layout) {
 }
 
 Outcome run_job(const Job& job, const Operators& operators,
-                const std::function<void(CarrierSetup&)>& adjust) {
+                const std::function<void(CarrierSetup&)>& adjust,
+                const std::function<void(const std::string& out)>& inspect) {
   std::vector<PreparedJob> prepared;
   do {
     prepared.push_back(prepare_job({job, SourceMap()}, operators));
@@ -113,6 +114,7 @@ Outcome run_job(const Job& job, const Operators& operators,
   for (const std::string& failure : failures) EXPECT_EQ(failure, failures[0]);
   if (!failures[0].empty()) throw RunError(failures[0]);
 
+  if (inspect) inspect(out.path());
   outcome.steps = read_metrics(out.path("metrics.jsonl"));
   outcome.tensors =
       read_safetensors(out.path(job.has_optimizer() ? "model.safetensors" : "outputs.safetensors"));

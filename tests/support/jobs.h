@@ -47,7 +47,8 @@ struct Outcome {
 
 // Throws what the ranks threw, after checking that they all failed alike.
 Outcome run_job(const Job& job, const Operators& operators = {},
-                const std::function<void(CarrierSetup&)>& adjust = nullptr);
+                const std::function<void(CarrierSetup&)>& adjust = nullptr,
+                const std::function<void(const std::string& out)>& inspect = nullptr);
 
 // Loss, gradient norm and tensors agree within rounding: the loss alone often looks right.
 testing::AssertionResult matches(const Outcome& got, const Outcome& wanted);

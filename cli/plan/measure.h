@@ -1,0 +1,14 @@
+#pragma once
+
+#include "cli/launcher.h"
+#include "graph/planner/search.h"
+
+namespace sortie {
+
+// Runs a few steps of the job on this host, at several sizes of micro-batch and on up to `ranks`
+// ranks, and reads their timers.
+timing::Costs measure_costs(const JobSource& source, const JobOutline& outline,
+                            const SearchRequest& request, const Operators& operators,
+                            Launcher launcher);
+
+}  // namespace sortie

@@ -1,0 +1,293 @@
+#include "graph/planner/search.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <set>
+#include <tuple>
+
+#include "base/text.h"
+#include "graph/planner/prediction.h"
+#include "graph/schedules/rules.h"
+#include "proto/views.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+constexpr double kNever = std::numeric_limits<double>::infinity();
+constexpr int kMostMicroBatches = 1024;
+// Bounds the search's time: a Plan takes about as long to build as it has lane entries.
+constexpr int64_t kMostLaneEntries = 5'000'000;
+// Cuts of its own must gain this much over the builder's to be worth a flag.
+constexpr double kLeastGain = 0.01;
+
+std::vector<int> divisors_of(int number) {
+  std::vector<int> divisors;
+  for (int divisor = 1; divisor <= number; ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+template <typename Value>
+bool allows(const std::optional<Value>& fixed, const Value& value) {
+  return !fixed || *fixed == value;
+}
+
+auto family_of(const JobLayout& layout) {
+  return std::tie(layout.dp, layout.pp, layout.sharding, layout.mp, layout.schedule, layout.chunks);
+}
+
+class Search {
+ public:
+  Search(const JobOutline& job, const CostModel& costs, const SearchRequest& request)
+      : job_(job), costs_(costs), request_(request) {}
+
+  SearchResult run() && {
+    for (const JobLayout& mesh : meshes()) {
+      for (JobLayout layout : schedules(mesh)) {
+        for (const int micro_batches : micro_batch_counts(mesh)) {
+          layout.micro_batches = micro_batches;
+          add_candidate(layout);
+        }
+      }
+    }
+    std::ranges::stable_sort(candidates_, {}, &Candidate::guess_ms);
+    for (const Candidate& candidate : candidates_) {
+      if (candidate.least_ms >= time_to_beat(candidate.layout)) continue;
+      result_.exhaustive = lane_entries_ < kMostLaneEntries;
+      if (!result_.exhaustive) break;
+      consider(candidate.layout);
+    }
+    if (result_.best.empty()) refuse();
+    for (Proposal& proposal : result_.best) drop_needless_cuts(proposal);
+    std::ranges::stable_sort(result_.best, {}, &Proposal::step_ms);
+    result_.considered = static_cast<int>(candidates_.size());
+    return std::move(result_);
+  }
+
+ private:
+  struct Candidate {
+    JobLayout layout;
+    double least_ms = 0;  // if no rank ever waited
+    double guess_ms = 0;  // only orders the search
+  };
+
+  std::vector<JobLayout> meshes() const {
+    std::vector<JobLayout> meshes;
+    for (const int mp : divisors_of(request_.ranks)) {
+      if (request_.mp ? *request_.mp != mp : mp > 1 && !job_.splits_over_mp) continue;
+      for (const int pp : divisors_of(request_.ranks / mp)) {
+        const int replicas = request_.ranks / mp / pp;
+        for (const int sharding : divisors_of(replicas)) {
+          const int dp = replicas / sharding;
+          const bool usual = sharding == 1 || (job_.training && dp == 1);
+          if (allows(request_.pp, pp) && allows(request_.dp, dp) &&
+              allows(request_.sharding, sharding) && (usual || request_.dp || request_.sharding)) {
+            meshes.push_back({.dp = dp, .pp = pp, .sharding = sharding, .mp = mp});
+          }
+        }
+      }
+    }
+    return meshes;
+  }
+
+  // gpipe is never faster than 1f1b, and auto makes a search of its own for each Plan.
+  std::vector<JobLayout> schedules(const JobLayout& mesh) const {
+    std::vector<JobLayout> layouts;
+    for (const NamedSchedule& schedule : named_schedules()) {
+      const std::string name(schedule.name);
+      const bool useful =
+          name == "1f1b" || (job_.training && mesh.pp > 1 && name != "gpipe" && name != "auto");
+      if (request_.schedule ? *request_.schedule != name : !useful) continue;
+      JobLayout layout = mesh;
+      layout.schedule = name;
+      layout.chunks = request_.chunks.value_or(schedule.usual_chunks);
+      const int64_t stages = int64_t{layout.pp} * layout.chunks;
+      if (stages >= 1 && stages <= std::ssize(job_.tasks)) layouts.push_back(layout);
+    }
+    return layouts;
+  }
+
+  int64_t replica_rows(const JobLayout& mesh) const {
+    return divide_up(job_.batch_size, int64_t{mesh.dp} * mesh.sharding);
+  }
+
+  std::set<int> micro_batch_counts(const JobLayout& mesh) const {
+    if (request_.micro_batches) return {*request_.micro_batches};
+    const int replicas = mesh.dp * mesh.sharding;
+    if (job_.all_micro_batches) {
+      if (*job_.all_micro_batches % replicas != 0) return {};
+      return {*job_.all_micro_batches / replicas};
+    }
+    std::set<int> counts{1};
+    for (int count = 2; count <= std::min<int64_t>(replica_rows(mesh), kMostMicroBatches);
+         ++count) {
+      if (replica_rows(mesh) % count == 0 || (count & (count - 1)) == 0) counts.insert(count);
+    }
+    return counts;
+  }
+
+  std::vector<double> task_costs(const JobLayout& layout) const {
+    const double rows = static_cast<double>(replica_rows(layout)) / layout.micro_batches;
+    std::vector<double> costs;
+    costs.reserve(job_.tasks.size());
+    for (const std::string& task : job_.tasks) {
+      costs.push_back(costs_.task(task, rows, layout.mp).total());
+    }
+    return costs;
+  }
+
+  void add_candidate(const JobLayout& layout) {
+    const std::vector<double> costs = task_costs(layout);
+    const double stage_ms = std::max(std::ranges::max(costs),
+                                     std::accumulate(costs.begin(), costs.end(), 0.0) / layout.pp);
+    const double least_ms = stage_ms * layout.micro_batches;
+    const int ramps = layout.chunks * (find_schedule(layout.schedule)->splits_backward ? 3 : 1);
+    candidates_.push_back({layout, least_ms, least_ms + stage_ms * (layout.pp - 1) / ramps});
+  }
+
+  double time_to_beat(const JobLayout& layout) const {
+    for (const Proposal& proposal : result_.best) {
+      if (family_of(proposal.layout) == family_of(layout)) return proposal.step_ms;
+    }
+    return result_.best.size() < request_.wanted ? kNever : result_.best.back().step_ms;
+  }
+
+  std::vector<std::string> cuts_for(const JobLayout& layout) const {
+    // --cuts is a comma list.
+    const auto has_comma = [](const std::string& name) {
+      return name.find(',') != std::string::npos;
+    };
+    if (job_.pinned || request_.keeps_cuts) return {};
+    std::vector<std::string> cuts;
+    for (const size_t task :
+         even_cuts(task_costs(layout), static_cast<size_t>(layout.pp) * layout.chunks)) {
+      cuts.push_back(job_.tasks[task]);
+    }
+    if (std::ranges::any_of(cuts, has_comma)) cuts.clear();
+    return cuts;
+  }
+
+  std::optional<Proposal> predict(const JobLayout& layout) {
+    try {
+      const plan::Plan plan = request_.build(layout);
+      for (const plan::Lane& lane : plan.graphs(0).lanes()) lane_entries_ += lane.order_size();
+      return Proposal{layout, predict_step_ms(plan, costs_), predict_bytes(plan)};
+    } catch (const InputError& error) {
+      if (refusal_.empty()) refusal_ = error.what();
+      return std::nullopt;
+    }
+  }
+
+  bool fits(const Proposal& proposal) const {
+    return !request_.memory || proposal.bytes <= *request_.memory;
+  }
+
+  void consider(JobLayout layout) {
+    layout.cuts = cuts_for(layout);
+    layout.recompute = request_.recompute.value_or(false);
+    std::optional<Proposal> proposal = predict(layout);
+    // Recomputing only ever costs time.
+    if (proposal && !fits(*proposal) && !request_.recompute && job_.training) {
+      least_bytes_ = std::min(least_bytes_.value_or(proposal->bytes), proposal->bytes);
+      layout.recompute = true;
+      proposal = predict(layout);
+    }
+    if (!proposal) return;
+    least_bytes_ = std::min(least_bytes_.value_or(proposal->bytes), proposal->bytes);
+    if (!fits(*proposal) || proposal->step_ms >= time_to_beat(layout)) return;
+    std::vector<Proposal>& best = result_.best;
+    std::erase_if(best,
+                  [&](const Proposal& old) { return family_of(old.layout) == family_of(layout); });
+    best.insert(std::ranges::upper_bound(best, proposal->step_ms, {}, &Proposal::step_ms),
+                *proposal);
+    best.resize(std::min(best.size(), request_.wanted));
+  }
+
+  void drop_needless_cuts(Proposal& proposal) {
+    if (proposal.layout.cuts.empty()) return;
+    JobLayout layout = proposal.layout;
+    layout.cuts.clear();
+    const std::optional<Proposal> plain = predict(layout);
+    if (plain && fits(*plain) && plain->step_ms <= proposal.step_ms * (1 + kLeastGain)) {
+      proposal = *plain;
+    }
+  }
+
+  [[noreturn]] void refuse() const {
+    if (least_bytes_ && request_.memory) {
+      throw InputError(fmt::format(
+          "no layout on {} fits in {} a rank: the smallest needs {}. Use more ranks, more memory "
+          "or a smaller batch_size.",
+          counted(request_.ranks, "rank"), format_bytes(*request_.memory),
+          format_bytes(*least_bytes_)));
+    }
+    throw InputError(fmt::format(
+        "the job has no layout on {}{}", counted(request_.ranks, "rank"),
+        refusal_.empty() ? " that agrees with the flags. Leave some out, or change --ranks."
+                         : ". The likeliest is refused: " + refusal_));
+  }
+
+  const JobOutline& job_;
+  const CostModel& costs_;
+  const SearchRequest& request_;
+  std::vector<Candidate> candidates_;
+  SearchResult result_;
+  int64_t lane_entries_ = 0;
+  std::optional<int64_t> least_bytes_;
+  std::string refusal_;
+};
+
+}  // namespace
+
+JobOutline outline_of(const plan::Plan& plan) {
+  JobOutline job{.batch_size = std::max<int64_t>(1, plan.batch_size()),
+                 .training = plan.has_optimizer(),
+                 .pinned = std::ranges::any_of(plan.tasks(), &plan::Task::pinned),
+                 .splits_over_mp = std::ranges::any_of(plan.params(), &plan::Param::has_split)};
+  for (const plan::Node& node : plan.graphs(0).nodes()) {
+    if (node.role() != plan::Node::FORWARD) continue;
+    for (const int task : node.tasks()) job.tasks.push_back(plan.tasks(task).name());
+    if (node.type() == Task::AMPLIFIER) {
+      job.all_micro_batches = plan.micro_batches() * replicas_of(plan);
+    }
+  }
+  return job;
+}
+
+SearchResult search_layouts(const JobOutline& job, const CostModel& costs,
+                            const SearchRequest& request) {
+  return Search(job, costs, request).run();
+}
+
+// Minimizes the sum of the parts' squares. Unlike the largest part alone, that evens out the rest.
+std::vector<size_t> even_cuts(const std::vector<double>& costs, size_t parts) {
+  std::vector<double> sums{0};
+  for (const double cost : costs) sums.push_back(sums.back() + cost);
+  std::vector<double> least{0};  // by the number of items in the parts so far
+  least.resize(sums.size(), kNever);
+  std::vector<std::vector<size_t>> starts(parts, std::vector<size_t>(sums.size()));
+  for (size_t part = 0; part < parts; ++part) {
+    std::vector<double> next(sums.size(), kNever);
+    for (size_t end = part + 1; end < sums.size(); ++end) {
+      for (size_t start = part; start < end; ++start) {
+        const double load = sums[end] - sums[start];
+        if (least[start] + load * load >= next[end]) continue;
+        next[end] = least[start] + load * load;
+        starts[part][end] = start;
+      }
+    }
+    least = std::move(next);
+  }
+  std::vector<size_t> cuts(parts - 1);
+  for (size_t part = parts - 1, end = costs.size(); part > 0; --part) {
+    cuts[part - 1] = end = starts[part][end];
+  }
+  return cuts;
+}
+
+}  // namespace sortie

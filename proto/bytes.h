@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+#include "proto/views.h"
+
+namespace sortie {
+
+// Of one mp rank's part of a value.
+inline int64_t value_bytes(const plan::Value& value, int64_t rows, int mp_size, int mp_rank) {
+  const Shape shape = with_rows(shard_of(value, mp_size, mp_rank).local(), rows);
+  return shape.elements() * static_cast<int64_t>(size_of(dtype_of(value.dtype())));
+}
+
+// Of all that one token of an edge carries.
+inline int64_t token_bytes(const plan::Graph& graph, const plan::Edge& edge, int64_t rows,
+                           int mp_size, int mp_rank) {
+  int64_t bytes = 0;
+  for (const plan::Edge::Cargo& cargo : edge.cargo()) {
+    bytes += value_bytes(graph.values(cargo.source()), rows, mp_size, mp_rank);
+  }
+  return bytes;
+}
+
+}  // namespace sortie
