@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <memory>
 
+#include "graph/schedules/csv.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
 
@@ -93,7 +94,7 @@ std::vector<JobPath> paths_in(Job& job) {
   }
   if (job.has_weights()) paths.push_back({Use::kWeights, job.mutable_weights()});
   if (job.model().has_path()) paths.push_back({Use::kModel, job.mutable_model()->mutable_path()});
-  if (job.schedule().name().ends_with(".csv")) {
+  if (is_schedule_file(job.schedule().name())) {
     paths.push_back({Use::kSchedule, job.mutable_schedule()->mutable_name()});
   }
   return paths;

@@ -113,7 +113,11 @@ class Greedy {
     if (weight.start != now) return std::nullopt;
     const int64_t gap = std::min(forward.start, input.start) - now;
     const int64_t length = pipeline_.cost(weight.action.chunk).weight;
-    if (needs_room || length - length * policy_.overrun_percent / 100 <= gap) return weight.action;
+    // The last I has no later one to hide its delay behind.
+    const bool last =
+        input.start != kNever && input.action.micro_batch + 1 == pipeline_.micro_batches;
+    const int overrun = last && policy_.overrun_percent < 100 ? 0 : policy_.overrun_percent;
+    if (needs_room || length - length * overrun / 100 <= gap) return weight.action;
     return std::nullopt;
   }
 

@@ -12,7 +12,8 @@ struct GreedyPolicy {
   // busy while a micro-batch goes to the last chunk and back.
   int window_percent = 100;
   bool forward_first = false;  // when an F and an I have both arrived
-  int overrun_percent = 0;     // how much of a W may stick out of the gap that it fills
+  // How much of a W may stick out of the gap that it fills. Only at 100 may it delay the last I.
+  int overrun_percent = 0;
 };
 
 std::vector<GreedyPolicy> greedy_policies();  // the most promising first
