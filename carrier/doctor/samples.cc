@@ -1,5 +1,6 @@
 #include "carrier/doctor/samples.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 
@@ -42,6 +43,8 @@ class SampleWriter {
     layer_norm();
     embedding();
     attention();
+    rope();
+    decoding();
     losses();
     square_sum();
     optimizers();
@@ -109,7 +112,7 @@ class SampleWriter {
   }
 
   void elementwise() {
-    for (const char* type : {"relu", "tanh", "sigmoid", "gelu"}) {
+    for (const char* type : {"relu", "tanh", "sigmoid", "gelu", "silu"}) {
       kernel(type, {x_}, {y_});
       kernel(std::string(type) + "_grad", {dy_, x_}, {y_});
     }
@@ -118,6 +121,8 @@ class SampleWriter {
       kernel(type, {x_, gain_}, {y_});
       kernel(type, {ids_, labels_}, {like(ids_)});
     }
+    kernel("swiglu", {x_, dy_}, {y_});
+    kernel("swiglu_grad", {dy_, x_, floats(per_token(width_))}, {y_, y_});
     kernel("scale", {x_}, {y_}, {{"factor", -2.5}});
     kernel("dropout", {x_}, {y_}, {{"p", 0.25}, {"key", int64_t{7}}});
     summing_kernel("sum_to", {x_}, gain_);
@@ -162,12 +167,14 @@ class SampleWriter {
     const Array stats = last_outputs()[1];
     kernel("layer_norm_grad_input", {dy_, x_, gain_, stats}, {y_});
     summing_kernel("layer_norm_grad_gain", {dy_, x_, stats}, gain_);
+    kernel("rms_norm", {x_, gain_}, {y_, like(stats)}, {{"eps", 1e-5}});
+    kernel("rms_norm_grad_input", {dy_, x_, gain_, last_outputs()[1]}, {y_});
   }
 
   void embedding() {
     const Array table = floats({width_, width_});
     kernel("embedding", {ids_, table}, {y_});
-    summing_kernel("embedding_grad", {dy_, ids_}, table);
+    summing_kernel("embedding_grad", {dy_, ids_}, table, {{"padding_index", int64_t{3}}});
     kernel("positions", {ids_}, {like(ids_)});
   }
 
@@ -176,12 +183,42 @@ class SampleWriter {
     const auto both_ways = [&](std::vector<Array> inputs, const Attributes& attributes) {
       kernel("causal_attention", inputs, {y_, blank(per_token(layout_.heads))}, attributes);
       const std::vector<Array> forward = last_outputs();
-      const std::vector<Array> gradients(inputs.size(), like(inputs[0]));
+      std::vector<Array> gradients(inputs.size());
+      std::ranges::transform(inputs, gradients.begin(), like);
       inputs.insert(inputs.begin(), {dy_, forward[0], forward[1]});
       kernel("causal_attention_grad", inputs, gradients, attributes);
     };
     both_ways({floats(per_token(3 * width_))}, with(plain, "p", 0.0));
     both_ways({x_, floats(per_token(width_)), floats(per_token(width_))}, with(plain, "p", 0.25));
+    const Shape one_head = per_token(layout_.head_dim);
+    both_ways({x_, floats(one_head), floats(one_head)}, with(plain, "group", layout_.heads));
+  }
+
+  void rope() {
+    const Array x = floats(per_token(2 * width_));
+    kernel("rope", {x, ids_}, {like(x)}, {{"head_dim", 2 * layout_.head_dim}});
+  }
+
+  // Gives row r the index r / `run` % `limit`.
+  Array counting(int64_t run, int64_t limit) {
+    int64_t row = 0;
+    return random(blank({kBatch}, kI64), [&](double) { return row++ / run % limit; });
+  }
+
+  void decoding() {
+    const int64_t length = layout_.length;
+    const Array lanes = counting(length, layout_.rows), positions = counting(1, length);
+    const Array qkv = floats({kBatch, 3 * width_}), y = blank({kBatch, width_});
+    const Shape cache{divide_up(layout_.rows, length), layout_.heads, 2, length, layout_.head_dim};
+    kernel("cache_store", {lanes, positions, qkv}, {floats(cache)});
+    kernel("cached_attention", {lanes, positions, qkv, last_outputs()[0]}, {y}, {{"scale", 0.25}});
+    kernel("take_rows", {x_, counting(2, layout_.rows)}, {y_});
+
+    const Array logits = floats({kBatch, length * width_}, -4, 4);
+    kernel("logit_peak", {logits}, {blank({kBatch, 2}, kF64)});
+    kernel("highest_peak", {last_outputs()[0]}, {like(lanes)});
+    kernel("sample", {logits, lanes, positions}, {like(lanes)},
+           {{"temperature", 0.75}, {"top_k", int64_t{50}}, {"top_p", 0.9}});
   }
 
   void losses() {

@@ -40,6 +40,10 @@ const std::vector<Case> kCases{
     {"tanh", {{3, 2}}, kRowsOfA + op("tanh", "'h'")},
     {"sigmoid", {{3, 2}}, kRowsOfA + op("sigmoid", "'h'")},
     {"gelu", {{3, 2}}, kRowsOfA + op("gelu", "'h'")},
+    {"silu", {{3, 2}}, kRowsOfA + op("silu", "'h'")},
+    {"swiglu",
+     {{3, 2}, {2}},
+     kRowsOfA + op("add", "'x', 'b'", "", "up") + op("swiglu", "'h', 'up'")},
     {"dropout", {{3, 2}}, kRowsOfA + op("dropout", "'h'", "attr { name: 'p' f: 0.3 }")},
     {"linear", {{3, 2}, {3, 2}, {3}}, kRowsOfA + op("linear", "'h', 'b', 'c'")},
     {"transposed",
@@ -47,6 +51,8 @@ const std::vector<Case> kCases{
      kRowsOfA + op("linear", "'h', 'b'", "attr { name: 'transposed' b: true }")},
     {"computed_weight", {{3, 2}}, op("tanh", "'a'", "", "w") + op("linear", "'x', 'w'")},
     {"layer_norm", {{3, 2}, {3, 2}, {3, 2}}, kRowsOfA + op("layer_norm", "'h', 'b', 'c'")},
+    {"rms_norm", {{3, 2}, {3, 2}}, kRowsOfA + op("rms_norm", "'h', 'b'")},
+    {"rope", {{3, 2}}, kRowsOfA + op("rope", "'h', 'ids'", "attr { name: 'head_dim' i: 2 }")},
     {"embedding", {{2, 3}}, op("embedding", "'ids', 'a'")},
     {"fused_attention",
      {{12, 2}},
@@ -57,6 +63,12 @@ const std::vector<Case> kCases{
      {{3, 2}, {3, 2}},
      kRowsOfA + op("add", "'x', 'b'", "", "k") +
          op("causal_attention", "'h', 'k', 'h'", "attr { name: 'heads' i: 1 }")},
+    {"grouped_attention",
+     {{3, 2}, {8, 2}, {4, 2}},
+     kRowsOfA + op("linear", "'x', 'b'", "", "q") + op("linear", "'h', 'c'", "", "k") +
+         op("tanh", "'k'", "", "v") +
+         op("causal_attention", "'q', 'k', 'v'",
+            "attr { name: 'heads' i: 4 } attr { name: 'kv_heads' i: 2 }")},
     {"cross_entropy", {{3, 2}}, kRowsOfA + op("cross_entropy", "'h', 'ids'", "", "loss")},
     {"mse",
      {{3, 2}, {2}},
