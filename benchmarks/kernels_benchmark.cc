@@ -108,7 +108,7 @@ void streamed_linear(benchmark::State& state) {
     program.add("linear", {x, w}, {y}, {{"transposed", transposed}});
   }
   program.measure(state);
-  state.SetBytesProcessed(state.iterations() * weights * int64_t{sizeof(float)});
+  state.counters["MB"] = static_cast<double>(weights * sizeof(float)) / 1e6;
 }
 
 // The last `rows` tokens of a sequence, with 12 heads of 64.
