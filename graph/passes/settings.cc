@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 
 #include "base/text.h"
@@ -16,6 +17,7 @@ namespace {
 constexpr int64_t kMostRanks = 1 << 20;
 constexpr int64_t kMostRows = int64_t{1} << 31;
 constexpr int64_t kMostSteps = int64_t{1} << 40;
+constexpr int kMostRestarts = 1'000'000;
 constexpr int kMostThreads = 1024;
 constexpr double kMostSeconds = 1e7;
 constexpr int64_t kStreamBatchSize = 64;
@@ -98,6 +100,20 @@ void check_saving(const Job& job, const SourceMap& map) {
   }
 }
 
+// ssh would take a leading dash for an option, and may hand a name to the shell of a ProxyCommand.
+void check_hosts(const Cluster& cluster, const SourceMap& map) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("._-@:%").find(letter) != std::string_view::npos;
+  };
+  for (int i = 0; i < cluster.hosts_size(); ++i) {
+    const std::string& host = cluster.hosts(i);
+    if (!host.empty() && host[0] != '-' && std::ranges::all_of(host, is_plain)) continue;
+    map.fail(fmt::format("cluster.hosts[{}]", i),
+             fmt::format("{} is not a host. Write NAME, USER@NAME or an address.", quote(host)));
+  }
+}
+
 void check_run_settings(const Job& job, const SourceMap& map) {
   const Checker check(map);
   check_saving(job, map);
@@ -115,6 +131,11 @@ void check_run_settings(const Job& job, const SourceMap& map) {
   };
   if (job.has_stall_timeout()) check_timeout("stall_timeout", job.stall_timeout());
   if (job.has_heartbeat_timeout()) check_timeout("heartbeat_timeout", job.heartbeat_timeout());
+  if (job.cluster().has_rendezvous_timeout()) {
+    check_timeout("cluster.rendezvous_timeout", job.cluster().rendezvous_timeout());
+  }
+  check.between("cluster.max_restarts", job.cluster().max_restarts(), 0, kMostRestarts);
+  check_hosts(job.cluster(), map);
   const Validation& validation = job.validation();
   if (validation.has_every()) check.between("validation.every", validation.every(), 1, kMostSteps);
   if (validation.has_batches()) {
