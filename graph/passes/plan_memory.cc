@@ -153,6 +153,24 @@ int64_t pack_scratch(plan::Graph& graph, const plan::Node& node, int64_t base) {
   return end;
 }
 
+// Where the newest graph starts on each stage. Graphs take turns in one arena, but state lasts
+// through the others' turns, so a stage that has any keeps them apart.
+std::vector<int64_t> arena_starts(const plan::Plan& plan) {
+  std::set<int> with_state;
+  for (const plan::Graph& graph : plan.graphs()) {
+    for (const Storage& storage : graph.storages()) {
+      if (storage.region() == Storage::STATE) with_state.insert(storage.stage());
+    }
+  }
+  std::vector<int64_t> starts(plan.mesh().pp());
+  for (const plan::Graph& graph : plan.graphs()) {
+    for (const int stage : with_state) {
+      starts[stage] = std::max(starts[stage], graph.lanes(stage).arena_bytes());
+    }
+  }
+  return starts;
+}
+
 }  // namespace
 
 int64_t bytes_of(const plan::Plan& plan, const plan::Value& value) {
@@ -164,7 +182,7 @@ void plan_memory(plan::Plan& plan) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
   size_storages(plan, graph);
   count_slots(graph);
-  std::vector<int64_t> slots_end(graph.lanes_size());
+  std::vector<int64_t> slots_end = arena_starts(plan);
   for (Storage& storage : *graph.mutable_storages()) {
     if (!outlives_firing(storage)) continue;
     storage.set_offset(slots_end[storage.stage()]);

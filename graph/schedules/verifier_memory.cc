@@ -18,6 +18,10 @@ bool has_slots(const plan::Storage& storage) {
   return storage.region() == plan::Storage::SLOTS;
 }
 
+int64_t end_of(const plan::Storage& storage) {
+  return storage.offset() + storage.bytes() * (has_slots(storage) ? storage.slots() : 1);
+}
+
 // Storages of one arena that must not share a byte.
 class Occupancy {
  public:
@@ -45,10 +49,6 @@ class Occupancy {
   }
 
  private:
-  static int64_t end_of(const plan::Storage& storage) {
-    return storage.offset() + storage.bytes() * (has_slots(storage) ? storage.slots() : 1);
-  }
-
   const Subject& subject_;
   std::map<int64_t, int> by_offset_;
 };
@@ -66,6 +66,23 @@ void check_slots_stand_alone(const Subject& subject) {
   for (int id = 0; id < graph.storages_size(); ++id) {
     const plan::Storage& storage = graph.storages(id);
     if (storage.region() == plan::Storage::SCRATCH) arenas[storage.stage()].require_free(id, kWhy);
+  }
+}
+
+// Graphs take turns in one arena, and state must last through the others' turns.
+void check_state_is_spared(const Subject& subject) {
+  for (int id = 0; id < subject.graph.storages_size(); ++id) {
+    const plan::Storage& state = subject.graph.storages(id);
+    if (state.region() != plan::Storage::STATE || state.bytes() == 0) continue;
+    const auto overlaps = [&](const plan::Storage& other) {
+      return in_arena(other) && other.stage() == state.stage() && other.bytes() > 0 &&
+             other.offset() < end_of(state) && state.offset() < end_of(other);
+    };
+    for (const plan::Graph& graph : subject.plan.graphs()) {
+      if (&graph == &subject.graph || std::ranges::none_of(graph.storages(), overlaps)) continue;
+      subject.fail(fmt::format("{} must last, but graph {} uses its memory.",
+                               subject.storage_name(id), quote(graph.name())));
+    }
   }
 }
 
@@ -212,6 +229,7 @@ class SlotWalk {
 void check_memory(const Subject& subject) {
   const plan::Graph& graph = subject.graph;
   check_slots_stand_alone(subject);
+  check_state_is_spared(subject);
   for (const plan::Node& node : graph.nodes()) check_scratch(subject, node);
   SlotWalk slots(subject);
   for (const plan::Lane& lane : graph.lanes()) slots.walk(lane);

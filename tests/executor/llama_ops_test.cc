@@ -2,6 +2,7 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
+#include "graph/schedules/verifier.h"
 #include "tests/support/checks.h"
 #include "tests/support/jobs.h"
 
@@ -92,6 +93,24 @@ TEST_F(LlamaOps, TheCacheCarriesSequencesAcrossMicroBatchesAndStepsOnAnyMesh) {
     EXPECT_EQ(got.tensors.at("drawn").values<int64_t>(), drawn);
     EXPECT_NE(best, drawn);
   }
+}
+
+TEST_F(LlamaOps, TheVerifierLetsNothingShareTheCachesMemory) {
+  const plan::Plan sound =
+      plan_of(layer("[-1]", kCached, "", "fetch: 'logits'") + "data { batch_size: 5 }");
+  const auto first = [](plan::Plan& plan, plan::Storage::Region region) -> plan::Storage& {
+    return *std::ranges::find(*plan.mutable_graphs(0)->mutable_storages(), region,
+                              &plan::Storage::region);
+  };
+  plan::Plan plan = sound;
+  first(plan, plan::Storage::SCRATCH).set_offset(first(plan, plan::Storage::STATE).offset());
+  EXPECT_TRUE(throws_with<PlanError>([&] { verify_plan(plan); }, {"overlaps", "cache(y)"}));
+
+  plan = sound;
+  plan::Graph& twin = *plan.add_graphs() = sound.graphs(0);
+  for (plan::Node& node : *twin.mutable_nodes())
+    node.set_position(node.position() + twin.nodes_size());
+  EXPECT_TRUE(throws_with<PlanError>([&] { verify_plan(plan); }, {"cache(y)", "must last"}));
 }
 
 TEST_F(LlamaOps, BadSettingsAreRefusedByName) {
