@@ -1,8 +1,11 @@
 // The command line with operators that misbehave, for the tests of supervision and of `verify`.
 #include <algorithm>
+#include <chrono>
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
+#include <thread>
 
 #include "sortie/sortie.h"
 
@@ -34,7 +37,18 @@ void fail_in_step_two(KernelCall& call) {
   const std::string how = call.attributes.text("how");
   if (how == "signal") std::raise(SIGUSR2);
   if (how == "exit") std::_Exit(static_cast<int>(call.attributes.integer("status")));
+  if (how == "dawdle") return std::this_thread::sleep_for(std::chrono::seconds(3));
+  if (how == "hang") std::fputs("hanging\n", stderr);
+  while (how == "hang") std::this_thread::sleep_for(std::chrono::hours(1));
   throw std::runtime_error("the operator gave up");
+}
+
+std::vector<TensorType> nothing(std::span<const TensorType>, const sortie::Attributes&) {
+  return {};
+}
+
+void print_rows(KernelCall& call) {
+  std::puts(std::to_string(call.rows).c_str());
 }
 
 // Depends on how the batch is cut, so it differs from mesh to mesh.
@@ -60,6 +74,7 @@ void negate_unless_whole(const GradientCall& call) {
 int main(int argc, char** argv) {
   return sortie::main(argc, argv,
                       {{"fail_in_step_two", like_input, fail_in_step_two, pass_back},
+                       {"print_rows", nothing, print_rows},
                        {"add_rows", like_input, add_rows, pass_back},
                        {"wrong_gradient", like_input, pass_on, negate_unless_whole}});
 }

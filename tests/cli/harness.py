@@ -19,7 +19,10 @@ FAULTY_SORTIE = BUILD / "tests/faulty_sortie"
 
 DEADLINE_S = 120  # only ever reached by a hang
 FOREVER = ("--steps", 10**9)
-OUTER_SETTINGS = re.compile(r"RANK|WORLD_SIZE|MASTER_.*|TORCHELASTIC_.*|GLOG_.*|SORTIE_TOKEN")
+OUTER_SETTINGS = re.compile(
+    r"RANK|(LOCAL_)?WORLD_SIZE|JOB_COMPLETION_INDEX|SORTIE_TOKEN|SORTIE_SSH"
+    r"|(MASTER|TORCHELASTIC|PADDLE|OMPI|PMI|SLURM|GLOG)_.*"
+)
 
 
 def case_job(name: str) -> Path:
@@ -84,6 +87,11 @@ class Process:
     def _text(self, name: str) -> str:
         descriptor = self._streams[name].fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        """So far."""
+        return self._text("stderr")
 
     def living(self) -> list[int]:
         pids = []

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -162,20 +161,6 @@ def test_two_jobs_run_at_once(transport, tmp_path, out):
         second.end().expect(0)
     compare_output(CASES / "mlp", out)
     compare_output(CASES / "tied", tmp_path / "tied")
-
-
-@pytest.fixture
-def port() -> Iterator[int]:
-    """A port that is kept for a carrier to listen on. The one below it is busy."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as kept:
-            kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                kept.bind(("127.0.0.1", busy.getsockname()[1] + 1))
-            except (OSError, OverflowError):
-                continue
-            yield kept.getsockname()[1]
-            return
 
 
 def run_carriers(*commands: tuple[list, dict]) -> list:

@@ -210,8 +210,9 @@ TEST_F(Streams, AStuckOperatorIsAStallAndAnIdleSourceIsNot) {
     return operators;
   };
   EXPECT_THAT(run_job(slow, with_pause(0)).floats("m"), ElementsAre(0));
-  EXPECT_TRUE(throws_with<RunError>([&] { run_job(slow, with_pause(2)); },
-                                    {"no rank has made progress for 1 s", "rank 1"}));
+  EXPECT_TRUE(throws_with<RunError>(
+      [&] { run_job(slow, with_pause(2)); },
+      {"no rank has made progress for 1 s", R"(inside operator "running_sum")"}));
 }
 
 }  // namespace
