@@ -1,5 +1,6 @@
 #include "graph/builder.h"
 
+#include "graph/loops/loops.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
 #include "graph/schedules/verifier.h"
@@ -7,12 +8,18 @@
 namespace sortie {
 namespace {
 
-ir::Program analyze(const Job& job, const OpRegistry& registry, const SourceMap& map) {
+struct Analysis {
+  ir::Program program;
+  std::vector<LoopTasks> loops;
+};
+
+Analysis analyze(const Job& job, const OpRegistry& registry, const SourceMap& map) {
   ir::Program program = read_program(job.program(), registry, map);
+  std::vector<LoopTasks> loops = find_loops(program, job, map);
   sort_tasks(program, map);
   infer_types(program, map);
   resolve_losses(program, map);
-  return program;
+  return {std::move(program), std::move(loops)};
 }
 
 // Takes the program by value, as training and validation each lower their own.
@@ -42,17 +49,22 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
   plan::Plan plan;
   Settings settings = read_settings(job, map);
   const OpRegistry registry(operators);
-  ir::Program program = analyze(job, registry, map);
+  auto [program, loops] = analyze(job, registry, map);
   if (job.has_optimizer()) {
     *plan.mutable_optimizer() = complete_optimizer(job, map);
     apply_groups(program, plan.optimizer(), map);
     program.fetches.clear();
   }
-  derive_rates(program, settings, map);
-  place_tasks(program, settings, map);
-
-  add_graph(plan, program, settings, job.has_optimizer(), map);
-  if (job.has_validation()) add_graph(plan, program, settings, false, map);
+  if (job.has_generation()) {
+    add_decoding_loop(plan, std::move(program), job.generation(), settings, map);
+  } else if (!loops.empty()) {
+    add_phases(plan, std::move(program), std::move(loops), settings, map);
+  } else {
+    derive_rates(program, settings, map);
+    place_tasks(program, settings, map);
+    add_graph(plan, program, settings, job.has_optimizer(), map);
+    if (job.has_validation()) add_graph(plan, program, settings, false, map);
+  }
   lay_out_parameters(plan);
   open_windows(plan);
   size_rings(plan);

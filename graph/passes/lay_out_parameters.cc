@@ -31,11 +31,13 @@ struct Reduction {
 
 void find_holders(plan::Plan& plan) {
   std::vector<std::set<int>> stages(plan.params_size());
-  for (const plan::Storage& storage : plan.graphs(0).storages()) {
-    if (!storage.has_param()) continue;
-    stages[storage.param()].insert(storage.stage());
-    if (storage.region() == plan::Storage::GRADIENTS) {
-      plan.mutable_params(storage.param())->set_trained(true);
+  for (const plan::Graph& graph : plan.graphs()) {
+    for (const plan::Storage& storage : graph.storages()) {
+      if (!storage.has_param()) continue;
+      stages[storage.param()].insert(storage.stage());
+      if (storage.region() == plan::Storage::GRADIENTS) {
+        plan.mutable_params(storage.param())->set_trained(true);
+      }
     }
   }
   for (int id = 0; id < plan.params_size(); ++id) {

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
+#include "graph/loops/loop_ops.h"
 #include "graph/passes/program_passes.h"
 #include "proto/views.h"
 
@@ -12,6 +13,7 @@ namespace sortie {
 namespace {
 
 constexpr int kLongestPeriod = 1 << 16;
+constexpr int64_t kMostIterations = int64_t{1} << 40;
 
 // Names of one kind, each declared once.
 class Names {
@@ -170,9 +172,10 @@ class Reader {
         return ir::TaskType::kAmplifier;
       case Task::SINK:
         return ir::TaskType::kSink;
+      case Task::COND:
+        return ir::TaskType::kCond;
       default:
-        map_.fail(field + ".type",
-                  "this version runs only tasks of type COMPUTE, SOURCE, AMPLIFIER and SINK.");
+        map_.fail(field + ".type", "a task's type is COMPUTE, SOURCE, AMPLIFIER, COND or SINK.");
     }
   }
 
@@ -210,7 +213,56 @@ class Reader {
     for (int i = 0; i < task.op_size(); ++i) {
       read.ops.push_back(read_op(task.op(i), index, item(field + ".op", i)));
     }
+    check_loop_fields(task, read);
+    if (read.type == ir::TaskType::kCond) read_loop(task, index, read);
     program_.tasks.push_back(std::move(read));
+  }
+
+  void check_loop_fields(const Task& task, const ir::Task& read) const {
+    const std::string name = quote(read.name);
+    if (read.type != ir::TaskType::kCond) {
+      if (task.carry().empty() && !task.has_until() && !task.has_max_iterations()) return;
+      map_.fail(read.field, fmt::format("task {} sets carry, until or max_iterations, so it needs "
+                                        "`type: COND`.",
+                                        name));
+    }
+    if (task.carry().empty()) {
+      map_.fail(read.field + ".type",
+                fmt::format("loop {} carries nothing. Add `carry {{ name: \"x\" first: \"x0\" "
+                            "next: \"x1\" last: \"result\" }}`.",
+                            name));
+    }
+    if (task.max_iterations() < 1 || task.max_iterations() > kMostIterations) {
+      map_.fail(read.field + ".max_iterations",
+                fmt::format("loop {} needs max_iterations, from 1 to {}, so that it always ends.",
+                            name, kMostIterations));
+    }
+  }
+
+  // Its carries and `until` become ops after its own.
+  void read_loop(const Task& task, int index, ir::Task& read) {
+    for (int i = 0; i < task.carry_size(); ++i) {
+      const Carry& carry = task.carry(i);
+      const std::string field = item(read.field + ".carry", i);
+      if (!carry.has_name() || !carry.has_first() || !carry.has_next()) {
+        map_.fail(field, "a carry needs a name, a first and a next.");
+      }
+      ir::Op op{.outputs = {declare({.name = carry.name()}, field + ".name")},
+                .attributes = {{"carry", int64_t{i}}, {"last", carry.has_last()}},
+                .task = index,
+                .field = field + ".first",
+                .definition = &first_op()};
+      read.ops.push_back(op);
+      op.outputs.clear();
+      if (carry.has_last()) op.outputs = {declare({.name = carry.last()}, field + ".last")};
+      op.field = field + ".next";
+      op.definition = &next_op();
+      read.ops.push_back(std::move(op));
+    }
+    if (task.has_until()) {
+      read.ops.push_back(
+          {.task = index, .field = read.field + ".until", .definition = &until_op()});
+    }
   }
 
   void check_attributes(const Op& op, const OpDefinition& definition,
@@ -261,6 +313,16 @@ class Reader {
         op.inputs.push_back(tensors_.find(name, item(op.field + ".inputs", index)));
       }
     }
+    auto op = task.ops.begin() + given.op_size();
+    const auto resolve = [&](std::initializer_list<std::string> names) {
+      for (const std::string& name : names) op->inputs.push_back(tensors_.find(name, op->field));
+      ++op;
+    };
+    for (const Carry& carry : given.carry()) {
+      resolve({carry.first()});
+      resolve({carry.next(), carry.name()});
+    }
+    if (given.has_until()) resolve({given.until()});
   }
 
   void read_edge(const Edge& edge) {

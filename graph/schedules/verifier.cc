@@ -33,6 +33,7 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
 void verify_plan(const plan::Plan& plan) {
   verifier::check_layout(plan);
   for (const plan::Graph& graph : plan.graphs()) verify_graph(plan, graph);
+  verifier::check_loops(plan);
 }
 
 }  // namespace sortie

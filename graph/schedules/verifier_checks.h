@@ -72,5 +72,7 @@ void check_memory(const Subject& subject);
 void check_gradients(const Subject& subject);
 // A W gives the same bits wherever in its window it runs.
 void check_windows(const Subject& subject);
+// All stages repeat a loop equally often, slots never mix, and shelves are filled before use.
+void check_loops(const plan::Plan& plan);
 
 }  // namespace sortie::verifier
