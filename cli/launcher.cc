@@ -3,8 +3,6 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
-#include <array>
-
 #include "carrier/carrier.h"
 #include "cli/rank_environment.h"
 #include "cli/rank_signals.h"
@@ -12,16 +10,6 @@
 #include "proto/views.h"
 
 namespace sortie {
-
-std::string fresh_token() {
-  std::array<unsigned char, 32> bytes{};
-  if (getentropy(bytes.data(), bytes.size()) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot draw the job's secret");
-  }
-  std::string token;
-  for (const unsigned char byte : bytes) token += fmt::format("{:02x}", byte);
-  return token;
-}
 
 void check_local_ranks(const PreparedJob& prepared) {
   const RankMesh mesh = mesh_of(prepared.plan);

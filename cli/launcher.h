@@ -4,15 +4,13 @@
 #include <vector>
 
 #include "carrier/control/socket.h"
+#include "carrier/control/token.h"
 #include "carrier/prepare.h"
 #include "cli/signal_watch.h"
 
 namespace sortie {
 
 inline constexpr int kMostLocalRanks = 1024;
-
-// A secret for one job.
-std::string fresh_token();
 
 // Throws InputError if the job has more ranks than one host should start.
 void check_local_ranks(const PreparedJob& prepared);
