@@ -16,7 +16,7 @@ sortie_room(base LINKS fmt::fmt)
 sortie_room(proto USES base LINKS sortie_protos)
 sortie_room(graph USES proto LINKS nlohmann_json::nlohmann_json)
 sortie_room(runtime USES proto
-            LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy Gloo)
+            LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy Gloo xxHash)
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)
 sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
 sortie_room(cli USES carrier LINKS CLI11::CLI11)

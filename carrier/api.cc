@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "carrier/carrier.h"
+#include "carrier/memory/budget.h"
 #include "carrier/output/reporter.h"
 #include "sortie/sortie.h"
 
@@ -12,13 +13,15 @@ Job load_job(const std::string& path) {
 }
 
 void check_job(const Job& job, const Operators& operators) {
-  prepare_job({job, SourceMap()}, operators);
+  check_stated_memory(prepare_job({job, SourceMap()}, operators), operators);
 }
 
 void run_carrier(const Job& job, const CarrierOptions& options, const Operators& operators) {
   const PreparedJob prepared = prepare_job({job, SourceMap()}, operators);
-  if (options.rank == 0 && !options.out.empty())
-    check_output_folder(options.out, options.overwrite);
+  if (options.rank == 0) {
+    check_output_folder(options.out,
+                        may_reuse_folder(options.out, options.overwrite, options.resume));
+  }
   const char* token = std::getenv("SORTIE_TOKEN");
   run_rank(prepared, {.options = options, .token = token != nullptr ? token : ""}, operators);
 }

@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "carrier/fingerprint.h"
+#include "carrier/memory/budget.h"
 #include "carrier/network.h"
 #include "carrier/results.h"
 #include "carrier/steps.h"
@@ -62,6 +63,7 @@ std::chrono::milliseconds rendezvous_timeout(const Job& job) {
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
   ControlOptions options = control_options(prepared, setup);
   const int rank = options.rank;
+  check_stated_memory(prepared, operators);
   if (VLOG_IS_ON(3)) {
     for (const std::string& line : explain_rank(prepared.plan, rank)) {
       VLOG(3) << "[rank " << rank << "] " << line;
@@ -72,20 +74,30 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
   options.wake = [&doorbell] { doorbell.ring(); };
   std::optional<Reporter> reporter;
   if (rank == 0) {
-    reporter.emplace(prepared, setup.options.out, setup.options.overwrite, setup.quiet);
+    const CarrierOptions& given = setup.options;
+    reporter.emplace(prepared, given.out,
+                     may_reuse_folder(given.out, given.overwrite, given.resume), setup.quiet);
     options.on_result = [&reporter](const std::string& result) { reporter->take_result(result); };
   }
   const std::unique_ptr<Control> control = join_job(std::move(options));
   // Outside the try, so that peers hear why this rank failed before its links close.
   std::optional<Engine> engine;
+  std::optional<Checkpoints> checkpoints;
+  std::optional<std::string> stopped;
   try {
-    if (reporter) reporter->start();
+    Reporter* const own_reporter = reporter ? &*reporter : nullptr;
+    checkpoints.emplace(prepared, setup.options, *control, own_reporter);
     engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
     if (reporter) reporter->note(engine->describe_devices());
-    run_steps(prepared, *engine, *control, reporter ? &*reporter : nullptr);
-    if (setup.after_last_step) setup.after_last_step(engine->state().parameters);
-    if (prepared.plan.has_optimizer()) send_weights(*control, engine->state());
-    control->finish([&reporter] { reporter->finish(); });
+    stopped = run_steps(prepared, *engine, *control, *checkpoints, own_reporter);
+    if (stopped) {
+      control->finish([] {});
+    } else {
+      if (setup.after_last_step) setup.after_last_step(engine->state().parameters);
+      if (prepared.plan.has_optimizer()) send_weights(*control, engine->state());
+      control->finish([&reporter] { reporter->finish(); });
+      checkpoints->conclude();
+    }
   } catch (const InputError& error) {
     control->fail(error.what());
     throw;
@@ -94,6 +106,7 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
     control->check();
     throw;
   }
+  if (stopped) throw Stopped(*stopped);
 }
 
 }  // namespace sortie

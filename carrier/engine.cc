@@ -40,7 +40,16 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
         [this](int rank, const Message& message) { route(rank, message); }));
   }
   buses_ = links_.connect_buses(host_, [this](const Message& message) { route(rank_, message); });
+  state_.totals.watch_stop_request([&control] { return control.stop_requested(); });
+  if (!setup.options.resume) load_weights(prepared);
+}
+
+void Engine::load_weights(const PreparedJob& prepared) {
   state_.parameters.load(prepared.weights.get());
+}
+
+std::byte* Engine::allocate_staging(size_t bytes) {
+  return staging_.emplace_back(device_->allocate_staging(bytes)).get();
 }
 
 // Freeing GPU memory waits for the GPU, which may be waiting for a peer that is gone.
@@ -115,7 +124,7 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
   const Whereabouts::Watch watch(whereabouts_, graph, round.step);
   for (sequencer.run(); !sequencer.round_done(); sequencer.run()) {
     whereabouts_.leave();
-    if (poll()) {
+    if (poll() || sequencer.fill_bubble()) {
       control_.note_progress();
       continue;
     }

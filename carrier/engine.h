@@ -13,13 +13,17 @@ namespace sortie {
 // One connected rank, and the loop of its issuing thread.
 class Engine {
  public:
-  // Connects to the other ranks and loads the weights.
+  // Connects to the other ranks and loads the weights, unless it is to resume.
   Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
          const Hardware& hardware, Control& control, Doorbell& doorbell);
   ~Engine();
 
   // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
   const RoundTotals& run_round(int graph, const Round& round);
+
+  void load_weights(const PreparedJob& prepared);
+  // Host memory for the device's copies. It is freed only once no transfer can hold that up.
+  std::byte* allocate_staging(size_t bytes);
 
   const RankState& state() const { return state_; }
   std::string describe_devices() const;
@@ -39,6 +43,7 @@ class Engine {
   Links links_;
   std::chrono::microseconds spin_;
   std::unique_ptr<Device> device_;
+  std::vector<DeviceMemory> staging_;
   RankState state_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::unique_ptr<Sequencer>> sequencers_;

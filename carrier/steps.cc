@@ -37,6 +37,7 @@ RoundTotals run_phases(Engine& engine, const Round& round) {
     }
     const RoundTotals& totals = engine.run_round(graph, round);
     all.stream_ended |= totals.stream_ended;
+    all.stop_requested |= totals.stop_requested;
     for (size_t i = 0; i < all.losses.size(); ++i) {
       all.losses[i].sum += totals.losses[i].sum;
       all.losses[i].count += totals.losses[i].count;
@@ -47,11 +48,13 @@ RoundTotals run_phases(Engine& engine, const Round& round) {
 
 class Steps {
  public:
-  Steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter)
+  Steps(const PreparedJob& prepared, Engine& engine, Control& control, Checkpoints& checkpoints,
+        Reporter* reporter)
       : prepared_(prepared),
         plan_(prepared.plan),
         engine_(engine),
         control_(control),
+        checkpoints_(checkpoints),
         reporter_(reporter) {
     if (!prepared.data) return;
     // A forward job's outputs are in data order.
@@ -59,27 +62,46 @@ class Steps {
     batching_.emplace(prepared.data->rows(), plan_.batch_size(), shuffle, plan_.seed());
   }
 
-  void run() {
+  std::optional<std::string> run() {
+    RunPosition done = checkpoints_.begin(engine_);
     Clock::time_point previous_end = Clock::now();
     Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
-    for (bool last = false; !last; round.rows_before += round.rows) {
-      round.batch = ++round.step;
+    while (!is_last(done)) {
+      round.batch = round.step = done.step + 1;
+      round.rows_before = done.rows;
       round.rows = batching_ ? batching_->batch_rows(round.step) : plan_.batch_size();
       const RoundTotals& totals = run_step(round);
-      if (plan_.has_optimizer() && totals.ran_dry()) return;
+      done.stream_ended = totals.stream_ended;
+      if (plan_.has_optimizer() && totals.ran_dry()) break;
       if (plan_.has_optimizer() && !totals.finite(plan_)) stop_at_non_finite(round, totals);
-      last = totals.stream_ended || round.step == prepared_.steps;
+      done.step = round.step;
+      done.rows += round.rows;
+      const bool stops = totals.stop_requested && !is_last(done);
       StepMetrics metrics = metrics_of(round, totals);
-      if (validates(round.step, last)) metrics.validation_loss = validate(round.step);
+      if (validates(round.step, is_last(done))) metrics.validation_loss = validate(round.step);
 
       const Clock::time_point end = Clock::now();
       metrics.step_ms = std::chrono::duration<double, std::milli>(end - previous_end).count();
       previous_end = end;
       if (reporter_ != nullptr) reporter_->step_ended(metrics);
+      if (stops) return stop_after(done);
+      checkpoints_.step_ended(done);
     }
+    checkpoints_.run_ended(done);
+    return std::nullopt;
   }
 
  private:
+  bool is_last(const RunPosition& done) const {
+    return done.stream_ended || done.step == prepared_.steps;
+  }
+
+  std::string stop_after(const RunPosition& done) {
+    const bool saved = checkpoints_.save_before_stopping(done);
+    return fmt::format("stopped after step {}{}", done.step,
+                       saved ? ", which is saved. Continue with --resume." : ".");
+  }
+
   const RoundTotals& run_step(const Round& round) {
     if (plan_.shelves().empty()) return engine_.run_round(kMainGraph, round);
     over_phases_ = run_phases(engine_, round);
@@ -130,6 +152,7 @@ class Steps {
   // No rank has updated, and a step is repeatable. So it runs again, looking at every output, and
   // healthy steps pay nothing for that. Only a source's rows cannot be had twice.
   [[noreturn]] void stop_at_non_finite(Round round, const RoundTotals& totals) {
+    checkpoints_.await_save();
     std::string cause = fmt::format(
         "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.",
         round.step, totals.loss(plan_), totals.gradient_norm(plan_));
@@ -166,6 +189,7 @@ class Steps {
   const plan::Plan& plan_;
   Engine& engine_;
   Control& control_;
+  Checkpoints& checkpoints_;
   Reporter* reporter_;
   std::optional<Batching> batching_;
   RoundTotals over_phases_;
@@ -173,8 +197,9 @@ class Steps {
 
 }  // namespace
 
-void run_steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter) {
-  Steps(prepared, engine, control, reporter).run();
+std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
+                                     Checkpoints& checkpoints, Reporter* reporter) {
+  return Steps(prepared, engine, control, checkpoints, reporter).run();
 }
 
 }  // namespace sortie

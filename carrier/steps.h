@@ -1,11 +1,17 @@
 #pragma once
 
+#include <optional>
+#include <string>
+
+#include "carrier/checkpoint/checkpoints.h"
 #include "carrier/engine.h"
 #include "carrier/output/reporter.h"
 
 namespace sortie {
 
-// Runs all of a job's steps on one rank, with their validation. Only rank 0 has a reporter.
-void run_steps(const PreparedJob& prepared, Engine& engine, Control& control, Reporter* reporter);
+// Runs the job's remaining steps on one rank, with their validation and checkpoints. Only rank 0
+// has a reporter. If a request to stop ends them early, it returns what to tell people.
+std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
+                                     Checkpoints& checkpoints, Reporter* reporter);
 
 }  // namespace sortie

@@ -42,7 +42,7 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
     say("warning: cluster.max_restarts counts only under `run`, which did not start this rank.");
   }
   run_rank(prepared,
-           {.options = {place.rank, place.master, asked.out, asked.overwrite},
+           {.options = {place.rank, place.master, asked.out, asked.overwrite, asked.resume},
             .listener = listener,
             .token = job_token(),
             .quiet = asked.quiet,

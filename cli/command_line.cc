@@ -27,6 +27,8 @@ constexpr auto kCommands = std::to_array<CommandEntry>({
     {Command::kCheck, "check", "Validate, plan and verify a job; run nothing"},
     {Command::kGraph, "graph", "Print the runtime graph"},
     {Command::kVerify, "verify", "Run a job on its mesh and on one rank, and compare the results"},
+    {Command::kExport, "export", "Turn a checkpoint into a whole model"},
+    {Command::kSimulate, "simulate", "Draw a schedule, and give its makespan, bubble and memory"},
     {Command::kDoctor, "doctor", "Describe this host, and test its devices and transports"},
 });
 
@@ -60,10 +62,23 @@ void add_own_options(CLI::App& app, Command command, Invocation& asked) {
               "Rank 0's address; default: its launcher's, or the job's",
               [&](const auto& text) { asked.master = text; });
   }
-  if (command == Command::kRun || command == Command::kCarrier) add_run_options(app, asked);
+  if (command == Command::kRun || command == Command::kCarrier) {
+    add_run_options(app, asked);
+    app.add_flag_callback(
+        "--resume", [&] { asked.resume = true; }, "Go on from the newest checkpoint in --out");
+  }
   if (command == Command::kGraph) {
     add_value(app, "--format", "NAME", "text (the default), dot or json",
               [&](const auto& text) { asked.format = text; });
+  }
+  if (command == Command::kSimulate) {
+    add_value(app, "--costs", "F,I,W,LINK",
+              "Of a rank's whole share; default: the job's, or 1,1,1,0",
+              [&](const auto& text) { asked.costs = text; });
+    add_value(app, "--format", "NAME", "text (the default), svg, csv or json",
+              [&](const auto& text) { asked.format = text; });
+    app.add_flag_callback(
+        "--json", [&] { asked.format = "json"; }, "The same as --format json");
   }
   if (command == Command::kVerify) {
     const std::string help =
@@ -76,23 +91,38 @@ void add_own_options(CLI::App& app, Command command, Invocation& asked) {
   }
 }
 
+void add_job_flag(CLI::App& app, const JobFlag& flag, const char* group, Invocation& asked) {
+  const auto take = [&asked, &flag](const std::string& text) { asked.flags[flag.name] = text; };
+  CLI::Option* const option = *flag.value_name != '\0'
+                                  ? add_value(app, flag.name, flag.value_name, flag.help, take)
+                                  : app.add_flag(flag.name, flag.help)->each(take);
+  option->group(group);
+}
+
+void add_export_options(CLI::App& app, Invocation& asked) {
+  add_value(app, "CHECKPOINT", "", "Its folder, or a run's --out for the newest",
+            [&](const auto& text) { asked.job = text; })
+      ->required();
+  add_run_options(app, asked);
+  for (const JobFlag& flag : job_flags()) {
+    if (std::string_view(flag.field).starts_with("save_"))
+      add_job_flag(app, flag, "Options", asked);
+  }
+}
+
 void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked) {
   CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
   app.footer("");
   if (entry.command == Command::kDoctor) return;
+  if (entry.command == Command::kExport) return add_export_options(app, asked);
   add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
     asked.job = text;
-  })->required();
+  })->required(entry.command != Command::kSimulate);
   add_own_options(app, entry.command, asked);
   add_value(app, "--v", "LEVEL", "3 traces the derivation, and every message, firing and wait",
             [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
-  for (const JobFlag& flag : job_flags()) {
-    const auto take = [&asked, &flag](const std::string& text) { asked.flags[flag.name] = text; };
-    CLI::Option* const option = *flag.value_name != '\0'
-                                    ? add_value(app, flag.name, flag.value_name, flag.help, take)
-                                    : app.add_flag(flag.name, flag.help)->each(take);
-    option->group("Flags that override the job");
-  }
+  for (const JobFlag& flag : job_flags())
+    add_job_flag(app, flag, "Flags that override the job", asked);
 }
 
 std::vector<std::string> command_names() {
@@ -104,8 +134,10 @@ std::vector<std::string> command_names() {
 [[noreturn]] void refuse_word(const CLI::App& app, const CLI::App& command,
                               const std::string& word) {
   if (!word.starts_with('-')) {
-    const char* const jobs = command.get_option_no_throw("JOB") != nullptr ? "one" : "no";
-    throw InputError(fmt::format("{} takes {} job, but {} follows it. See `{} {} --help`.",
+    const char* const jobs = command.get_option_no_throw("JOB") != nullptr ? "one job"
+                             : command.get_name() == "export"              ? "one checkpoint"
+                                                                           : "no job";
+    throw InputError(fmt::format("{} takes {}, but {} follows it. See `{} {} --help`.",
                                  command.get_name(), jobs, quote(word), app.get_name(),
                                  command.get_name()));
   }

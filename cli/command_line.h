@@ -7,23 +7,25 @@
 
 namespace sortie {
 
-enum class Command { kPrint, kRun, kCarrier, kCheck, kGraph, kVerify, kDoctor };
+enum class Command { kPrint, kRun, kCarrier, kCheck, kGraph, kVerify, kSimulate, kExport, kDoctor };
 
 // What a command line asks for.
 struct Invocation {
   Command command = Command::kPrint;
   std::string text;  // for kPrint: the help or the version
 
-  std::string job;
+  std::string job;  // or the checkpoint to export
   FlagValues flags;
   std::optional<int> verbosity;
 
   std::string out;
   bool overwrite = false;
+  bool resume = false;
   bool quiet = false;
   std::optional<int> rank;
   std::string master;
   std::string format = "text";
+  std::optional<std::string> costs;
   double tolerance = 1e-3;
 };
 

@@ -10,12 +10,15 @@
 
 #include "base/text.h"
 #include "carrier/devices.h"
+#include "carrier/memory/budget.h"
 #include "carrier/output/reporter.h"
 #include "cli/carrier_command.h"
 #include "cli/command_line.h"
 #include "cli/doctor.h"
 #include "cli/exit_status.h"
+#include "cli/export_command.h"
 #include "cli/rank_environment.h"
+#include "cli/simulate.h"
 #include "cli/verify.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
@@ -68,6 +71,7 @@ std::vector<std::string> carrier_flags(const Invocation& asked) {
   }
   if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
   if (asked.overwrite) flags.emplace_back("--overwrite");
+  if (asked.resume) flags.emplace_back("--resume");
   if (asked.quiet) flags.emplace_back("--quiet");
   return flags;
 }
@@ -80,10 +84,11 @@ void run(const Invocation& asked, const Operators& operators, Launcher launcher)
         ": every rank reads the job, so it cannot come from a pipe. Save it to a file.");
   }
   check_local_ranks(prepared);
-  if (!asked.out.empty()) check_output_folder(asked.out, asked.overwrite);
+  check_output_folder(asked.out, may_reuse_folder(asked.out, asked.overwrite, asked.resume));
   // First, so that the threads that CUDA starts leave signals to it.
   SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
   check_local_devices(prepared.job, prepared.plan);
+  check_local_memory(prepared, operators);
   launcher(prepared, asked.job, carrier_flags(asked), signals);
 }
 
@@ -100,7 +105,8 @@ void explain_ranks(const plan::Plan& plan) {
 void check(const Invocation& asked, const Operators& operators) {
   const PreparedJob prepared = prepare_job(job_of(asked), operators);
   explain_ranks(prepared.plan);
-  print(plan_summary(prepared.plan));
+  print(plan_summary(prepared.plan) + describe_memory(prepared, operators));
+  check_stated_memory(prepared, operators);
 }
 
 void graph(const Invocation& asked, const Operators& operators) {
@@ -140,6 +146,11 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
       return graph(asked, operators);
     case Command::kVerify:
       return verify(asked, operators, launcher);
+    case Command::kExport:
+      return run_export_command(asked);
+    case Command::kSimulate:
+      return print(
+          simulate_schedule({asked.job, asked.flags, asked.costs, asked.format}, operators));
     case Command::kDoctor:
       return run_doctor(print);
   }

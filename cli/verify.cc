@@ -197,6 +197,8 @@ std::string find_origin(const JobSource& source, const PreparedJob& prepared,
 
 std::string verify_job(JobSource source, const VerifyOptions& options, const Operators& operators) {
   const PreparedJob full = prepare_job(source, operators);
+  source.job.clear_checkpoint();
+  source.job.clear_memory();  // one rank needs more than each of many
   check_local_ranks(full);
   if (!full.plan.has_optimizer() && full.plan.fetches().empty() && full.plan.losses().empty()) {
     source.map.fail(

@@ -20,6 +20,7 @@ endfunction()
 
 sortie_import(CAF caf/all.hpp caf_io caf_core)
 sortie_import(Gloo gloo/context.h gloo)
+sortie_import(xxHash xxhash.h xxhash)
 
 # Loaded at run time, not linked: see runtime/cpu/blas.h.
 sortie_import(OpenBLAS cblas.h)

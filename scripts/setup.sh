@@ -8,7 +8,8 @@ cores=$(nproc)
 build_packages=(
   g++ cmake ninja-build ccache mold
   libcaf-dev libcli11-dev libfmt-dev libgloo-dev libgoogle-glog-dev libhwy-dev
-  libopenblas-pthread-dev libprotobuf-dev libssl-dev nlohmann-json3-dev protobuf-compiler
+  libopenblas-pthread-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
+  protobuf-compiler
 )
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <cmath>
+#include <cstdlib>
+#include <fstream>
 #include <iterator>
 
 namespace sortie {
@@ -28,6 +30,16 @@ void format_metrics(const StepMetrics& metrics, std::string& line) {
     add("tokens_per_s", static_cast<double>(*metrics.tokens) * 1000 / metrics.step_ms);
   }
   line += "}\n";
+}
+
+int64_t metrics_bytes_through(const std::string& path, int64_t step) {
+  std::ifstream file(path, std::ios::binary);
+  int64_t bytes = 0;
+  for (std::string line; std::getline(file, line) && !file.eof(); bytes += std::ssize(line) + 1) {
+    const size_t digits = line.find_first_of("0123456789");  // the step comes first
+    if (digits == std::string::npos || std::strtoll(&line[digits], nullptr, 10) > step) break;
+  }
+  return bytes;
 }
 
 }  // namespace sortie

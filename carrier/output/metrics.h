@@ -20,4 +20,7 @@ struct StepMetrics {
 // exactly. JSON has no NaN or infinity, so those become null.
 void format_metrics(const StepMetrics& metrics, std::string& line);
 
+// How long the start of a metrics.jsonl is that has whole lines of the steps up to `step`.
+int64_t metrics_bytes_through(const std::string& path, int64_t step);
+
 }  // namespace sortie

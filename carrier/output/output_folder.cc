@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/output/metrics.h"
 #include "carrier/output/model_folder.h"
 #include "carrier/output/reporter.h"
 #include "sortie/errors.h"
@@ -97,11 +98,13 @@ void check_output_folder(const std::string& folder, bool overwrite) {
   std::erase(names, "lost+found");  // a new volume counts as empty
   if (!overwrite && !names.empty()) {
     throw InputError(about_file(
-        folder,
-        fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
-                    "add --overwrite to replace an earlier run's files.",
-                    quote(names[0]),
-                    names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "")));
+        folder, fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
+                            "add {}--overwrite to replace an earlier run's files.",
+                            quote(names[0]),
+                            names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
+                            is_there(fs::path(folder) / kCheckpointsFolder)
+                                ? "--resume to go on from its checkpoints, or "
+                                : "")));
   }
   for (const std::string& name : names) {
     const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);
@@ -111,32 +114,56 @@ void check_output_folder(const std::string& folder, bool overwrite) {
   }
 }
 
-OutputFolder::OutputFolder(std::string path, bool overwrite, std::string_view job_text)
-    : path_(std::move(path)) {
+bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume) {
+  if (!resume) return overwrite;
+  if (folder.empty())
+    throw InputError("--resume needs --out, the folder that has the checkpoints.");
+  // A kill may have come before any of a run's files had its name.
+  std::error_code ignored;  // check_output_folder will say
+  return overwrite || std::ranges::any_of(names_in(folder, ignored), [](const std::string& name) {
+           return name == kCheckpointsFolder || name.starts_with(kMetricsFile) ||
+                  StagedFile::target_of(name) == kJobFile;
+         });
+}
+
+OutputFolder::OutputFolder(std::string path, bool overwrite)
+    : path_(std::move(path)), overwrite_(overwrite) {
   check_writable(path_);
   std::error_code error;
   fs::create_directories(path_, error);
   if (error) refuse(path_, error.message());
   lock();
   check_output_folder(path_, overwrite);
+}
 
+void OutputFolder::begin(std::string_view job_text, int64_t steps_done) {
   StagedFile job(this->path(kJobFile));
   const std::string text =
       fmt::format("{}: the job, with all flags folded in.\n{}", kJobMark, job_text);
   job.file().write(0, std::as_bytes(std::span(text)));
 
-  if (overwrite) {
-    for (const std::string_view name : kAccounts) move_aside(name);
+  for (const std::string_view name : kAccounts) {
+    if (overwrite_ && (steps_done == 0 || name != kMetricsFile)) move_aside(name);
   }
-  const std::string metrics = this->path(kMetricsFile);
+  open_metrics(steps_done);
+
+  if (steps_done == 0 || !has_job_mark(this->path(kJobFile))) {
+    const std::string earlier_job = move_aside(kJobFile);
+    if (!earlier_job.empty() && !has_job_mark(earlier_job)) kept_job_ = earlier_job;
+  }
+  job.publish();
+}
+
+void OutputFolder::open_metrics(int64_t steps_done) {
+  const std::string metrics = path(kMetricsFile);
   // O_EXCL also settles a race on a file system that has no locks.
-  const int descriptor = open(metrics.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  const int descriptor =
+      open(metrics.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (steps_done == 0 ? O_EXCL : 0), 0666);
   if (descriptor < 0) refuse(path_, errno == EEXIST ? std::string(kTaken) : last_error());
   metrics_ = File(descriptor, metrics);
-
-  const std::string earlier_job = move_aside(kJobFile);
-  if (!earlier_job.empty() && !has_job_mark(earlier_job)) kept_job_ = earlier_job;
-  job.publish();
+  if (steps_done == 0) return;
+  metrics_bytes_ = metrics_bytes_through(metrics, steps_done);
+  if (ftruncate(descriptor, metrics_bytes_) != 0) refuse(path_, last_error());
 }
 
 std::string OutputFolder::path(std::string_view name) const {

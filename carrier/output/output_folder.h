@@ -15,6 +15,7 @@ inline constexpr std::string_view kOutputsFile = "outputs.safetensors";
 inline constexpr std::string_view kTimingsFile = "timings.json";
 inline constexpr std::string_view kTraceFile = "trace.json";
 inline constexpr std::string_view kReportFile = "report.html";
+inline constexpr std::string_view kCheckpointsFolder = "checkpoints";
 
 // One run's sole claim on an output folder.
 //
@@ -23,9 +24,12 @@ inline constexpr std::string_view kReportFile = "report.html";
 // place.
 class OutputFolder {
  public:
-  // Makes the folder, and writes job.pbtxt and an empty metrics.jsonl. Throws InputError if the
-  // folder is not to be had, and RunError if a write fails.
-  OutputFolder(std::string path, bool overwrite, std::string_view job_text);
+  // Makes the folder, and changes nothing in it. Throws InputError if it is not to be had.
+  OutputFolder(std::string path, bool overwrite);
+
+  // Writes job.pbtxt, and starts metrics.jsonl with the earlier run's lines of the `steps_done`.
+  // Throws RunError if a write fails.
+  void begin(std::string_view job_text, int64_t steps_done);
 
   std::string path(std::string_view name) const;
   void append_metrics(std::string_view line);
@@ -39,10 +43,12 @@ class OutputFolder {
 
  private:
   void lock();
+  void open_metrics(int64_t steps_done);
   std::string move_aside(std::string_view name) const;
   bool is_stale(const std::string& name, std::string_view result) const;
 
   std::string path_;
+  bool overwrite_;
   File lock_;
   File metrics_;
   int64_t metrics_bytes_ = 0;

@@ -110,11 +110,15 @@ Reporter::~Reporter() {
   print(state_->progress.close());
 }
 
-void Reporter::start() {
+void Reporter::claim() {
   State& state = *state_;
-  if (!state.path.empty()) {
-    state.folder.emplace(state.path, state.overwrite, job_to_text(state.prepared.job));
-  }
+  if (!state.path.empty() && !state.folder) state.folder.emplace(state.path, state.overwrite);
+}
+
+void Reporter::start(int64_t steps_done) {
+  State& state = *state_;
+  claim();
+  if (state.folder) state.folder->begin(job_to_text(state.prepared.job), steps_done);
   state.say(opening_line(state.prepared));
   if (!state.folder && state.has_result()) {
     state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",

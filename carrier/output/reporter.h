@@ -12,6 +12,10 @@ namespace sortie {
 // Changes nothing.
 void check_output_folder(const std::string& folder, bool overwrite);
 
+// What `overwrite` is for that check and for a Reporter: resuming takes a folder that a run has
+// written to, and no other. Throws InputError if there is no folder to resume.
+bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume);
+
 // Rank 0's account of a run: the output folder, and progress on standard error.
 class Reporter {
  public:
@@ -21,8 +25,11 @@ class Reporter {
   // Unless finish() ran, leaves metrics.jsonl and job.pbtxt, and no partial file.
   ~Reporter();
 
-  // Claims the folder and writes job.pbtxt. Called before any of the following.
-  void start();
+  // Takes the folder for this run alone, and changes nothing in it. start() implies it.
+  void claim();
+  // Writes job.pbtxt. A resumed run keeps the metrics of its `steps_done`. Called before any of the
+  // following but note() and warn().
+  void start(int64_t steps_done = 0);
   void step_ended(const StepMetrics& metrics);
   void note(const std::string& message);
   void warn(const std::string& message);

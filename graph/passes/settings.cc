@@ -114,9 +114,23 @@ void check_hosts(const Cluster& cluster, const SourceMap& map) {
   }
 }
 
+void check_checkpoints(const Job& job, const SourceMap& map) {
+  const Checker check(map);
+  const Checkpoint& checkpoint = job.checkpoint();
+  if (checkpoint.has_every()) check.between("checkpoint.every", checkpoint.every(), 1, kMostSteps);
+  if (checkpoint.has_keep())
+    check.that(checkpoint.keep() > 0, "checkpoint.keep", checkpoint.keep(), "above 0");
+  if (!job.has_optimizer() && (checkpoint.has_every() || checkpoint.has_keep())) {
+    map.fail(checkpoint.has_every() ? "checkpoint.every" : "checkpoint.keep",
+             "a job without an optimizer has nothing to checkpoint. Remove this setting.");
+  }
+}
+
 void check_run_settings(const Job& job, const SourceMap& map) {
   const Checker check(map);
   check_saving(job, map);
+  check_checkpoints(job, map);
+  if (job.has_memory()) check.that(job.memory() > 0, "memory", job.memory(), "above 0");
   if (job.has_version()) check.that(job.version() == 1, "version", job.version(), "1");
   if (job.has_steps()) check.between("steps", job.steps(), 1, kMostSteps);
   if (job.has_threads()) check.between("threads", job.threads(), 1, kMostThreads);

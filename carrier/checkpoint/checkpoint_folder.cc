@@ -1,0 +1,184 @@
+#include "carrier/checkpoint/checkpoint_folder.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <filesystem>
+
+#include "carrier/checkpoint/manifest.h"
+#include "runtime/io/file.h"
+
+namespace sortie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kPrefix = "step-";
+constexpr std::string_view kUnfinished = ".unfinished";
+constexpr std::string_view kDamaged = ".damaged-";
+constexpr std::string_view kReplaced = ".replaced-";
+
+struct Entry {
+  std::string path;
+  int64_t step = 0;
+  std::string suffix;  // of one that is set aside
+};
+
+std::string name_of(int64_t step) {
+  return fmt::format("{}{:08}", kPrefix, step);
+}
+
+void check(const std::error_code& error, std::string_view action, const std::string& path) {
+  if (error)
+    throw RunError(about_file(path, fmt::format("cannot {} it: {}.", action, error.message())));
+}
+
+void make_folder(const std::string& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  check(error, "create", path);
+}
+
+void rename_path(const std::string& from, const std::string& to) {
+  std::error_code error;
+  fs::rename(from, to, error);
+  check(error, "rename", from);
+}
+
+bool is_there(const std::string& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+// A folder that cannot be read must not pass for one without checkpoints.
+std::vector<fs::path> paths_in(const std::string& folder) {
+  std::vector<fs::path> paths;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (is_there(folder) && error != std::errc::not_a_directory) check(error, "read", folder);
+  return paths;
+}
+
+std::vector<Entry> entries_in(const std::string& folder) {
+  std::vector<Entry> entries;
+  for (const fs::path& path : paths_in(folder)) {
+    const std::string name = path.filename();
+    if (!name.starts_with(kPrefix)) continue;
+    int64_t step = 0;
+    std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
+    if (step < 1 || !name.starts_with(name_of(step))) continue;
+    entries.push_back({path, step, name.substr(name_of(step).size())});
+  }
+  return entries;
+}
+
+}  // namespace
+
+std::vector<int64_t> checkpoint_steps(const std::string& folder) {
+  std::vector<int64_t> steps;
+  for (const Entry& entry : entries_in(folder)) {
+    if (entry.suffix.empty()) steps.push_back(entry.step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
+std::string checkpoint_path(const std::string& folder, int64_t step) {
+  return fs::path(folder) / name_of(step);
+}
+
+void CheckpointFolder::stand_for_keeper(int rank) const {
+  make_folder(path_);
+  const std::string path = hidden_path("keeper");
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor < 0 && errno == EEXIST) return;
+  if (descriptor < 0) check({errno, std::generic_category()}, "write in", path_);
+  File(descriptor, path).write(0, std::as_bytes(std::span(&rank, 1)));
+}
+
+int CheckpointFolder::keeper() const {
+  int rank = 0;
+  InputFile(hidden_path("keeper")).read(0, std::as_writable_bytes(std::span(&rank, 1)));
+  return rank;
+}
+
+std::string CheckpointFolder::stage(int64_t step) const {
+  std::string path = hidden_path(name_of(step));
+  make_folder(path);
+  return path;
+}
+
+void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
+  const std::string staged = stage(step);
+  StagedFile file(fs::path(staged) / kManifestFile);
+  file.file().write(0, std::as_bytes(std::span(manifest)));
+  file.publish();
+  const std::string path = checkpoint_path(path_, step);
+  if (is_there(path)) rename_path(path, hidden_path("earlier"));
+  rename_path(staged, path);
+  sync_path(path_);
+  sync_path(fs::path(path_).parent_path());
+}
+
+void CheckpointFolder::sweep() const {
+  for (const fs::path& path : paths_in(path_)) {
+    const std::string name = path.filename();
+    std::error_code ignored;  // what stays does no harm
+    if (name.starts_with('.') && name.ends_with(kUnfinished)) fs::remove_all(path, ignored);
+  }
+}
+
+void CheckpointFolder::prune(int keep) const {
+  const std::vector<int64_t> steps = checkpoint_steps(path_);
+  if (std::ssize(steps) < keep) return;
+  for (const Entry& entry : entries_in(path_)) {
+    const bool counts = entry.suffix.empty() || entry.suffix.starts_with(kDamaged);
+    if (counts && entry.step < steps[keep - 1]) remove(entry.path);
+  }
+}
+
+void CheckpointFolder::set_aside_after(int64_t step, Reason reason) const {
+  for (const Entry& entry : entries_in(path_)) {
+    if (entry.step <= step || !entry.suffix.empty()) continue;
+    const std::string stem =
+        entry.path + std::string(reason == Reason::kDamaged ? kDamaged : kReplaced);
+    int number = 1;
+    while (is_there(stem + std::to_string(number))) ++number;
+    rename_path(entry.path, stem + std::to_string(number));
+  }
+}
+
+void CheckpointFolder::remove_replaced() const {
+  bool removed = false;
+  for (const Entry& entry : entries_in(path_)) {
+    if (!entry.suffix.starts_with(kReplaced)) continue;
+    remove(entry.path);
+    removed = true;
+  }
+  if (removed) rmdir(path_.c_str());  // if that leaves it empty
+}
+
+std::string CheckpointFolder::hidden_path(std::string_view name) const {
+  return fs::path(path_) / fmt::format(".{}.{}{}", name, run_, kUnfinished);
+}
+
+// One that cannot be removed is no reason to fail a run.
+void CheckpointFolder::remove(const std::string& path) const {
+  const std::string hidden = hidden_path(fs::path(path).filename().native());
+  std::error_code error;
+  fs::rename(path, hidden, error);
+  if (!error) fs::remove_all(hidden, error);
+}
+
+void sync_path(const std::string& path) {
+  const File file(open(path.c_str(), O_RDONLY | O_CLOEXEC), path);
+  if (file.is_open()) file.sync();
+}
+
+}  // namespace sortie

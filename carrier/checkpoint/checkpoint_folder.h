@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace sortie {
+
+// The steps of the checkpoints in a folder of them, newest first.
+std::vector<int64_t> checkpoint_steps(const std::string& folder);
+std::string checkpoint_path(const std::string& folder, int64_t step);
+
+// Changes OUT/checkpoints, as one host sees it. A checkpoint gets and loses its name in one rename,
+// so a kill at any moment leaves whole checkpoints, and hidden litter that the next run sweeps up.
+// Throws RunError.
+class CheckpointFolder {
+ public:
+  // `run` is a word that all ranks of this run share, and no other run. Touches nothing.
+  CheckpointFolder(std::string path, std::string run)
+      : path_(std::move(path)), run_(std::move(run)) {}
+
+  const std::string& path() const { return path_; }
+
+  // The first rank to stand is the folder's keeper. Once all have stood, keeper() names it.
+  void stand_for_keeper(int rank) const;
+  int keeper() const;
+
+  // Makes the hidden folder in which a checkpoint's files gather, and returns its path.
+  std::string stage(int64_t step) const;
+
+  // Only the keeper calls the rest.
+  void publish(int64_t step, std::string_view manifest) const;
+  // Removes all that is unfinished, of any run.
+  void sweep() const;
+  // Removes all but the newest `keep`, and damaged ones that are older than those.
+  void prune(int keep) const;
+
+  // Renames the checkpoints after `step`, so that none is resumed or counted as kept.
+  enum class Reason { kDamaged, kReplaced };
+  void set_aside_after(int64_t step, Reason reason) const;
+  void remove_replaced() const;
+
+ private:
+  std::string hidden_path(std::string_view name) const;
+  void remove(const std::string& path) const;
+
+  std::string path_;
+  std::string run_;
+};
+
+// Waits until a file's contents, or a folder's names, are on the disk.
+void sync_path(const std::string& path);
+
+}  // namespace sortie

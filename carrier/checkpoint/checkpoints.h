@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "carrier/carrier.h"
+
+namespace sortie {
+
+class Control;
+class Engine;
+class Reporter;
+
+// How far a run has come.
+struct RunPosition {
+  int64_t step = 0;  // the last one done
+  int64_t rows = 0;  // that all steps have taken
+  bool stream_ended = false;
+
+  bool operator==(const RunPosition&) const = default;
+};
+
+// One rank's part in a run's checkpoints. All ranks make the same calls, in this order.
+class Checkpoints {
+ public:
+  // Claims the output folder. Rank 0, which has the `reporter`, decides whether to resume.
+  Checkpoints(const PreparedJob& prepared, const CarrierOptions& options, Control& control,
+              Reporter* reporter);
+  // Waits for a save under way, which gives up once the job has failed.
+  ~Checkpoints();
+
+  // Resumes if asked to, and starts the reporter. `engine` must outlive this.
+  RunPosition begin(Engine& engine);
+
+  // Takes a snapshot if one is due, and saves it in the background.
+  void step_ended(const RunPosition& position);
+  void await_save();
+  // Returns once the last step is saved too, if the job asks for checkpoints.
+  void run_ended(const RunPosition& position);
+  // Instead of those. Returns whether there was anything to save, and a place for it.
+  bool save_before_stopping(const RunPosition& position);
+
+  // Once the run has succeeded: removes the checkpoints that --overwrite set aside.
+  void conclude();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,84 @@
+#include "carrier/checkpoint/holdings.h"
+
+#include <algorithm>
+
+#include "base/ranges.h"
+#include "carrier/checkpoint/job_record.h"
+#include "carrier/checkpoint/manifest.h"
+#include "proto/views.h"
+#include "runtime/exec/rank_state.h"
+
+namespace sortie {
+namespace {
+
+using Copies = Parameters::Copies;
+
+std::vector<Holding> weights_of(const RankState& rank, Copies copies) {
+  std::vector<Holding> holdings;
+  for (const Parameters::Held& held : rank.parameters.held()) {
+    if (held.elements.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
+    holdings.push_back({rank.plan.params(held.param).name(), kWeightSlot, Placement::of(held.shard),
+                        rank.parameters.weights_of(held.param)});
+  }
+  return holdings;
+}
+
+std::vector<Holding> state_of(const RankState& rank, Copies copies) {
+  std::vector<Holding> holdings;
+  const std::vector<std::string> slots = state_slots(rank.plan.optimizer());
+  for (const Parameters::Held& held : rank.parameters.held()) {
+    if (held.updated.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
+    for (size_t i = 0; i < slots.size(); ++i) {
+      holdings.push_back({rank.plan.params(held.param).name(), slots[i],
+                          Placement::of(held.shard).part(held.updated), held.state.at(i)});
+    }
+  }
+  return holdings;
+}
+
+// Lays the holdings end to end, and takes one of `parts` equal lengths. That cuts few of them.
+void add_share(std::vector<Holding> holdings, int parts, int index, std::vector<Holding>& shares) {
+  int64_t total = 0;
+  for (const Holding& holding : holdings) total += holding.placement.elements;
+  Range own = share(total, parts, index);
+  for (Holding& holding : holdings) {
+    const Range part = overlap(own, {0, holding.placement.elements});
+    own.begin -= holding.placement.elements;
+    if (part.size == 0) continue;
+    holding.placement = holding.placement.part(part);
+    holding.values += part.begin;
+    shares.push_back(std::move(holding));
+  }
+}
+
+}  // namespace
+
+std::vector<Holding> holdings_of(const RankState& rank) {
+  std::vector<Holding> holdings = weights_of(rank, Copies::kAll);
+  std::ranges::move(state_of(rank, Copies::kAll), std::back_inserter(holdings));
+  return holdings;
+}
+
+std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<int>& keepers) {
+  const RankMesh mesh = mesh_of(rank.plan);
+  const int own = mesh.rank_of(rank.at);
+  // With several folders, the owner of a tied or replicated parameter may see another.
+  const bool one_folder = std::ranges::count(keepers, keepers[own]) == mesh.size();
+  const Copies copies = one_folder ? Copies::kOwned : Copies::kAll;
+
+  std::vector<Holding> shares;
+  const auto share_among = [&](std::vector<int> ranks, std::vector<Holding> holdings) {
+    std::erase_if(ranks, [&](int other) { return keepers[other] != keepers[own]; });
+    add_share(std::move(holdings), static_cast<int>(ranks.size()),
+              static_cast<int>(std::ranges::find(ranks, own) - ranks.begin()), shares);
+  };
+  std::vector<int> replicas;
+  for (const int other : mesh.group(own, Axis::kSharding)) {
+    std::ranges::copy(mesh.group(other, Axis::kDp), std::back_inserter(replicas));
+  }
+  share_among(replicas, weights_of(rank, copies));
+  share_among(mesh.group(own, Axis::kDp), state_of(rank, copies));
+  return shares;
+}
+
+}  // namespace sortie

@@ -1,0 +1,23 @@
+// What a checkpoint records of its job, and whether another job can go on from it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "carrier/prepare.h"
+#include "sortie/checkpoint.pb.h"
+
+namespace sortie {
+
+// The names of the optimizer's state, in the order of Parameters::Held::state.
+std::vector<std::string> state_slots(const Optimizer& optimizer);
+
+// A manifest without a step or files. Reads a few rows of the data.
+checkpoint::Manifest record_job(const PreparedJob& prepared);
+
+// Throws InputError, naming `folder`, if the job cannot continue the run that `saved` is from.
+// Otherwise returns what people should know of the differences.
+std::vector<std::string> compare_with_job(const checkpoint::Manifest& saved,
+                                          const std::string& folder, const PreparedJob& prepared);
+
+}  // namespace sortie

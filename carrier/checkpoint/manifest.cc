@@ -1,0 +1,128 @@
+#include "carrier/checkpoint/manifest.h"
+
+#include <fmt/core.h>
+#include <google/protobuf/util/json_util.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <map>
+
+#include "base/text.h"
+#include "base/types.h"
+#include "runtime/io/checksum.h"
+#include "runtime/io/file.h"
+
+namespace sortie {
+namespace {
+
+constexpr std::string_view kBlankChecksum = "0000000000000000";
+constexpr int64_t kMostManifestBytes = int64_t{1} << 30;
+constexpr int64_t kMostElements = int64_t{1} << 56;
+
+std::string text_of(const std::string& path) try {
+  const InputFile file(path);
+  if (file.size() > kMostManifestBytes) {
+    throw InputError(about_file(path, "this is too large to be a manifest."));
+  }
+  std::string text(file.size(), '\0');
+  file.read(0, std::as_writable_bytes(std::span(text)));
+  return text;
+} catch (const std::runtime_error& error) {
+  throw DamagedCheckpoint(error.what());
+}
+
+bool matches_checksum(std::string text, const std::string& checksum) {
+  const size_t at = text.find(checksum);
+  if (checksum.size() != kBlankChecksum.size() || at == std::string::npos) return false;
+  return checksum_of(text.replace(at, checksum.size(), kBlankChecksum)) == checksum;
+}
+
+// Negative if the shape makes no sense.
+int64_t elements_of(const checkpoint::Parameter& parameter) {
+  if (parameter.shape_size() > Shape::kMaxRank) return -1;
+  int64_t bound = 1;
+  for (const int64_t size : parameter.shape()) {
+    if (size < 0 || size > kMostElements / bound) return -1;
+    bound *= std::max<int64_t>(size, 1);
+  }
+  return shape_from(parameter.shape()).elements();
+}
+
+// Empty if there is none.
+std::string fault_of(const checkpoint::Manifest& manifest) {
+  if (manifest.step() < 1 || manifest.position().rows_taken() < 0) return "it has no valid step";
+  std::map<std::string, int64_t> elements;
+  for (const checkpoint::Parameter& parameter : manifest.parameters()) {
+    const int64_t count = elements_of(parameter);
+    if (count < 0 || !elements.emplace(parameter.name(), count).second ||
+        std::ranges::count(parameter.slots(), kWeightSlot) != 1) {
+      return fmt::format("parameter {} has no valid shape or slots", quote(parameter.name()));
+    }
+  }
+  for (const checkpoint::File& file : manifest.files()) {
+    if (file.name().find('/') != std::string::npos) {
+      return fmt::format("{} is no file's name", quote(file.name()));
+    }
+    for (const checkpoint::Piece& piece : file.pieces()) {
+      if (placement_of(piece).fits(elements[piece.parameter()])) continue;
+      return fmt::format("a piece does not fit parameter {}", quote(piece.parameter()));
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::string manifest_text(checkpoint::Manifest manifest) {
+  manifest.set_checksum(std::string(kBlankChecksum));
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  std::string text;
+  const auto status = google::protobuf::util::MessageToJsonString(manifest, &text, options);
+  if (!status.ok()) throw RunError("cannot write a manifest: " + status.ToString());
+  const std::string checksum = checksum_of(text);
+  return text.replace(text.find(kBlankChecksum), checksum.size(), checksum);
+}
+
+checkpoint::Manifest read_manifest(const std::string& folder) {
+  const std::string path = std::filesystem::path(folder) / kManifestFile;
+  const std::string text = text_of(path);
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  checkpoint::Manifest manifest;
+  if (!google::protobuf::util::JsonStringToMessage(text, &manifest, options).ok()) {
+    throw DamagedCheckpoint(about_file(path, "it is cut short, or is no manifest."));
+  }
+  if (manifest.version() > kCheckpointVersion) {
+    throw InputError(about_file(
+        path, fmt::format("this checkpoint has format version {}, and this release reads up to {}. "
+                          "Use the release that wrote it, {}, or a later one.",
+                          manifest.version(), kCheckpointVersion, quote(manifest.written_by()))));
+  }
+  if (!matches_checksum(text, manifest.checksum())) {
+    throw DamagedCheckpoint(about_file(path, "it does not match its checksum."));
+  }
+  if (const std::string fault = fault_of(manifest); !fault.empty()) {
+    throw DamagedCheckpoint(about_file(path, fault + '.'));
+  }
+  return manifest;
+}
+
+std::string tensor_name(const std::string& parameter, const std::string& slot) {
+  return slot + '/' + parameter;
+}
+
+Placement placement_of(const checkpoint::Piece& piece) {
+  return {piece.elements(), piece.start(), piece.run(), piece.stride(), piece.skip()};
+}
+
+void set_placement(checkpoint::Piece& piece, const Placement& placement) {
+  piece.set_elements(placement.elements);
+  piece.set_start(placement.start);
+  piece.set_run(placement.run);
+  piece.set_stride(placement.stride);
+  piece.set_skip(placement.skip);
+}
+
+}  // namespace sortie

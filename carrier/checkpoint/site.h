@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "carrier/checkpoint/checkpoint_folder.h"
+#include "carrier/checkpoint/meeting.h"
+
+namespace sortie {
+
+// Where the ranks keep their checkpoints: in one folder, or in one on each host.
+struct Site {
+  Meeting meeting;
+  CheckpointFolder folder;
+  // By rank: the keeper of the folder that it sees. Rank 0 keeps its own. Empty until elected.
+  std::vector<int> keepers = {};
+
+  int rank() const { return meeting.rank(); }
+  bool is_keeper(int other) const { return keepers[other] == other; }
+
+  // Makes the folders, and finds out which ranks see the same one. All ranks call it.
+  void elect_keepers();
+};
+
+}  // namespace sortie

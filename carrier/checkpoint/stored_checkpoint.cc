@@ -1,0 +1,119 @@
+#include "carrier/checkpoint/stored_checkpoint.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+
+#include "base/text.h"
+#include "runtime/io/checksum.h"
+
+namespace sortie {
+namespace {
+
+constexpr int64_t kChunkElements = 1 << 18;
+
+bool cover(std::vector<Range> ranges, int64_t elements) {
+  std::ranges::sort(ranges, {}, &Range::begin);
+  int64_t end = 0;
+  for (const Range& range : ranges) {
+    if (range.begin <= end) end = std::max(end, range.end());
+  }
+  return end == elements;
+}
+
+}  // namespace
+
+StoredCheckpoint::StoredCheckpoint(std::string folder)
+    : folder_(std::move(folder)), manifest_(read_manifest(folder_)) {
+  for (const checkpoint::Parameter& parameter : manifest_.parameters()) {
+    for (const std::string& slot : parameter.slots()) sources_[tensor_name(parameter.name(), slot)];
+  }
+  for (const checkpoint::File& file : manifest_.files()) {
+    const bool elsewhere = is_elsewhere(file);
+    for (const checkpoint::Piece& piece : file.pieces()) {
+      sources_[tensor_name(piece.parameter(), piece.slot())].push_back({&file, &piece, elsewhere});
+    }
+  }
+}
+
+bool StoredCheckpoint::has(const std::string& parameter, const std::string& slot) const {
+  return sources_.contains(tensor_name(parameter, slot));
+}
+
+void StoredCheckpoint::verify(int readers, int reader, const std::function<void()>& working) {
+  std::vector<float> buffer(kChunkElements);
+  int number = 0;
+  for (const checkpoint::File& file : manifest_.files()) {
+    if (is_elsewhere(file) || number++ % readers != reader) continue;
+    for (const checkpoint::Piece& piece : file.pieces()) {
+      Checksum checksum;
+      for (int64_t first = 0; first < piece.elements(); first += kChunkElements) {
+        working();
+        const std::span chunk(buffer.data(), std::min(kChunkElements, piece.elements() - first));
+        copy({&file, &piece, false}, first, chunk);
+        checksum.add(std::as_bytes(chunk));
+      }
+      if (checksum.digits() == piece.checksum()) continue;
+      throw DamagedCheckpoint(about_file(
+          path_of(file), fmt::format("tensor {} does not match its checksum.",
+                                     quote(tensor_name(piece.parameter(), piece.slot())))));
+    }
+  }
+}
+
+void StoredCheckpoint::read(const std::string& parameter, const std::string& slot,
+                            const Placement& wanted, float* out) {
+  std::vector<Range> filled;
+  const checkpoint::File* lacking = nullptr;
+  for (const Source& source : sources_.at(tensor_name(parameter, slot))) {
+    for_each_stretch(placement_of(*source.piece), wanted, [&](const Stretch& stretch) {
+      if (source.elsewhere) {
+        lacking = source.file;
+        return;
+      }
+      copy(source, stretch.from, std::span(out + stretch.to, stretch.elements));
+      filled.push_back({stretch.to, stretch.elements});
+    });
+  }
+  if (cover(std::move(filled), wanted.elements)) return;
+  if (lacking != nullptr) {
+    throw DamagedCheckpoint(about_file(
+        path_of(*lacking),
+        "no such file. The hosts that wrote this checkpoint shared no file system, so each has "
+        "only some of its files. Copy them all into this folder."));
+  }
+  throw DamagedCheckpoint(about_file(
+      folder_, fmt::format("no file has all of {}.", quote(tensor_name(parameter, slot)))));
+}
+
+std::string StoredCheckpoint::path_of(const checkpoint::File& file) const {
+  return std::filesystem::path(folder_) / file.name();
+}
+
+bool StoredCheckpoint::is_elsewhere(const checkpoint::File& file) const {
+  std::error_code error;
+  return manifest_.folders() > 1 && !std::filesystem::exists(path_of(file), error);
+}
+
+const SafetensorsReader& StoredCheckpoint::open(const checkpoint::File& file) {
+  if (const auto found = open_.find(file.name()); found != open_.end()) return found->second;
+  if (open_.size() == kMostOpenFiles) open_.clear();
+  return open_.try_emplace(file.name(), path_of(file)).first->second;
+}
+
+void StoredCheckpoint::copy(const Source& source, int64_t first, std::span<float> out) try {
+  const SafetensorsReader& reader = open(*source.file);
+  const StoredTensor& tensor =
+      reader.at(tensor_name(source.piece->parameter(), source.piece->slot()));
+  if (tensor.type() != TensorType{DType::kF32, {source.piece->elements()}}) {
+    throw InputError(about_file(reader.file().path(),
+                                fmt::format("tensor {} is {}, which is not what the manifest says.",
+                                            quote(tensor.name), tensor.describe())));
+  }
+  reader.read(tensor, first * static_cast<int64_t>(sizeof(float)), std::as_writable_bytes(out));
+} catch (const std::runtime_error& error) {
+  throw DamagedCheckpoint(error.what());
+}
+
+}  // namespace sortie

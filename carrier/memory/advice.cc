@@ -1,0 +1,145 @@
+#include "carrier/memory/advice.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "base/mesh.h"
+#include "base/text.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+constexpr int kMostChanges = 12;
+// A change must save this share to be worth making.
+constexpr double kLeastGain = 0.03;
+
+struct Choice {
+  int micro_batches = 1;
+  bool recompute = false;
+  Coordinates degrees;
+  int64_t need = 0;
+};
+
+// Each turns one setting by a factor, and returns whether it could. Those that cost no ranks come
+// first.
+using Lever = bool (*)(Choice&, int factor);
+constexpr auto kLevers = std::to_array<Lever>({
+    [](Choice& choice, int factor) { return (choice.micro_batches *= factor) > 0; },
+    [](Choice& choice, int /*factor*/) {
+      const int dp = std::exchange(choice.degrees.dp, 1);
+      choice.degrees.sharding *= dp;
+      return dp > 1;
+    },
+    [](Choice& choice, int /*factor*/) { return !std::exchange(choice.recompute, true); },
+    [](Choice& choice, int factor) { return (choice.degrees.pp *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees.sharding *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees.mp *= factor) > 0; },
+});
+constexpr std::array kFactors{2, 3, 4, 8};
+
+class Search {
+ public:
+  Search(const PreparedJob& prepared, const Operators& operators, const MemoryNeed& need)
+      : prepared_(prepared), operators_(operators), need_(need) {}
+
+  // The cheapest change that fits, else the one that saves most.
+  std::optional<Choice> improve(const Choice& from, int64_t limit) const {
+    std::optional<Choice> best;
+    for (const Lever lever : kLevers) {
+      const std::optional<Choice> next = turn(lever, from);
+      if (next && next->need <= limit) return next;
+      if (next && (!best || next->need < best->need)) best = next;
+    }
+    return best;
+  }
+
+ private:
+  std::optional<Choice> turn(Lever lever, const Choice& from) const {
+    for (const int factor : kFactors) {
+      Choice next = from;
+      if (!lever(next, factor)) break;
+      const std::optional<int64_t> need = need_with(next);
+      if (!need || *need > (1 - kLeastGain) * static_cast<double>(from.need)) continue;
+      next.need = *need;
+      return next;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<int64_t> need_with(const Choice& choice) const {
+    Job job = prepared_.job;
+    Mesh& mesh = *job.mutable_mesh();
+    const int stages = prepared_.plan.mesh().pp();
+    mesh = prepared_.plan.mesh();
+    mesh.set_dp(choice.degrees.dp);
+    mesh.set_pp(choice.degrees.pp);
+    mesh.set_sharding(choice.degrees.sharding);
+    mesh.set_mp(choice.degrees.mp);
+    job.mutable_schedule()->set_micro_batches(choice.micro_batches);
+    if (choice.recompute) job.set_recompute(true);
+    for (int i = 0; i < job.program().task_size(); ++i) {
+      Task& task = *job.mutable_program()->mutable_task(i);
+      if (task.has_stage()) task.set_stage(task.stage() * (choice.degrees.pp / stages));
+    }
+    try {
+      return need_(prepare_job({std::move(job), SourceMap()}, operators_));
+    } catch (const InputError&) {
+      return std::nullopt;
+    }
+  }
+
+  const PreparedJob& prepared_;
+  const Operators& operators_;
+  const MemoryNeed& need_;
+};
+
+std::string flags_between(const Choice& from, const Choice& to) {
+  std::vector<std::string> flags;
+  for (const Axis axis : kAxes) {
+    if (to.degrees[axis] == from.degrees[axis]) continue;
+    flags.push_back(fmt::format("--{} {}", name_of(axis), to.degrees[axis]));
+  }
+  // Its default follows the mesh.
+  if (to.micro_batches != from.micro_batches || to.degrees != from.degrees) {
+    flags.push_back(fmt::format("--micro-batches {}", to.micro_batches));
+  }
+  if (to.recompute != from.recompute) flags.emplace_back("--recompute");
+  return join(flags, " ");
+}
+
+}  // namespace
+
+std::string advise_on_memory(const PreparedJob& prepared, const Operators& operators,
+                             const MemoryNeed& need, int64_t limit) {
+  const Mesh& mesh = prepared.plan.mesh();
+  const Choice given{.micro_batches = prepared.plan.micro_batches(),
+                     .recompute = prepared.job.recompute(),
+                     .degrees = {mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()},
+                     .need = need(prepared)};
+  const Search search(prepared, operators, need);
+  Choice choice = given;
+  for (int changes = 0; changes < kMostChanges && choice.need > limit; ++changes) {
+    const std::optional<Choice> next = search.improve(choice, limit);
+    if (!next) break;
+    choice = *next;
+  }
+  if (choice.need <= limit) {
+    return fmt::format("With `{}` it needs {}, and fits.", flags_between(given, choice),
+                       format_bytes(choice.need));
+  }
+  const std::string nearest =
+      choice.need == given.need
+          ? "More --micro-batches, --recompute and a larger --pp, --sharding or --mp do not help"
+          : fmt::format("Even with `{}` it needs {}", flags_between(given, choice),
+                        format_bytes(choice.need));
+  return nearest +
+         ". Use more memory or more hosts, a smaller batch, or an optimizer with less state, such "
+         "as sgd.";
+}
+
+}  // namespace sortie

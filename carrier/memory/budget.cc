@@ -1,0 +1,162 @@
+#include "carrier/memory/budget.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <optional>
+
+#include "base/text.h"
+#include "carrier/devices.h"
+#include "carrier/memory/advice.h"
+#include "carrier/memory/host_memory.h"
+#include "proto/views.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+// In host memory. Replicas share it out.
+int64_t snapshot_bytes(const PreparedJob& prepared, int stage) {
+  if (!prepared.job.checkpoint().has_every()) return 0;
+  const plan::Plan& plan = prepared.plan;
+  int64_t elements = 0;
+  for (const plan::Param& param : plan.params()) {
+    if (param.stages(0) != stage) continue;
+    const int slots = 1 + (param.trained() ? state_per_element(plan.optimizer()) : 0);
+    elements += slots * shard_of(param, plan.mesh().mp(), 0).local().elements();
+  }
+  return divide_up(elements, replicas_of(plan)) * static_cast<int64_t>(sizeof(float));
+}
+
+// In host memory too.
+int64_t shelf_bytes(const plan::Plan& plan, int stage) {
+  int64_t bytes = 0;
+  for (const plan::Shelf& shelf : plan.shelves()) {
+    if (shelf.stage() == stage) bytes += shelf.places() * shelf.bytes();
+  }
+  return bytes;
+}
+
+int64_t all_bytes(const PreparedJob& prepared, int stage) {
+  return planned_bytes(prepared.plan, stage).total() + shelf_bytes(prepared.plan, stage) +
+         snapshot_bytes(prepared, stage);
+}
+
+struct Budget {
+  enum class Scope { kRank, kGpu, kHost };
+  Scope scope = Scope::kRank;
+  int64_t bytes = 0;
+  std::string giver;  // completes "..., and GIVER BYTES"
+
+  int64_t of_stage(const PreparedJob& prepared, int stage) const {
+    if (scope != Scope::kGpu) return all_bytes(prepared, stage);
+    return std::ranges::count(prepared.job.cpu_stages(), stage) > 0
+               ? 0
+               : planned_bytes(prepared.plan, stage).total();
+  }
+
+  int fullest_stage(const PreparedJob& prepared) const {
+    std::vector<int64_t> needs(prepared.plan.stages_size());
+    for (int stage = 0; stage < std::ssize(needs); ++stage)
+      needs[stage] = of_stage(prepared, stage);
+    return static_cast<int>(std::ranges::max_element(needs) - needs.begin());
+  }
+
+  int64_t need(const PreparedJob& prepared) const {
+    if (scope != Scope::kHost) return of_stage(prepared, fullest_stage(prepared));
+    double sum = 0;  // a huge mesh of huge ranks overflows an integer
+    for (int stage = 0; stage < prepared.plan.stages_size(); ++stage) {
+      sum += static_cast<double>(of_stage(prepared, stage));
+    }
+    sum *= replicas_of(prepared.plan) * prepared.plan.mesh().mp();
+    return static_cast<int64_t>(std::min(sum, 0x1p62));
+  }
+
+  bool holds(const PreparedJob& prepared) const { return need(prepared) <= bytes; }
+
+  std::string compare(const PreparedJob& prepared) const {
+    const int ranks = mesh_of(prepared.plan).size();
+    const std::string who = ranks == 1 ? "the rank needs"
+                            : scope == Scope::kHost
+                                ? fmt::format("the {} ranks together need", ranks)
+                                : fmt::format("a rank of stage {} needs", fullest_stage(prepared));
+    return fmt::format("{} {}, and {} {}", who, format_bytes(need(prepared)), giver,
+                       format_bytes(bytes));
+  }
+
+  std::string shortfall(const PreparedJob& prepared, const Operators& operators) const {
+    const auto need_of = [this](const PreparedJob& changed) { return need(changed); };
+    return fmt::format("the job does not fit: {}. {}", compare(prepared),
+                       advise_on_memory(prepared, operators, need_of, bytes));
+  }
+};
+
+Budget stated_budget(const Job& job) {
+  return {job.device() == "cuda" ? Budget::Scope::kGpu : Budget::Scope::kRank, job.memory(),
+          "--memory allows"};
+}
+
+Budget host_budget() {
+  const HostMemory memory = host_memory();
+  return {Budget::Scope::kHost, memory.bytes,
+          memory.by_cgroup ? "this host's control group allows" : "this host has"};
+}
+
+// Absent if the job asks for GPUs that this host lacks.
+std::optional<Budget> local_budget(const PreparedJob& prepared) try {
+  const Hardware hardware = survey_hardware(prepared.job, std::nullopt);
+  if (hardware.gpus.empty()) {
+    return prepared.job.device() == "cuda" ? std::nullopt : std::optional(host_budget());
+  }
+  const DeviceChoice choice = choose_devices(
+      prepared.job, prepared.plan, std::vector(mesh_of(prepared.plan).size(), hardware.facts));
+  const auto on_gpu = [](const std::optional<int>& gpu) { return gpu.has_value(); };
+  if (std::ranges::none_of(choice.gpus, on_gpu)) return host_budget();
+  const Gpu& smallest = *std::ranges::min_element(hardware.gpus, {}, &Gpu::bytes);
+  return Budget{Budget::Scope::kGpu, smallest.bytes,
+                fmt::format("GPU {}, {}, has", smallest.index, smallest.name)};
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::string describe_memory(const PreparedJob& prepared, const Operators& operators) {
+  std::string text = "memory of each rank:\n";
+  for (int stage = 0; stage < prepared.plan.stages_size(); ++stage) {
+    const int64_t snapshot = snapshot_bytes(prepared, stage);
+    text += fmt::format(
+        "  stage {}: {}{}\n", stage, format_bytes(all_bytes(prepared, stage)),
+        snapshot > 0 ? fmt::format(", with {} for a checkpoint's snapshot", format_bytes(snapshot))
+                     : "");
+  }
+  const bool stated = prepared.job.has_memory();
+  const std::optional<Budget> budget =
+      stated ? stated_budget(prepared.job) : local_budget(prepared);
+  if (budget && budget->holds(prepared))
+    return text + "the job fits: " + budget->compare(prepared) + '.';
+  if (stated) return text;  // check_stated_memory says the rest
+  if (budget) text += budget->shortfall(prepared, operators) + '\n';
+  return text +
+         "To check it against other hosts or GPUs, give a rank's share of one with --memory.";
+}
+
+void check_stated_memory(const PreparedJob& prepared, const Operators& operators) {
+  if (!prepared.job.has_memory()) return;
+  const Budget budget = stated_budget(prepared.job);
+  if (!budget.holds(prepared)) throw InputError(budget.shortfall(prepared, operators));
+}
+
+void check_local_memory(const PreparedJob& prepared, const Operators& operators) {
+  if (prepared.job.has_memory()) return check_stated_memory(prepared, operators);
+  // Looking for GPUs takes time, so only if it matters.
+  if (!prepared.job.cluster().hosts().empty() || host_budget().holds(prepared)) return;
+  const std::optional<Budget> budget = local_budget(prepared);
+  if (!budget || budget->holds(prepared)) return;
+  throw InputError(budget->shortfall(prepared, operators) +
+                   (budget->scope == Budget::Scope::kHost
+                        ? " To try it anyway, as with swap, state a rank's share with --memory."
+                        : ""));
+}
+
+}  // namespace sortie

@@ -1,0 +1,19 @@
+// Whether a job's planned bytes fit in what its ranks may use.
+#pragma once
+
+#include <string>
+
+#include "carrier/prepare.h"
+
+namespace sortie {
+
+// For `check`: what the ranks need, against the job's `memory`, or else against this host's GPUs or
+// memory. If that is too little, it says what to change.
+std::string describe_memory(const PreparedJob& prepared, const Operators& operators);
+
+// These throw InputError that says what to change.
+void check_stated_memory(const PreparedJob& prepared, const Operators& operators);
+// As if all ranks ran here. Unless the job states its memory, also checks the host's.
+void check_local_memory(const PreparedJob& prepared, const Operators& operators);
+
+}  // namespace sortie

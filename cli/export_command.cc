@@ -1,0 +1,25 @@
+#include "cli/export_command.h"
+
+#include <fmt/core.h>
+
+#include "base/text.h"
+#include "carrier/checkpoint/export.h"
+#include "cli/say.h"
+#include "graph/passes/settings.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+
+void run_export_command(const Invocation& asked) {
+  if (asked.out.empty())
+    throw InputError("export needs --out DIR, a new or empty folder for the model.");
+  JobSource settings = apply_flags({Job(), SourceMap()}, asked.flags);
+  settings.job.mutable_optimizer();  // only a job that trains may say how to save
+  read_settings(settings.job, settings.map);
+  const std::string path =
+      export_checkpoint({asked.job, asked.out, asked.overwrite, settings.job},
+                        [](const std::string& text) { say("warning: " + text); });
+  if (!asked.quiet) say(fmt::format("exported {} to {}", printable(path), printable(asked.out)));
+}
+
+}  // namespace sortie
