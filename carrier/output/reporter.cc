@@ -10,6 +10,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/job_files.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/output/progress.h"
 #include "carrier/output/result_file.h"
@@ -54,13 +55,11 @@ std::string opening_line(const PreparedJob& prepared) {
       counted(plan.micro_batches(), "micro-batch"));
 }
 
-// The files that the job reads and that a run might also have written.
-std::vector<std::string> inputs_of(const PreparedJob& prepared) {
-  const Job& job = prepared.job;
-  std::vector<std::string> paths(job.data().path().begin(), job.data().path().end());
-  paths.insert(paths.end(), job.validation().path().begin(), job.validation().path().end());
-  if (prepared.weights) {
-    for (std::string& path : prepared.weights->paths()) paths.push_back(std::move(path));
+// The files that the job reads, which a run might also have written.
+std::vector<std::string> inputs_of(Job job) {
+  std::vector<std::string> paths;
+  for (const JobPath& path : paths_in(job)) {
+    for (std::string& file : files_behind(path)) paths.push_back(std::move(file));
   }
   return paths;
 }
@@ -169,7 +168,7 @@ void Reporter::finish() {
   const std::string times = state.times->finish();
   if (state.folder) {
     for (const std::string& warning : state.result->warnings()) warn(warning);
-    state.folder->conclude(state.result_name(), inputs_of(state.prepared));
+    state.folder->conclude(state.result_name(), inputs_of(state.prepared.job));
     saved = " Wrote " +
             printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
   }

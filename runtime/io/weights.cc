@@ -157,14 +157,6 @@ const std::string& WeightFiles::path() const {
   return state_->path;
 }
 
-std::vector<std::string> WeightFiles::paths() const {
-  std::vector<std::string> paths{path()};
-  for (const auto& [file, reader] : state_->files) {
-    if (file != path()) paths.push_back(file);
-  }
-  return paths;
-}
-
 std::vector<std::string> WeightFiles::names() const {
   std::vector<std::string> names;
   names.reserve(state_->homes.size());

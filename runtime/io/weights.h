@@ -21,7 +21,6 @@ class WeightFiles {
   static std::unique_ptr<WeightFiles> in_folder(const std::string& folder);
 
   const std::string& path() const;
-  std::vector<std::string> paths() const;  // that, and any shards
   std::vector<std::string> names() const;
   bool contains(const std::string& name) const;
   // Throws unless `name` is there, with this shape and a floating-point type.

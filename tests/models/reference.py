@@ -83,8 +83,9 @@ class FineTuning:
         for step in range(STEPS):
             loss = loss_of(self.model, self.batch(step))
             loss.backward()
-            # Summed in F32, the norm of a large table is off by more than the tolerance.
-            norm = sum(p.grad.double().square().sum() for p in self.model.parameters()).sqrt()
+            # In F64, as a large table has more terms than F32 can add up well.
+            norms = [p.grad.norm(dim=-1).double().norm() for p in self.model.parameters()]
+            norm = torch.stack(norms).norm()
             torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), 1, norm.float())
             self.losses.append(loss.item())
             self.norms.append(norm.item())
