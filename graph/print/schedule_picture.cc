@@ -71,14 +71,20 @@ std::string figures_of(const SchedulePicture& picture) {
                      std::ranges::max(peak_in_flight(picture.pipeline, picture.actions)));
 }
 
-// The longest name that fits, and else only letters, whose case tells micro-batches apart.
-std::string cell_of(const Action& action, bool with_chunk, size_t width) {
+enum class Label { kLetters, kMicroBatch, kWhole };  // FFF, F0 or 2F0
+
+// The case of letters tells micro-batches apart.
+std::string cell_of(const Action& action, Label label, size_t width) {
   const char letter = letter_of(action.kind);
-  std::string name = name_of(action);
-  if (!with_chunk || name.size() > width) name = letter + std::to_string(action.micro_batch);
-  if (name.size() <= width) return name + std::string(width - name.size(), ' ');
-  return std::string(
-      width, action.micro_batch % 2 == 0 ? letter : static_cast<char>(std::tolower(letter)));
+  std::string cell;
+  if (label == Label::kLetters) {
+    cell.assign(width,
+                action.micro_batch % 2 == 0 ? letter : static_cast<char>(std::tolower(letter)));
+  } else {
+    cell = label == Label::kWhole ? name_of(action) : letter + std::to_string(action.micro_batch);
+    cell.resize(width, ' ');
+  }
+  return cell;
 }
 
 }  // namespace
@@ -99,6 +105,11 @@ std::string schedule_to_text(const SchedulePicture& picture, int columns, bool c
       std::min<double>(longest_name + (with_chunk ? 1 : 0), room * shortest / makespan);
   if (per_shortest > 1)
     per_shortest = std::floor(per_shortest);  // so that equal actions look equal
+  Label label = Label::kLetters;
+  if (per_shortest > static_cast<double>(std::to_string(pipeline.micro_batches - 1).size())) {
+    const bool all_fits = per_shortest >= static_cast<double>(longest_name);
+    label = with_chunk && all_fits ? Label::kWhole : Label::kMicroBatch;
+  }
   const auto column_of = [&](int64_t time) {
     return static_cast<size_t>(std::lround(static_cast<double>(time) / shortest * per_shortest));
   };
@@ -114,7 +125,7 @@ std::string schedule_to_text(const SchedulePicture& picture, int columns, bool c
       const size_t begin = column_of(picture.playback.times[stage][i].start);
       text.append(begin - column, '.');
       column = column_of(picture.playback.times[stage][i].end);
-      const std::string cell = cell_of(action, with_chunk, column - begin);
+      const std::string cell = cell_of(action, label, column - begin);
       const int shade = shades[action.chunk];
       text += !coloured || cell.empty()
                   ? cell

@@ -44,9 +44,12 @@ std::vector<Fields> split_table(std::string_view text, const std::string& path) 
     } else if (letter == '\n' && !quoted) {
       rows.push_back({""});
       bracketed = false;
-    } else if (letter == ',' || letter == '\t' || (letter == ';' && !bracketed)) {
-      row.emplace_back();
-      bracketed = false;
+    } else if (letter == ',' || letter == ';' || letter == '\t') {
+      if (bracketed) {
+        row.back() += ';';  // also where a spreadsheet has cut an overlapped cell in two
+      } else {
+        row.emplace_back();
+      }
     } else {
       if (letter == '(' || letter == ')') bracketed = letter == '(';
       row.back() += letter;
