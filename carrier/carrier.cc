@@ -90,6 +90,7 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
     engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
     if (reporter) reporter->note(engine->describe_devices());
     stopped = run_steps(prepared, *engine, *control, *checkpoints, own_reporter);
+    engine->finish_timing();
     if (stopped) {
       control->finish([] {});
     } else {

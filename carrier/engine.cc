@@ -33,8 +33,12 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
              hooks(setup)),
       host_([&doorbell] { doorbell.ring(); }, links_.networked()) {
   VLOG(1) << fmt::format("[rank {}] computes on {}", rank_, device_->description());
+  const bool on_gpus = std::ranges::any_of(links_.devices().gpus,
+                                           [](std::optional<int> gpu) { return gpu.has_value(); });
+  timer_ = make_step_timer(prepared.job, state_, control, on_gpus);
   for (int graph = 0; graph < prepared.plan.graphs_size(); ++graph) {
     workers_.push_back(make_graph_worker(state_, graph));
+    if (timer_ && graph == 0) workers_.back() = timer_->watch(std::move(workers_.back()));
     sequencers_.push_back(std::make_unique<Sequencer>(
         prepared.plan, graph, rank_, host_, *workers_.back(),
         [this](int rank, const Message& message) { route(rank, message); }));
@@ -118,6 +122,8 @@ bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
 const RoundTotals& Engine::run_round(int graph, const Round& round) {
   Sequencer& sequencer = *sequencers_[graph];
   state_.begin_round(round);
+  const bool timed = timer_ && graph == 0;
+  if (timed) timer_->begin_step();
   sequencer.begin_round(round.step);
   const std::function<bool()> poll = [&] { return poll_peers(sequencer); };
   Clock::time_point idle_since = Clock::now();
@@ -141,7 +147,12 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
     doorbell_.wait(poll, {}, std::clamp<microseconds>(nap, kShortestNap, kLongestSleep));
     sequencer.retry();
   }
+  if (timed) timer_->end_step();
   return state_.totals.result();
+}
+
+void Engine::finish_timing() {
+  if (timer_) timer_->finish();
 }
 
 std::string Engine::describe_wait(const Sequencer& sequencer) const {

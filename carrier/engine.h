@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "carrier/links.h"
+#include "carrier/timing/step_timer.h"
 #include "carrier/whereabouts.h"
 #include "interceptors/sequencer.h"
 #include "runtime/exec/rank_state.h"
@@ -20,6 +21,8 @@ class Engine {
 
   // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
   const RoundTotals& run_round(int graph, const Round& round);
+  // Sends rank 0 the timings that it lacks.
+  void finish_timing();
 
   void load_weights(const PreparedJob& prepared);
   // Host memory for the device's copies. It is freed only once no transfer can hold that up.
@@ -45,6 +48,7 @@ class Engine {
   std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> staging_;
   RankState state_;
+  std::unique_ptr<StepTimer> timer_;  // null if the job cannot be timed
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::unique_ptr<Sequencer>> sequencers_;
   // After all that its actors use, so that it stops first.

@@ -29,6 +29,8 @@ constexpr auto kCommands = std::to_array<CommandEntry>({
     {Command::kVerify, "verify", "Run a job on its mesh and on one rank, and compare the results"},
     {Command::kExport, "export", "Turn a checkpoint into a whole model"},
     {Command::kSimulate, "simulate", "Draw a schedule, and give its makespan, bubble and memory"},
+    {Command::kPlan, "plan", "Find the fastest mesh, split and schedule for a number of ranks"},
+    {Command::kReport, "report", "Write a page about a run: its loss, and where the time went"},
     {Command::kDoctor, "doctor", "Describe this host, and test its devices and transports"},
 });
 
@@ -52,6 +54,34 @@ void add_run_options(CLI::App& app, Invocation& asked) {
       "--overwrite", [&] { asked.overwrite = true; }, "Replace earlier results in --out");
   app.add_flag_callback(
       "--quiet", [&] { asked.quiet = true; }, "Show no progress");
+}
+
+void add_plan_options(CLI::App& app, PlanOptions& asked) {
+  const auto add_file = [&](const std::string& name, const std::string& help, std::string& path) {
+    add_value(app, name, "FILE", help, [name, &path](const auto& text) {
+      if (text.empty() || text.starts_with("--")) {
+        throw InputError(fmt::format("{}: expected a file, found {}.", name, quote(text)));
+      }
+      path = text;
+    });
+  };
+  add_value(app, "--ranks", "N", "How many ranks the job gets", [&](const auto& text) {
+    asked.ranks = parse_number<int>("--ranks", text);
+  })->required();
+  add_value(app, "--top", "K", fmt::format("How many layouts to print; default {}", asked.top),
+            [&](const auto& text) { asked.top = parse_number<int>("--top", text); });
+  add_file("--costs", "Read the costs of tasks and links instead of measuring them", asked.costs);
+  add_file("--save-costs", "Write them to a new file", asked.save_costs);
+  app.add_flag_callback(
+      "--json", [&] { asked.json = true; }, "Print JSON");
+}
+
+void add_report_options(CLI::App& app, Invocation& asked) {
+  add_value(app, "OUT", "", "A run's output folder", [&](const auto& text) {
+    asked.job = text;
+  })->required();
+  add_value(app, "--out", "PAGE.html", "Where the page goes; default: OUT/report.html",
+            [&](const auto& text) { asked.out = text; });
 }
 
 void add_own_options(CLI::App& app, Command command, Invocation& asked) {
@@ -80,6 +110,7 @@ void add_own_options(CLI::App& app, Command command, Invocation& asked) {
     app.add_flag_callback(
         "--json", [&] { asked.format = "json"; }, "The same as --format json");
   }
+  if (command == Command::kPlan) add_plan_options(app, asked.plan);
   if (command == Command::kVerify) {
     const std::string help =
         fmt::format("The relative difference that counts as rounding; default {}", asked.tolerance);
@@ -114,6 +145,7 @@ void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked)
   CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
   app.footer("");
   if (entry.command == Command::kDoctor) return;
+  if (entry.command == Command::kReport) return add_report_options(app, asked);
   if (entry.command == Command::kExport) return add_export_options(app, asked);
   add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
     asked.job = text;

@@ -4,17 +4,30 @@
 #include <string>
 
 #include "cli/job_flags.h"
+#include "cli/plan/plan_options.h"
 
 namespace sortie {
 
-enum class Command { kPrint, kRun, kCarrier, kCheck, kGraph, kVerify, kSimulate, kExport, kDoctor };
+enum class Command {
+  kPrint,
+  kRun,
+  kCarrier,
+  kCheck,
+  kGraph,
+  kVerify,
+  kSimulate,
+  kExport,
+  kPlan,
+  kReport,
+  kDoctor
+};
 
 // What a command line asks for.
 struct Invocation {
   Command command = Command::kPrint;
   std::string text;  // for kPrint: the help or the version
 
-  std::string job;  // or the checkpoint to export
+  std::string job;  // or the checkpoint to export, or the folder to report on
   FlagValues flags;
   std::optional<int> verbosity;
 
@@ -27,6 +40,7 @@ struct Invocation {
   std::string format = "text";
   std::optional<std::string> costs;
   double tolerance = 1e-3;
+  PlanOptions plan;
 };
 
 // Throws InputError.

@@ -17,7 +17,9 @@
 #include "cli/doctor.h"
 #include "cli/exit_status.h"
 #include "cli/export_command.h"
+#include "cli/plan/plan.h"
 #include "cli/rank_environment.h"
+#include "cli/report/report.h"
 #include "cli/simulate.h"
 #include "cli/verify.h"
 #include "graph/print/print.h"
@@ -151,6 +153,10 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
     case Command::kSimulate:
       return print(
           simulate_schedule({asked.job, asked.flags, asked.costs, asked.format}, operators));
+    case Command::kPlan:
+      return print(plan_job(read_job(asked.job), asked.flags, asked.plan, operators, launcher));
+    case Command::kReport:
+      return print(printable(write_report(asked.job, asked.out, operators)));
     case Command::kDoctor:
       return run_doctor(print);
   }

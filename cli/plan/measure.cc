@@ -10,6 +10,7 @@
 #include "base/temporary_folder.h"
 #include "base/text.h"
 #include "carrier/devices.h"
+#include "carrier/memory/budget.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/timing/json_file.h"
 #include "cli/plan/layout_flags.h"
@@ -106,6 +107,7 @@ class Measurer {
     job.clear_cluster();
     job.clear_memory();
     const PreparedJob prepared = prepare_job(trial, operators_);
+    check_local_memory(prepared, operators_);
     check_local_devices(prepared.job, prepared.plan);
     const TemporaryFolder folder;
     launcher_(prepared, folder.write("trial.pbtxt", job_to_text(prepared.job)),
