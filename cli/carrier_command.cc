@@ -1,28 +1,15 @@
 #include "cli/carrier_command.h"
 
-#include <fmt/core.h>
-
 #include <cstdlib>
 
 #include "carrier/carrier.h"
 #include "cli/rank_environment.h"
 #include "cli/rank_signals.h"
+#include "cli/run_command.h"
 #include "cli/say.h"
 #include "proto/views.h"
 
 namespace sortie {
-namespace {
-
-void refuse_flags_of_run(const Invocation& asked) {
-  for (const char* flag : {"--hosts", "--max-restarts"}) {
-    if (!asked.flags.contains(flag)) continue;
-    throw InputError(fmt::format(
-        "{}: only `run` starts ranks. Under another launcher, use that launcher's own option.",
-        flag));
-  }
-}
-
-}  // namespace
 
 void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell) {
   const bool supervised = farewell.has_launcher();

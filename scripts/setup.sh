@@ -12,6 +12,7 @@ build_packages=(
   protobuf-compiler
 )
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
+launcher_packages=(iproute2 libwrap0 mpich openmpi-bin openssh-client)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
 
 say() { printf '==> %s\n' "$*" >&2; }
@@ -63,6 +64,16 @@ configure() {
 build() {
   say "Building ${2:-everything} in $1/"
   cmake --build "$root/$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" --target "${2:-all}"
+}
+
+# Installing the server's package would start a service, so it is only unpacked.
+need_sshd() {
+  local folder=$root/build/sshd
+  if [[ -x /usr/sbin/sshd || -x $folder/usr/sbin/sshd ]]; then return; fi
+  mkdir -p "$folder"
+  fetch() { (cd "$folder" && apt-get -qq download openssh-server && dpkg -x ./*.deb .) 2>/dev/null; }
+  fetch || { apt-get -qq update 2>/dev/null && fetch; } ||
+    say "Cannot fetch openssh-server, so the tests of --hosts will be skipped"
 }
 
 need_python_tools() {

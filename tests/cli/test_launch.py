@@ -114,8 +114,8 @@ def test_a_job_goes_on_after_being_suspended_whole(out):
         size = (out / "metrics.jsonl").stat().st_size
         os.killpg(run.pid, signal.SIGCONT)
         wait_until(lambda: (out / "metrics.jsonl").stat().st_size > size + 1000, "steps go on")
-        os.kill(run.pid, signal.SIGTERM)
-        run.end().expect(75, "stopped")
+        os.kill(run.pid, signal.SIGHUP)
+        run.end().expect(1, "stopped by SIGHUP")
 
 
 def token_of(pid: int) -> str:

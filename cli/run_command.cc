@@ -1,0 +1,86 @@
+#include "cli/run_command.h"
+
+#include <fmt/core.h>
+
+#include <filesystem>
+
+#include "base/text.h"
+#include "carrier/devices.h"
+#include "carrier/memory/budget.h"
+#include "carrier/network.h"
+#include "carrier/output/reporter.h"
+#include "cli/restarts.h"
+#include "cli/ssh/hosts_launcher.h"
+
+namespace sortie {
+namespace {
+
+// Those that are the same wherever a rank runs.
+std::vector<std::string> switches(const Invocation& asked) {
+  std::vector<std::string> flags = logging_flags(asked);
+  if (asked.overwrite) flags.emplace_back("--overwrite");
+  if (asked.resume) flags.emplace_back("--resume");
+  if (asked.quiet) flags.emplace_back("--quiet");
+  return flags;
+}
+
+std::vector<std::string> carrier_flags(const Invocation& asked) {
+  std::vector<std::string> flags = switches(asked);
+  for (const auto& [name, value] : asked.flags) {
+    // A switch takes its value only after "=", and nothing may follow "=" if it is empty.
+    if (value.empty()) {
+      flags.insert(flags.end(), {name, value});
+    } else {
+      flags.push_back(name + '=' + value);
+    }
+  }
+  if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
+  return flags;
+}
+
+void check_this_host(const Invocation& asked, const PreparedJob& prepared) {
+  if (!std::filesystem::is_regular_file(asked.job)) {
+    throw InputError(
+        printable(asked.job) +
+        ": every rank reads the job, so it cannot come from a pipe. Save it to a file.");
+  }
+  check_local_ranks(prepared);
+  if (prepared.job.cluster().has_nic()) address_of_interface(prepared.job.cluster().nic());
+  check_local_devices(prepared.job, prepared.plan);
+}
+
+}  // namespace
+
+void run_job_command(const Invocation& asked, const Operators& operators, Launcher launcher) {
+  const PreparedJob prepared =
+      prepare_job(apply_flags(read_job(asked.job), asked.flags), operators);
+  const Cluster& cluster = prepared.job.cluster();
+  check_output_folder(asked.out, may_reuse_folder(asked.out, asked.overwrite, asked.resume));
+  // First, so that the threads that CUDA starts leave signals to it.
+  SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
+  if (cluster.hosts().empty()) check_this_host(asked, prepared);
+  check_local_memory(prepared, operators);
+  run_with_restarts(asked, cluster.max_restarts(), signals, [&](const Invocation& attempt) {
+    if (cluster.hosts().empty()) {
+      launcher(prepared, attempt.job, carrier_flags(attempt), signals);
+    } else {
+      launch_on_hosts(prepared, attempt, switches(attempt), signals);
+    }
+  });
+}
+
+void refuse_flags_of_run(const Invocation& asked) {
+  for (const char* flag : {"--hosts", "--max-restarts"}) {
+    if (asked.flags.contains(flag)) {
+      throw InputError(
+          fmt::format("{}: only `run` can do that. Leave it out, or use `run`.", flag));
+    }
+  }
+}
+
+std::vector<std::string> logging_flags(const Invocation& asked) {
+  if (!asked.verbosity) return {};
+  return {"--v", std::to_string(*asked.verbosity)};
+}
+
+}  // namespace sortie

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "carrier/prepare.h"
+#include "cli/command_line.h"
+#include "cli/signal_watch.h"
+
+namespace sortie {
+
+// Runs the job's ranks on its cluster.hosts, through ssh, and brings their results to --out.
+// `flags` are for the carriers, without --out and those of the job. Throws as launch() does.
+void launch_on_hosts(const PreparedJob& prepared, const Invocation& asked,
+                     const std::vector<std::string>& flags, SignalWatch& signals);
+
+}  // namespace sortie
