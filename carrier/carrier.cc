@@ -6,6 +6,7 @@
 #include <cstdio>
 
 #include "carrier/fingerprint.h"
+#include "carrier/generation/job_prompts.h"
 #include "carrier/memory/budget.h"
 #include "carrier/network.h"
 #include "carrier/results.h"
@@ -17,6 +18,18 @@ namespace {
 
 std::chrono::milliseconds from_seconds(double seconds) {
   return std::chrono::ceil<std::chrono::milliseconds>(std::chrono::duration<double>(seconds));
+}
+
+}  // namespace
+
+std::chrono::milliseconds heartbeat_timeout(const Job& job) {
+  return job.has_heartbeat_timeout() ? from_seconds(job.heartbeat_timeout())
+                                     : ControlOptions().heartbeat_timeout;
+}
+
+std::chrono::milliseconds rendezvous_timeout(const Job& job) {
+  return job.cluster().has_rendezvous_timeout() ? from_seconds(job.cluster().rendezvous_timeout())
+                                                : ControlOptions().rendezvous_timeout;
 }
 
 ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& setup) {
@@ -48,18 +61,6 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
   return options;
 }
 
-}  // namespace
-
-std::chrono::milliseconds heartbeat_timeout(const Job& job) {
-  return job.has_heartbeat_timeout() ? from_seconds(job.heartbeat_timeout())
-                                     : ControlOptions().heartbeat_timeout;
-}
-
-std::chrono::milliseconds rendezvous_timeout(const Job& job) {
-  return job.cluster().has_rendezvous_timeout() ? from_seconds(job.cluster().rendezvous_timeout())
-                                                : ControlOptions().rendezvous_timeout;
-}
-
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
   ControlOptions options = control_options(prepared, setup);
   const int rank = options.rank;
@@ -69,6 +70,7 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
       VLOG(3) << "[rank " << rank << "] " << line;
     }
   }
+  if (prepared.job.has_generation()) return answer_prompts(prepared, setup);
   const Hardware hardware = survey_hardware(prepared.job, rank);
   Doorbell doorbell;
   options.wake = [&doorbell] { doorbell.ring(); };

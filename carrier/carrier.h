@@ -34,6 +34,8 @@ struct CarrierSetup {
 std::chrono::milliseconds heartbeat_timeout(const Job& job);
 std::chrono::milliseconds rendezvous_timeout(const Job& job);
 
+ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& setup);
+
 // Runs one rank to the end of the job. Throws InputError, or RunError whose text names the rank
 // that failed first (a PeerFailure if that is another).
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators);

@@ -27,6 +27,7 @@ constexpr auto kCommands = std::to_array<CommandEntry>({
     {Command::kCheck, "check", "Validate, plan and verify a job; run nothing"},
     {Command::kGraph, "graph", "Print the runtime graph"},
     {Command::kVerify, "verify", "Run a job on its mesh and on one rank, and compare the results"},
+    {Command::kGenerate, "generate", "Continue prompts with a Hugging Face model"},
     {Command::kExport, "export", "Turn a checkpoint into a whole model"},
     {Command::kSimulate, "simulate", "Draw a schedule, and give its makespan, bubble and memory"},
     {Command::kPlan, "plan", "Find the fastest mesh, split and schedule for a number of ranks"},
@@ -141,20 +142,56 @@ void add_export_options(CLI::App& app, Invocation& asked) {
   }
 }
 
+void add_generate_options(CLI::App& app, Invocation& asked) {
+  add_value(app, "FOLDER", "", "With the model's config.json and weights", [&](const auto& text) {
+    asked.job = text;
+  })->required();
+  // Each is taken as it comes, so that the two kinds keep their order.
+  add_value(app, "--prompt-ids", "IDS", "As in 1,2,3; repeat it for more prompts",
+            [&](const auto& text) {
+              asked.prompts.push_back({text, false});
+            })
+      ->trigger_on_parse();
+  add_value(app, "--prompt", "TEXT", "For a model whose tokens are bytes", [&](const auto& text) {
+    asked.prompts.push_back({text, true});
+  })->trigger_on_parse();
+  app.add_flag_callback(
+      "--quiet", [&] { asked.quiet = true; }, "Show only warnings and errors");
+  constexpr std::array kOfRunsOnly{"steps", "save_", "trace", "checkpoint.", "cluster."};
+  for (const JobFlag& flag : job_flags()) {
+    const auto is = [&](const char* prefix) {
+      return std::string_view(flag.field).starts_with(prefix);
+    };
+    if (std::ranges::any_of(kOfRunsOnly, is)) continue;
+    add_job_flag(app, flag, is("generation.") ? "Options" : "Flags for the mesh and its ranks",
+                 asked);
+  }
+}
+
+void add_verbosity(CLI::App& app, Invocation& asked) {
+  add_value(app, "--v", "LEVEL", "3 traces the derivation, and every message, firing and wait",
+            [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
+}
+
 void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked) {
   CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
   app.footer("");
   if (entry.command == Command::kDoctor) return;
   if (entry.command == Command::kReport) return add_report_options(app, asked);
   if (entry.command == Command::kExport) return add_export_options(app, asked);
+  if (entry.command == Command::kGenerate) {
+    add_verbosity(app, asked);
+    return add_generate_options(app, asked);
+  }
   add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
     asked.job = text;
   })->required(entry.command != Command::kSimulate);
   add_own_options(app, entry.command, asked);
-  add_value(app, "--v", "LEVEL", "3 traces the derivation, and every message, firing and wait",
-            [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
-  for (const JobFlag& flag : job_flags())
+  add_verbosity(app, asked);
+  for (const JobFlag& flag : job_flags()) {
+    if (std::string_view(flag.field).starts_with("generation.")) continue;
     add_job_flag(app, flag, "Flags that override the job", asked);
+  }
 }
 
 std::vector<std::string> command_names() {
@@ -168,6 +205,7 @@ std::vector<std::string> command_names() {
   if (!word.starts_with('-')) {
     const char* const jobs = command.get_option_no_throw("JOB") != nullptr ? "one job"
                              : command.get_name() == "export"              ? "one checkpoint"
+                             : command.get_name() == "generate"            ? "one folder"
                                                                            : "no job";
     throw InputError(fmt::format("{} takes {}, but {} follows it. See `{} {} --help`.",
                                  command.get_name(), jobs, quote(word), app.get_name(),

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/job_flags.h"
 #include "cli/plan/plan_options.h"
@@ -15,6 +16,7 @@ enum class Command {
   kCheck,
   kGraph,
   kVerify,
+  kGenerate,
   kSimulate,
   kExport,
   kPlan,
@@ -27,7 +29,8 @@ struct Invocation {
   Command command = Command::kPrint;
   std::string text;  // for kPrint: the help or the version
 
-  std::string job;  // or the checkpoint to export, or the folder to report on
+  std::string
+      job;  // or the checkpoint to export, or the model's folder, or the folder to report on
   FlagValues flags;
   std::optional<int> verbosity;
 
@@ -40,6 +43,12 @@ struct Invocation {
   std::string format = "text";
   std::optional<std::string> costs;
   double tolerance = 1e-3;
+
+  struct Prompt {
+    std::string value;
+    bool is_text = false;
+  };
+  std::vector<Prompt> prompts;
   PlanOptions plan;
 };
 

@@ -17,6 +17,7 @@
 #include "cli/doctor.h"
 #include "cli/exit_status.h"
 #include "cli/export_command.h"
+#include "cli/generate.h"
 #include "cli/plan/plan.h"
 #include "cli/rank_environment.h"
 #include "cli/report/report.h"
@@ -148,6 +149,8 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
       return graph(asked, operators);
     case Command::kVerify:
       return verify(asked, operators, launcher);
+    case Command::kGenerate:
+      return generate(asked, logging_flags(asked), operators, launcher);
     case Command::kExport:
       return run_export_command(asked);
     case Command::kSimulate:

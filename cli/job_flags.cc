@@ -21,6 +21,12 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
 constexpr auto kJobFlags = std::to_array<JobFlag>({
+    {"--max-new-tokens", "generation.max_new_tokens", "N", "For each prompt; default 32"},
+    {"--temperature", "generation.temperature", "X", "Draw tokens; default: take the likeliest"},
+    {"--top-k", "generation.top_k", "N", "Draw among the N likeliest tokens"},
+    {"--top-p", "generation.top_p", "X", "Draw among the likeliest that add up to X"},
+    {"--max-sequences", "generation.max_sequences", "N", "In flight on each replica; default 32"},
+    {"--chunk-tokens", "generation.chunk_tokens", "N", "The most in one micro-batch; default 128"},
     {"--dp", "mesh.dp", "N", "Data-parallel replicas"},
     {"--pp", "mesh.pp", "N", "Pipeline stages"},
     {"--mp", "mesh.mp", "N", "Tensor-parallel ranks in each stage"},
@@ -36,7 +42,7 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
     {"--memory", "memory", "BYTES", "What a rank may use"},
     {"--steps", "steps", "N", "Steps to run"},
-    {"--seed", "seed", "N", "Seed of fresh weights, shuffling and dropout"},
+    {"--seed", "seed", "N", "Seed of fresh weights, shuffling, dropout and sampling"},
     {"--device", "device", "NAME", "auto, cpu or cuda"},
     {"--precision", "precision", "NAME", "Of products on a GPU: fp32, tf32 or bf16"},
     {"--cpu-stages", "cpu_stages", "STAGES", "As in 0,3: stages that stay on the CPU"},
