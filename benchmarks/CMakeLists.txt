@@ -7,3 +7,7 @@ foreach(source ${sources})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE sortie_runtime benchmark::benchmark_main)
 endforeach()
+
+# Driven by schedules.py.
+add_executable(sleeping_sortie sleeping_sortie.cc)
+target_link_libraries(sleeping_sortie PRIVATE sortie::sortie)

@@ -15,6 +15,8 @@ using Entry = plan::Lane::Entry;
 constexpr int64_t kMostFirings = 1 << 24;
 // Costs are estimates. A second slot lets the ends of a link overlap whatever they really are.
 constexpr int kLeastLinkSlots = 2;
+// Bounds the time that shrinking links one by one may take.
+constexpr int64_t kMostTrialFirings = 1 << 22;
 
 void check_size(const plan::Graph& graph, const SourceMap& map) {
   int64_t firings = 0;
@@ -32,18 +34,17 @@ std::string name_of(const plan::Plan& plan, const plan::Node& node) {
                      node.stage());
 }
 
-// The smallest buffer from `least` to `most` that `suffices`, which `most` must.
-int smallest_buffer(Dataflow& flow, Dataflow::Edge& edge, int least, int most,
-                    const std::function<bool(const Timeline&)>& suffices) {
+// The smallest number from `least` to `most` that `suffices`, which `most` must.
+int smallest(int least, int most, const std::function<bool(int)>& suffices) {
   // The least is tried first, as it is nearly always enough.
-  for (edge.buffer = least; least < most; edge.buffer = std::midpoint(least, most)) {
-    if (suffices(simulate(flow))) {
-      most = edge.buffer;
+  for (int trial = least; least < most; trial = std::midpoint(least, most)) {
+    if (suffices(trial)) {
+      most = trial;
     } else {
-      least = edge.buffer + 1;
+      least = trial + 1;
     }
   }
-  return edge.buffer = most;
+  return most;
 }
 
 // Only the job's own buffers can cause a deadlock, so one of the waits is for such a credit.
@@ -64,8 +65,10 @@ int smallest_buffer(Dataflow& flow, Dataflow::Edge& edge, int least, int most,
   const ir::Link& link = *links.at(blamed);
   Dataflow::Edge& edge = flow.edges[blamed];
   for (Dataflow::Edge& other : flow.edges) other.buffer = Dataflow::kUnbounded;
-  const int needed = smallest_buffer(flow, edge, *link.buffer + 1, flow.tokens(edge),
-                                     [](const Timeline& trial) { return trial.cycle.empty(); });
+  const int needed = smallest(*link.buffer + 1, flow.tokens(edge), [&](int buffer) {
+    edge.buffer = buffer;
+    return simulate(flow).cycle.empty();
+  });
   map.fail(link.field + ".buffer",
            fmt::format("the edge from {} to {} has buffer {}, which is too small: every order "
                        "deadlocks.{}\nGive it at least {}.",
@@ -77,19 +80,38 @@ int smallest_buffer(Dataflow& flow, Dataflow::Edge& edge, int least, int most,
 // Shrinks each derived link's buffer as far as the step still ends on time.
 void bound_links(Dataflow& flow, const Timeline& unbounded) {
   flow.wanted = unbounded.order;
-  const auto on_time = [&](const Timeline& trial) {
+  int64_t firings = 0;
+  for (const Dataflow::Node& node : flow.nodes) firings += node.firings;
+  int64_t trials_left = kMostTrialFirings / firings;
+  const auto on_time = [&] {
+    --trials_left;
+    const Timeline trial = simulate(flow);
     return !trial.reordered && trial.makespan <= unbounded.makespan;
   };
-  std::vector<Dataflow::Edge*> derived;
+  std::vector<std::pair<Dataflow::Edge*, int>> derived;  // each with a buffer that suffices
+  int largest = 0;
   for (Dataflow::Edge& edge : flow.edges) {
     const bool remote = flow.nodes[edge.from].stage != flow.nodes[edge.to].stage;
     if (!remote || edge.buffer != Dataflow::kUnbounded) continue;
     edge.buffer =
         std::max(slots_used(flow, unbounded, edge), std::min(kLeastLinkSlots, flow.tokens(edge)));
-    derived.push_back(&edge);
+    derived.emplace_back(&edge, edge.buffer);
+    largest = std::max(largest, edge.buffer);
   }
-  for (Dataflow::Edge* edge : derived) {
-    smallest_buffer(flow, *edge, kLeastLinkSlots, edge->buffer, on_time);
+  // All at once first, as a large pipeline has too many links to try each.
+  const auto cap_all = [&](int cap) {
+    for (const auto& [edge, enough] : derived) edge->buffer = std::min(enough, cap);
+  };
+  cap_all(smallest(kLeastLinkSlots, largest, [&](int cap) {
+    cap_all(cap);
+    return on_time();
+  }));
+  for (size_t i = 0; i < derived.size() && trials_left > 0; ++i) {
+    int& buffer = derived[i].first->buffer;
+    buffer = smallest(kLeastLinkSlots, buffer, [&](int trial) {
+      buffer = trial;
+      return on_time();
+    });
   }
 }
 

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
+#include "base/text.h"
 #include "base/types.h"
 #include "tests/support/jobs.h"
 
@@ -182,6 +183,54 @@ void constrain(Program& program, int stages) {
   }
 }
 
+// Virtual stages on any ranks, and actions in any order that cannot deadlock.
+std::string random_schedule_file(int ranks, int virtual_stages, int micro_batches) {
+  std::vector<int> rank_of;
+  for (int stage = 0; stage < virtual_stages; ++stage) {
+    rank_of.insert(rank_of.begin() + pick(stage + 1), stage < ranks ? stage : pick(ranks));
+  }
+  struct Cell {
+    int stage;
+    char kind;
+    int micro_batch;
+  };
+  const bool splits = one_in(2);
+  const auto backward = [&] { return splits && !one_in(4) ? 'I' : 'B'; };
+  std::vector<Cell> ready(micro_batches);
+  for (int i = 0; i < micro_batches; ++i) ready[i] = {0, 'F', i};
+  std::vector<std::string> rows(ranks);
+  while (!ready.empty()) {
+    std::swap(ready[pick(static_cast<int>(ready.size()))], ready.back());
+    const auto [stage, kind, micro_batch] = ready.back();
+    ready.pop_back();
+    rows[rank_of[stage]] += std::to_string(stage) + kind + std::to_string(micro_batch) + ",";
+    if (kind == 'I') ready.push_back({stage, 'W', micro_batch});
+    if (kind == 'F') {
+      ready.push_back(stage + 1 < virtual_stages ? Cell{stage + 1, 'F', micro_batch}
+                                                 : Cell{stage, backward(), micro_batch});
+    } else if (kind != 'W' && stage > 0) {
+      ready.push_back({stage - 1, backward(), micro_batch});
+    }
+  }
+  return join(rows, "\n");
+}
+
+// Returns the number of virtual stages.
+int choose_schedule(Schedule& schedule, int pp, const TemporaryFolder& folder) {
+  const std::string name =
+      any_of(std::array{"1f1b", "gpipe", "zb-h1", "zb-h2", "zb-v", "interleaved", "auto", "", ""});
+  schedule.set_name(name);
+  if (name == "interleaved" || name == "auto") {
+    schedule.set_chunks(1 + pick(3));
+    return pp * schedule.chunks();
+  }
+  if (!name.empty()) return name == "zb-v" ? 2 * pp : pp;
+  const int virtual_stages = pp + pick(4);
+  schedule.set_name(folder.write(
+      "schedule.csv", random_schedule_file(pp, virtual_stages, schedule.micro_batches())));
+  return virtual_stages;
+}
+
 HostTensor labels_with_gaps(const Shape& shape, uint64_t key) {
   std::vector<int64_t> labels = random_ids(shape, kClasses + 2, key).values<int64_t>();
   std::ranges::replace_if(
@@ -218,11 +267,13 @@ RC_GTEST_FIXTURE_PROP(RandomGraph, OnARandomMeshMatchesOneRank, ()) {
                       .pp = 1 + pick(std::min(4, random.program().task_size())),
                       .mp = 1 + pick(3),
                       .micro_batches = 1 + pick(5),
-                      .schedule = one_in(2) ? "gpipe" : "1f1b",
                       .transport = one_in(6) ? "tcp" : "auto",
                       .sharding = sharding};
-  constrain(*random.mutable_program(), layout.pp);
   random = laid_out(random, layout);
+  const TemporaryFolder folder;
+  constrain(*random.mutable_program(),
+            choose_schedule(*random.mutable_schedule(), layout.pp, folder));
+  random.set_recompute(one_in(3));
   // Where there are GPUs, this makes a mixed job.
   if (one_in(3)) random.add_cpu_stages(pick(layout.pp));
   RC_LOG() << job_to_text(random);

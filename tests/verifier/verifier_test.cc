@@ -35,6 +35,8 @@ void move_item(Items& items, int from, int to) {
 // Each test spoils a sound plan in one way.
 class Verifier : public testing::Test {
  protected:
+  explicit Verifier(plan::Plan sound = sample_plan()) : sound_(std::move(sound)) {}
+
   void reset() { plan_ = sound_; }
   plan::Graph& graph() { return *plan_.mutable_graphs(0); }
   auto& lane(int stage) { return *graph().mutable_lanes(stage)->mutable_order(); }
@@ -86,12 +88,12 @@ class Verifier : public testing::Test {
     return result;
   }
 
-  const plan::Plan sound_ = sample_plan();
+  const plan::Plan sound_;
   plan::Plan plan_ = sound_;
 };
 
 TEST(BuiltPlans, AreAcceptedOnEveryMeshAndSchedule) {
-  for (const char* schedule : {"gpipe", "1f1b"}) {
+  for (const char* schedule : {"gpipe", "1f1b", "interleaved", "zb-h2", "zb-v"}) {
     for (const char* mesh : {"", "dp: 3", "pp: 2 mp: 3", "dp: 2 pp: 4 mp: 2", "pp: 6"}) {
       for (const int micro_batches : {1, 3, 8}) {
         for (const char* rest : {R"(optimizer { name: "sgd" })",
@@ -321,6 +323,74 @@ TEST_F(Verifier, CatchesShardsThatAreSummedEarlyUnevenOrNeverGathered) {
   plan_ = sharded;
   plan_.mutable_rings(instructions(optimize)[sum].ring())->set_spans_sharding(true);
   EXPECT_TRUE(refused({"other ranks than those that share it"}));
+}
+
+// Stage 1 defers its Ws, which have scratch as they recompute what only they need.
+class Windows : public Verifier {
+ protected:
+  Windows()
+      : Verifier(build_plan(sample_job(4, R"(mesh { dp: 2 pp: 2 mp: 2 } optimizer { name: "adamw" }
+                                 schedule { name: "zb-h2" micro_batches: 4 } recompute: true)"))) {}
+
+  int weight() { return node(Node::WEIGHT, 1); }
+  Entry& firing(int id, int index) { return lane(1)[place(1, Entry::FIRE, id, index)]; }
+};
+
+TEST_F(Windows, ReachBackToTheirIAndNoFurther) {
+  for (int index = 0; index < 3; ++index) {
+    Entry& entry = firing(weight(), index);
+    EXPECT_GT(entry.lead(), 0);
+    entry.set_lead(entry.lead() + 1);
+    EXPECT_TRUE(refused({R"(of "weight" on stage 1 may run early)", "before its token"}));
+  }
+  for (const int lead : {-1, 1 << 20}) {
+    firing(weight(), 0).set_lead(lead);
+    EXPECT_TRUE(refused({"outside its lane"}));
+  }
+}
+
+TEST_F(Windows, AreOnlyForWs) {
+  firing(node(Node::BACKWARD, 1), 1).set_lead(1);
+  EXPECT_TRUE(refused({"but is no W"}));
+
+  lane(1)[place(1, Entry::SEND, gradients(), 1)].set_lead(1);
+  EXPECT_TRUE(refused({"but is no W"}));
+}
+
+TEST_F(Windows, HoldNoCommunication) {
+  firing(weight(), 3).set_lead(1);
+  EXPECT_TRUE(refused({"has an instruction REDUCE_BUCKET"}));
+
+  const int backward = node(Node::BACKWARD, 1);
+  instructions(weight())[0].set_kind(Instruction::ALL_REDUCE);
+  instructions(weight())[0].set_ring(
+      instructions(backward)[instruction(backward, Instruction::ALL_REDUCE)].ring());
+  EXPECT_TRUE(refused({"has an instruction ALL_REDUCE"}));
+}
+
+TEST_F(Windows, PassNoOtherWriterOfTheirGradient) {
+  Instruction writer = instructions(
+      weight())[index_where(instructions(weight()), std::mem_fn(&Instruction::weight_gradient))];
+  writer.clear_inputs();
+  *instructions(node(Node::BACKWARD, 1)).Add() = writer;
+  EXPECT_TRUE(refused({R"(of "backward" on stage 1, which uses the same gradient)"}));
+}
+
+TEST_F(Windows, NeedScratchOfTheirOwn) {
+  const auto first_scratch = [&](int id) -> Storage& {
+    return *graph().mutable_storages(index_where(graph().storages(), [&](const Storage& storage) {
+      return storage.region() == Storage::SCRATCH && storage.writer() == id;
+    }));
+  };
+  first_scratch(weight()).set_offset(first_scratch(node(Node::BACKWARD, 1)).offset());
+  EXPECT_TRUE(refused({"in the scratch that other firings use meanwhile"}));
+}
+
+TEST_F(Windows, AReductionThatDoesNotWaitForTheLastWIsCaught) {
+  const int reduce = instruction(weight(), Instruction::REDUCE_BUCKET);
+  *instructions(node(Node::BACKWARD, 1)).Add() = instructions(weight())[reduce];
+  instructions(weight()).DeleteSubrange(reduce, 1);
+  EXPECT_TRUE(refused({"before the gradient of", "is complete"}));
 }
 
 TEST_F(Verifier, RefusesEachIndexThatPointsNowhere) {
