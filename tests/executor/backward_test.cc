@@ -51,6 +51,10 @@ std::vector<int> stages_of(const plan::Plan& plan) {
   return stages;
 }
 
+plan::Plan plan_for(const Job& job) {
+  return prepare_job({job, SourceMap()}, {}).plan;
+}
+
 Outcome run_poisoned(const Job& job, const Operators& operators = {}) {
   return run_job(job, operators, [](CarrierSetup& setup) { setup.poison = true; });
 }
@@ -183,7 +187,7 @@ TEST_F(Backward, WTakesAllThatFeedsOnlyParameters) {
 TEST_F(Backward, CollectivesOverMpStayInI) {
   Job job = laid_out(gpt(2), {.pp = 2, .mp = 2, .micro_batches = 4, .schedule = "zb-h1"});
   job.set_recompute(true);
-  const plan::Plan plan = build_plan(job);
+  const plan::Plan plan = plan_for(job);
   for (const int stage : {0, 1}) {
     EXPECT_THAT(types_in(plan, Node::BACKWARD, stage), testing::Contains("ALL_REDUCE"));
     EXPECT_THAT(types_in(plan, Node::BACKWARD, stage), Each(testing::Ne("linear_grad_weight")));
@@ -207,14 +211,14 @@ TEST_F(Backward, BackwardsInAnotherOrderThanForwardsRunInThatOrderAndMatch) {
       csv("0F2,0F0,0F3,0F1,0I1,0I3,0W3,0I0,0I2,0W0,0W2,0W1\n"
           "1F0,1F3,1I3,1F2,1F1,1I1,1B2,1I0,1W1,1W3,1W0\n");
   const Job job = laid_out(gpt(2), {.dp = 2, .pp = 2, .micro_batches = 4, .schedule = file});
-  EXPECT_EQ(passes_of(build_plan(job), 0), "F2 F0 F3 F1 B1 B3 W3 B0 B2 W0 W2 W1");
-  EXPECT_EQ(passes_of(build_plan(job), 1), "F0 F3 B3 F2 F1 B1 B2 W2 B0 W1 W3 W0");
+  EXPECT_EQ(passes_of(plan_for(job), 0), "F2 F0 F3 F1 B1 B3 W3 B0 B2 W0 W2 W1");
+  EXPECT_EQ(passes_of(plan_for(job), 1), "F0 F3 B3 F2 F1 B1 B2 W2 B0 W1 W3 W0");
   EXPECT_TRUE(matches(run_poisoned(job), run_job(laid_out(gpt(2), {}))));
 }
 
 TEST_F(Backward, TheReductionWaitsForTheLastWOfAWeightTiedWithinARank) {
   const Job job = laid_out(gpt(2), {.dp = 2, .pp = 2, .micro_batches = 3, .schedule = "zb-v"});
-  const plan::Plan plan = build_plan(job);
+  const plan::Plan plan = plan_for(job);
   for (const plan::Param& param : plan.params()) EXPECT_EQ(param.stages_size(), 1) << param.name();
   EXPECT_THAT(types_in(plan, Node::BACKWARD, 0), Each(testing::Ne("REDUCE_BUCKET")));
   EXPECT_THAT(types_in(plan, Node::WEIGHT, 0), testing::Contains("REDUCE_BUCKET"));
@@ -234,14 +238,14 @@ TEST_F(Backward, RecomputationChangesNoBitOfARunWithDropout) {
   }
 }
 
-TEST_F(Backward, WithRecomputationAFurtherBlockCostsOnlyItsInput) {
+TEST_F(Backward, WithRecomputationAFurtherBlockCostsOnlyTheInputsOfItsTwoTasks) {
   const auto bytes = [&](int layers, bool recompute) {
     Job job = laid_out(gpt(layers), {.micro_batches = 2, .schedule = "gpipe"});
     job.set_recompute(recompute);
-    return build_plan(job).graphs(0).lanes(0).arena_bytes();
+    return plan_for(job).graphs(0).lanes(0).arena_bytes();
   };
   constexpr int64_t kInputBytes = sizeof(float) * 8 * 12 * 16;  // of the whole batch
-  EXPECT_EQ(bytes(8, true) - bytes(7, true), kInputBytes);
+  EXPECT_EQ(bytes(8, true) - bytes(7, true), 2 * kInputBytes);
   EXPECT_GT(bytes(8, false) - bytes(7, false), 10 * kInputBytes);
 }
 
