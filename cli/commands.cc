@@ -6,12 +6,9 @@
 
 #include <algorithm>
 #include <array>
-#include <filesystem>
 
 #include "base/text.h"
-#include "carrier/devices.h"
 #include "carrier/memory/budget.h"
-#include "carrier/output/reporter.h"
 #include "cli/carrier_command.h"
 #include "cli/command_line.h"
 #include "cli/doctor.h"
@@ -21,7 +18,9 @@
 #include "cli/plan/plan.h"
 #include "cli/rank_environment.h"
 #include "cli/report/report.h"
+#include "cli/run_command.h"
 #include "cli/simulate.h"
+#include "cli/ssh/agent.h"
 #include "cli/verify.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
@@ -57,44 +56,6 @@ JobSource job_of(const Invocation& asked) {
   return apply_flags(read_job(asked.job), asked.flags);
 }
 
-std::vector<std::string> logging_flags(const Invocation& asked) {
-  if (!asked.verbosity) return {};
-  return {"--v", std::to_string(*asked.verbosity)};
-}
-
-std::vector<std::string> carrier_flags(const Invocation& asked) {
-  std::vector<std::string> flags = logging_flags(asked);
-  for (const auto& [name, value] : asked.flags) {
-    // A switch takes its value only after "=", and nothing may follow "=" if it is empty.
-    if (value.empty()) {
-      flags.insert(flags.end(), {name, value});
-    } else {
-      flags.push_back(name + '=' + value);
-    }
-  }
-  if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
-  if (asked.overwrite) flags.emplace_back("--overwrite");
-  if (asked.resume) flags.emplace_back("--resume");
-  if (asked.quiet) flags.emplace_back("--quiet");
-  return flags;
-}
-
-void run(const Invocation& asked, const Operators& operators, Launcher launcher) {
-  const PreparedJob prepared = prepare_job(job_of(asked), operators);
-  if (!std::filesystem::is_regular_file(asked.job)) {
-    throw InputError(
-        printable(asked.job) +
-        ": every rank reads the job, so it cannot come from a pipe. Save it to a file.");
-  }
-  check_local_ranks(prepared);
-  check_output_folder(asked.out, may_reuse_folder(asked.out, asked.overwrite, asked.resume));
-  // First, so that the threads that CUDA starts leave signals to it.
-  SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
-  check_local_devices(prepared.job, prepared.plan);
-  check_local_memory(prepared, operators);
-  launcher(prepared, asked.job, carrier_flags(asked), signals);
-}
-
 void explain_ranks(const plan::Plan& plan) {
   if (!VLOG_IS_ON(3)) return;
   const int ranks = mesh_of(plan).size();
@@ -126,6 +87,7 @@ void graph(const Invocation& asked, const Operators& operators) {
 }
 
 void verify(const Invocation& asked, const Operators& operators, Launcher launcher) {
+  refuse_flags_of_run(asked);
   print(verify_job(job_of(asked),
                    {.tolerance = asked.tolerance,
                     .all_steps = asked.flags.contains("--steps"),
@@ -140,7 +102,7 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
     case Command::kPrint:
       return print(asked.text);
     case Command::kRun:
-      return run(asked, operators, launcher);
+      return run_job_command(asked, operators, launcher);
     case Command::kCarrier:
       return run_carrier_command(asked, operators, farewell);
     case Command::kCheck:
@@ -150,6 +112,7 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
     case Command::kVerify:
       return verify(asked, operators, launcher);
     case Command::kGenerate:
+      refuse_flags_of_run(asked);
       return generate(asked, logging_flags(asked), operators, launcher);
     case Command::kExport:
       return run_export_command(asked);
@@ -174,6 +137,10 @@ int main(int argc, char** argv, const Operators& operators) {
 int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher) {
   Farewell farewell;
   try {
+    if (argc == 2 && argv[1] == kAgentWord) {
+      run_agent();
+      return kSuccess;
+    }
     const Invocation asked = parse_command_line(argc, argv);
     if (asked.command == Command::kCarrier) {
       farewell.address_to(take_descriptor(kLastWordsVariable), asked.rank.value_or(0));

@@ -99,6 +99,7 @@ void RemoteHost::serve() {
   } catch (const std::exception&) {
     end_with(Ending::of(std::current_exception()));
   }
+  session_.line().cut();  // so that no signal waits for a host that nobody listens to
   update([&] { state_.closed = true; });
 }
 
