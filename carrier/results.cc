@@ -8,7 +8,7 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kPieceBytes = 1 << 20;
+constexpr int64_t kPieceBytes = 256 << 10;  // each is copied a few times on its way
 
 }  // namespace
 

@@ -33,9 +33,9 @@ constexpr milliseconds kTimeToNoticeAVerdict = 200ms;
 constexpr milliseconds kShortNap = 10ms;
 constexpr size_t kLongestCause = size_t{64} << 10;
 
-// A rank may send another result while less than this is unhandled. So the hub can always read, and
-// heartbeats never queue behind a slow disk.
-constexpr int64_t kResultWindow = int64_t{2} << 20;
+// A rank may send another result while less than its share of this is unhandled. So the hub can
+// always read, and heartbeats never queue behind a slow disk.
+constexpr int64_t kResultWindow = int64_t{4} << 20;
 constexpr int64_t kWeightOfAnEmptyResult = 256;
 constexpr size_t kLargestResult = size_t{64} << 20;
 static_assert(kLargestResult < Channel::kLargestFrame);
@@ -153,7 +153,7 @@ class RankControl final : public Control {
                                  format_bytes(result.size()), format_bytes(kLargestResult)));
     }
     const int64_t weight = result.size() + kWeightOfAnEmptyResult;
-    wait_until([&] { return unhandled_ < kResultWindow; });
+    wait_until([&] { return unhandled_ * std::max(options_.world_size, 2) < kResultWindow; });
     update([&] { unhandled_ += weight; });
     ControlFrame frame;
     frame.mutable_parcel()->set_result(result);

@@ -19,7 +19,9 @@ namespace {
 using Kind = Signature::Kind;
 
 constexpr size_t kChunkBytes = size_t{256} << 10;  // stays in a core's own cache
-constexpr size_t kMostSlots = 64;
+// Every member touches all slots, and no plan counts them, so they stay small.
+constexpr size_t kMostBytes = size_t{4} << 20;
+constexpr size_t kFewestSlots = 4;  // for chunks to overlap
 // Up to this much reading, summing everything oneself is faster than a second barrier.
 constexpr size_t kOnePhaseBytes = size_t{32} << 10;
 
@@ -234,7 +236,8 @@ class Group final : public SharedRing {
 
 // With room for two collectives, a member can post all of one while others still read the last.
 size_t shared_group_bytes(const RingSpec& spec) {
-  const size_t slots = std::min(2 * count_chunks(spec.bytes, kChunkBytes), kMostSlots);
+  const size_t most = std::max(kMostBytes / (spec.members.size() * kChunkBytes), kFewestSlots);
+  const size_t slots = std::min(2 * count_chunks(spec.bytes, kChunkBytes), most);
   return slots * slot_bytes(spec.members.size());
 }
 
