@@ -8,6 +8,7 @@
 #include <stdexcept>
 
 #include "base/text.h"
+#include "cli/byte_size.h"
 #include "cli/number.h"
 #include "graph/loader/text_file.h"
 #include "graph/passes/read_schedule.h"
@@ -40,7 +41,7 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
     {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
     {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
-    {"--memory", "memory", "BYTES", "What a rank may use"},
+    {"--memory", "memory", "BYTES", "What a rank may use, as in 16G"},
     {"--steps", "steps", "N", "Steps to run"},
     {"--seed", "seed", "N", "Seed of fresh weights, shuffling, dropout and sampling"},
     {"--device", "device", "NAME", "auto, cpu or cuda"},
@@ -103,6 +104,9 @@ void set_field(Job& job, const JobFlag& flag, const std::string& text) {
     case FieldDescriptor::CPPTYPE_INT32:
       return fields.SetInt32(owner, field, parse_number<int32_t>(flag.name, text));
     case FieldDescriptor::CPPTYPE_INT64:
+      if (std::string_view(flag.value_name) == "BYTES") {
+        return fields.SetInt64(owner, field, parse_byte_size(flag.name, text));
+      }
       return fields.SetInt64(owner, field, parse_number<int64_t>(flag.name, text));
     case FieldDescriptor::CPPTYPE_BOOL:
       return fields.SetBool(owner, field, parse_switch(flag.name, text));

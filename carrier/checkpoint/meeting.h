@@ -17,7 +17,11 @@ class Meeting {
       : control_(control), rank_(rank), ranks_(ranks), patience_(patience) {}
 
   int rank() const { return rank_; }
-  void check() const { control_.check(); }
+  // Says that this rank is getting on with its files. Throws if the job has failed.
+  void working() const {
+    control_.check();
+    control_.note_progress();
+  }
 
   // Rank 0 gets every rank's text, and the others nothing.
   std::vector<std::string> gather(const std::string& text);

@@ -38,7 +38,7 @@ void load(StoredCheckpoint& stored, const RankState& rank, const Meeting& meetin
       continue;
     }
     for (int64_t first = 0; first < elements; first += kChunkElements) {
-      meeting.check();
+      meeting.working();
       const Range chunk{first, std::min(kChunkElements, elements - first)};
       float* values = direct ? holding.values + first : reinterpret_cast<float*>(staging.get());
       stored.read(holding.parameter, holding.slot, holding.placement.part(chunk), values);
@@ -70,7 +70,7 @@ std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, cons
     const auto own = site.keepers.begin() + site.rank();
     stored->verify(static_cast<int>(std::ranges::count(site.keepers, *own)),
                    static_cast<int>(std::count(site.keepers.begin(), own, *own)),
-                   [&] { meeting.check(); });
+                   [&] { meeting.working(); });
   });
   if (!damage.empty()) return damage;
   return all_read(meeting, [&] { load(*stored, rank, meeting); });

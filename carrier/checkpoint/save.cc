@@ -30,7 +30,7 @@ checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Ho
     Checksum checksum;
     const int64_t elements = holding.placement.elements;
     for (int64_t first = 0; first < elements; first += kSavedChunkElements) {
-      site.meeting.check();
+      site.meeting.working();
       const std::span bytes = std::as_bytes(
           view(std::span(holding.values + first, std::min(kSavedChunkElements, elements - first))));
       checksum.add(bytes);
@@ -52,7 +52,7 @@ std::string all_try(Meeting& meeting, const std::function<void()>& work) {
   try {
     work();
   } catch (const RunError& error) {
-    meeting.check();
+    meeting.working();
     trouble = error.what();
   }
   return meeting.first_complaint(trouble);

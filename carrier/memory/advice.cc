@@ -14,7 +14,7 @@
 namespace sortie {
 namespace {
 
-constexpr int kMostChanges = 12;
+constexpr int kMostPlans = 100;
 // A change must save this share to be worth making.
 constexpr double kLeastGain = 0.03;
 
@@ -25,8 +25,7 @@ struct Choice {
   int64_t need = 0;
 };
 
-// Each turns one setting by a factor, and returns whether it could. Those that cost no ranks come
-// first.
+// Each turns one setting by a factor, and returns whether it could. The cheapest come first.
 using Lever = bool (*)(Choice&, int factor);
 constexpr auto kLevers = std::to_array<Lever>({
     [](Choice& choice, int factor) { return (choice.micro_batches *= factor) > 0; },
@@ -40,6 +39,7 @@ constexpr auto kLevers = std::to_array<Lever>({
     [](Choice& choice, int factor) { return (choice.degrees.sharding *= factor) > 0; },
     [](Choice& choice, int factor) { return (choice.degrees.mp *= factor) > 0; },
 });
+constexpr size_t kFreeLevers = 2;  // cost neither ranks nor compute
 constexpr std::array kFactors{2, 3, 4, 8};
 
 class Search {
@@ -47,11 +47,11 @@ class Search {
   Search(const PreparedJob& prepared, const Operators& operators, const MemoryNeed& need)
       : prepared_(prepared), operators_(operators), need_(need) {}
 
-  // The cheapest change that fits, else the one that saves most.
-  std::optional<Choice> improve(const Choice& from, int64_t limit) const {
+  // The cheapest change that fits, else the one that saves most. A free one goes before any other.
+  std::optional<Choice> improve(const Choice& from, int64_t limit) {
     std::optional<Choice> best;
-    for (const Lever lever : kLevers) {
-      const std::optional<Choice> next = turn(lever, from);
+    for (size_t i = 0; i < kLevers.size() && !(best && i == kFreeLevers); ++i) {
+      const std::optional<Choice> next = turn(kLevers.at(i), from);
       if (next && next->need <= limit) return next;
       if (next && (!best || next->need < best->need)) best = next;
     }
@@ -59,11 +59,12 @@ class Search {
   }
 
  private:
-  std::optional<Choice> turn(Lever lever, const Choice& from) const {
+  std::optional<Choice> turn(Lever lever, const Choice& from) {
     for (const int factor : kFactors) {
       Choice next = from;
-      if (!lever(next, factor)) break;
+      if (!lever(next, factor) || ++plans_ > kMostPlans) break;
       const std::optional<int64_t> need = need_with(next);
+      if (need == from.need && next.micro_batches == from.micro_batches) break;  // no effect
       if (!need || *need > (1 - kLeastGain) * static_cast<double>(from.need)) continue;
       next.need = *need;
       return next;
@@ -96,16 +97,18 @@ class Search {
   const PreparedJob& prepared_;
   const Operators& operators_;
   const MemoryNeed& need_;
+  int plans_ = 0;
 };
 
-std::string flags_between(const Choice& from, const Choice& to) {
+std::string flags_between(const Choice& from, const Choice& to, const Job& job) {
   std::vector<std::string> flags;
   for (const Axis axis : kAxes) {
     if (to.degrees[axis] == from.degrees[axis]) continue;
     flags.push_back(fmt::format("--{} {}", name_of(axis), to.degrees[axis]));
   }
   // Its default follows the mesh.
-  if (to.micro_batches != from.micro_batches || to.degrees != from.degrees) {
+  if (to.micro_batches != from.micro_batches ||
+      (to.degrees != from.degrees && !job.schedule().has_micro_batches())) {
     flags.push_back(fmt::format("--micro-batches {}", to.micro_batches));
   }
   if (to.recompute != from.recompute) flags.emplace_back("--recompute");
@@ -121,21 +124,21 @@ std::string advise_on_memory(const PreparedJob& prepared, const Operators& opera
                      .recompute = prepared.job.recompute(),
                      .degrees = {mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()},
                      .need = need(prepared)};
-  const Search search(prepared, operators, need);
+  Search search(prepared, operators, need);
   Choice choice = given;
-  for (int changes = 0; changes < kMostChanges && choice.need > limit; ++changes) {
+  while (choice.need > limit) {
     const std::optional<Choice> next = search.improve(choice, limit);
     if (!next) break;
     choice = *next;
   }
   if (choice.need <= limit) {
-    return fmt::format("With `{}` it needs {}, and fits.", flags_between(given, choice),
-                       format_bytes(choice.need));
+    return fmt::format("With `{}` it needs {}, and fits.",
+                       flags_between(given, choice, prepared.job), format_bytes(choice.need));
   }
   const std::string nearest =
       choice.need == given.need
           ? "More --micro-batches, --recompute and a larger --pp, --sharding or --mp do not help"
-          : fmt::format("Even with `{}` it needs {}", flags_between(given, choice),
+          : fmt::format("Even with `{}` it needs {}", flags_between(given, choice, prepared.job),
                         format_bytes(choice.need));
   return nearest +
          ". Use more memory or more hosts, a smaller batch, or an optimizer with less state, such "

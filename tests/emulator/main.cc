@@ -134,7 +134,7 @@ void launch_threads(const PreparedJob& prepared, const std::string& /*job_path*/
   const std::string token = fresh_token();
   RankThreads ranks;
   for (int rank = 0; rank < world_size; ++rank) {
-    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite},
+    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite, asked.resume},
                                .listener = listener ? listener.release() : -1,
                                .token = token,
                                .quiet = asked.quiet});
