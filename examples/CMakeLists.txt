@@ -1,4 +1,4 @@
-foreach(example embedded stream)
+foreach(example embedded generator stream)
   add_executable(${example}_example ${example}/main.cc)
   target_link_libraries(${example}_example PRIVATE sortie::sortie)
   set_target_properties(${example}_example PROPERTIES OUTPUT_NAME ${example})
