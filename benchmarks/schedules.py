@@ -2,7 +2,7 @@
 """Time each schedule on 8 carriers whose tasks sleep, against its simulated makespan.
 
 Then add random jitter, and time the schedules that split backward with and without filling bubbles.
-Both of those runs sleep for the same times.
+Both of those runs sleep for the same times. Use an idle machine: every late wake-up counts.
 """
 
 import argparse
@@ -85,11 +85,12 @@ class Bench:
 
 
 def compare_with_simulation(bench: Bench) -> None:
-    print("| Schedule | Simulated, ms | Median step, ms | Difference |\n|---|---|---|---|")
+    print("| Schedule | Simulated, ms | Median step | Fastest step |\n|---|---|---|---|")
     for schedule in CHUNKS:
         wanted = bench.simulated_ms(schedule)
-        got = statistics.median(bench.steps_ms(schedule))
-        print(f"| {schedule} | {wanted:.0f} | {got:.0f} | {got / wanted - 1:+.1%} |", flush=True)
+        over = [step / wanted - 1 for step in bench.steps_ms(schedule)]
+        median = statistics.median(over)
+        print(f"| {schedule} | {wanted:.0f} | {median:+.1%} | {min(over):+.1%} |", flush=True)
 
 
 def compare_filling(bench: Bench, jitter: float) -> None:
