@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/text.h"
+#include "graph/passes/check_skipped_rows.h"
 #include "graph/passes/program_passes.h"
 
 namespace sortie {
@@ -87,6 +88,7 @@ void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map
     if (firings > kMostFirings) refuse_rate(program.tasks[id]);
     program.tasks[id].firings = static_cast<int>(firings);
   }
+  check_skipped_rows(program, map);
 }
 
 }  // namespace sortie

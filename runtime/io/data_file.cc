@@ -61,6 +61,23 @@ Format format_named(const std::string& name) {
                                suggest(name, {kFormatNames.begin(), kFormatNames.end()})));
 }
 
+// Read as uint16, each uint32 token is its low half and then a high half that is 0, or tiny if the
+// vocabulary is beyond 65,536. In real uint16 tokens, even and odd places are alike.
+bool looks_like_uint32(const InputFile& file) {
+  constexpr int64_t kFewestTokens = 4;
+  constexpr int64_t kMostTokens = 4096;
+  constexpr uint32_t kLargestHighHalf = 15;
+  const int64_t tokens = file.size() / 4;
+  if (file.size() % 4 != 0 || tokens < kFewestTokens) return false;
+  std::vector<uint32_t> sample(std::min(tokens, kMostTokens));
+  file.read(0, std::as_writable_bytes(std::span(sample)));
+  const uint32_t high = std::ranges::max(sample) >> 16;
+  const auto above =
+      std::ranges::count_if(sample, [&](uint32_t id) { return (id & 0xffff) > high; });
+  // Rows may be mostly padding, which is often 0.
+  return high <= kLargestHighHalf && above >= std::max(kFewestTokens, std::ssize(sample) / 16);
+}
+
 Format detect_format(const InputFile& file) {
   if (has_extension(file.path(), ".txt")) return Format::kText;
   if (has_extension(file.path(), ".safetensors") || starts_like_safetensors(file)) {
@@ -72,7 +89,12 @@ Format detect_format(const InputFile& file) {
                              "tokens or text.",
                              format));
   }
-  if (has_extension(file.path(), ".bin")) return Format::kUint16;
+  if (has_extension(file.path(), ".bin")) {
+    if (!looks_like_uint32(file)) return Format::kUint16;
+    refuse(file,
+           "read as uint16, every other token is 0 or tiny, so these look like 32-bit tokens. Set "
+           "data.format to \"uint32\", or to \"uint16\" if they are as they seem.");
+  }
   refuse(file, fmt::format("cannot tell its format, as its name does not end in .safetensors, .txt "
                            "or .bin. Set data.format to one of {}.",
                            join({kFormatNames.begin(), kFormatNames.end()})));
