@@ -1,5 +1,7 @@
 #include "graph/builder.h"
 
+#include <fmt/core.h>
+
 #include "graph/loops/loops.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
@@ -8,12 +10,19 @@
 namespace sortie {
 namespace {
 
+constexpr int kMostTasks = 1 << 15;
+
 struct Analysis {
   ir::Program program;
   std::vector<LoopTasks> loops;
 };
 
 Analysis analyze(const Job& job, const OpRegistry& registry, const SourceMap& map) {
+  if (const int tasks = job.program().task_size(); tasks > kMostTasks) {
+    map.fail(fmt::format("program.task[{}]", kMostTasks),
+             fmt::format("the program has {} tasks, and the most is {}. Put more ops in each task.",
+                         tasks, kMostTasks));
+  }
   ir::Program program = read_program(job.program(), registry, map);
   std::vector<LoopTasks> loops = find_loops(program, job, map);
   sort_tasks(program, map);

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/nesting.h"
 #include "base/text.h"
 #include "graph/loader/text_file.h"
 #include "runtime/io/file.h"
@@ -44,6 +45,7 @@ void read_json_file(const std::string& path, google::protobuf::Message& message,
   } catch (const nlohmann::json::exception& error) {
     throw InputError(about_file(path, explain_json_error(error.what(), text, 0)));
   }
+  check_nesting(json, path);
   if (!json.is_object() || !json.contains("version") || json["version"] != kTimingsVersion) {
     throw InputError(about_file(
         path, fmt::format("expected a JSON object with \"version\": {}.", kTimingsVersion)));

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
+#include "base/nesting.h"
 #include "base/text.h"
 #include "graph/loader/text_file.h"
 #include "sortie/errors.h"
@@ -34,6 +35,7 @@ std::string read_text(const std::string& path) {
 Json parse_object(const std::string& text, const std::string& path) {
   try {
     Json json = Json::parse(text);
+    check_nesting(json, path);
     if (json.is_object()) return json;
   } catch (const Json::parse_error& error) {
     const int line = LineCounter(text).line_at(std::max<size_t>(error.byte, 1) - 1);
