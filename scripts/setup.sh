@@ -14,6 +14,13 @@ build_packages=(
 test_packages=(libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
 launcher_packages=(iproute2 libwrap0 mpich openmpi-bin openssh-client)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
+fuzz_packages=(libclang-rt-dev)
+
+# The options of build-asan/.
+sanitized=(
+  "-DSORTIE_SANITIZE=address,undefined" -DSORTIE_FUZZ=ON -DSORTIE_CUDA=OFF
+  -DCMAKE_BUILD_TYPE=None "-DCMAKE_CXX_FLAGS=-O1 -g1"
+)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
