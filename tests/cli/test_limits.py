@@ -145,6 +145,7 @@ def test_every_command_takes_windows_files_in_a_folder_with_spaces_and_accents(t
     sortie("run", job, *flags, "--steps", 2, **ascii_only).expect(0)
     sortie("run", job, *flags, "--resume", **ascii_only).expect(0)
     sortie("check", out / "job.pbtxt", **ascii_only).expect(0)
+    sortie("report", out, "--out", folder / "résumé 1.html", **ascii_only).expect(0)
     sortie("export", out, "--out", folder / "exporté à part", **ascii_only).expect(0)
     sortie("carrier", job, "--out", folder / "à la main", **ascii_only).expect(0)
 
