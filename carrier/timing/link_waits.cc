@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <utility>
 
 #include "proto/firings.h"
 
@@ -66,7 +67,8 @@ class WaitFinder {
       const std::optional<int> index = credit ? releasing_firing(graph_, edge, firing.index)
                                               : producing_firing(graph_, edge, firing.index);
       const std::optional<int> other = index ? stages_[stage]->find(node, *index) : std::nullopt;
-      if (!other) continue;
+      // Where micro-batches run out of turn, the slot's last token may be another one.
+      if (!other || (credit && at({stage, *other}).begin >= firing.begin)) continue;
       const int64_t since = std::max<int64_t>(0, firing.begin - at({stage, *other}).end);
       if (last && last->wait.nanoseconds <= since) continue;
       last = Cause{{stage, *other}, {id, credit, since}};
@@ -88,7 +90,7 @@ class WaitFinder {
     }
     while (place && place->firing >= 0) {
       std::optional<Cause>& cause = causes_[place->stage][place->firing];
-      if (cause) cause->wait.critical = true;
+      if (cause && std::exchange(cause->wait.critical, true)) break;  // clocks are not exact
       place = cause ? cause->place : Place{place->stage, place->firing - 1};
     }
   }

@@ -101,6 +101,7 @@ class Backward : public JobTest {
                               layers));
     job.mutable_model()->set_path(folder_.path());
     job.set_steps(2);
+    job.set_device("cpu");  // emulated GPUs would take minutes
     return job;
   }
 
@@ -197,11 +198,13 @@ TEST_F(Backward, CollectivesOverMpStayInI) {
 }
 
 TEST_F(Backward, FewerMicroBatchesThanStagesMatchUnderSplitAndInterleavedSchedules) {
-  const Outcome wanted = run_job(laid_out(case_job("mlp"), {}));
+  Job mlp = case_job("mlp");
+  mlp.set_steps(2);
+  const Outcome wanted = run_job(laid_out(mlp, {}));
   for (const char* schedule : {"interleaved", "zb-h1", "zb-h2", "zb-v", "auto"}) {
     for (const int micro_batches : {1, 3}) {
       const Layout layout{.pp = 4, .micro_batches = micro_batches, .schedule = schedule};
-      EXPECT_TRUE(matches(run_poisoned(laid_out(case_job("mlp"), layout)), wanted)) << layout;
+      EXPECT_TRUE(matches(run_poisoned(laid_out(mlp, layout)), wanted)) << layout;
     }
   }
 }
@@ -298,7 +301,8 @@ TEST_F(Backward, ARankWhoseForwardIsLateRunsAPendingWUnlessToldNotTo) {
 TEST_F(Backward, FillingBubblesChangesNoBit) {
   for (const Layout& layout : {Layout{.dp = 2, .pp = 2, .micro_batches = 4, .schedule = "zb-v"},
                                Layout{.pp = 3, .mp = 2, .micro_batches = 8, .schedule = "zb-h2"}}) {
-    Job job = laid_out(gpt(2), layout);
+    Job job = laid_out(case_job("tied"), layout);
+    job.set_steps(2);
     const Outcome filled = run_poisoned(job);
     job.mutable_schedule()->set_fill_bubbles(false);
     EXPECT_TRUE(same_bits(run_job(job), filled)) << layout;
