@@ -135,19 +135,19 @@ bool Sequencer::has_turn(int node) {
 }
 
 bool Sequencer::hears_of_another_round(int node) {
-  if (verdict_edge_ < 0 || graph_.edges(verdict_edge_).to() != node) return false;
   const int64_t unfinished = interceptors_[node]->announced_rows(verdict_edge_, 0).value();
   if (VLOG_IS_ON(3) && !launch_waits_) {
     trace(node, unfinished > 0
                     ? fmt::format("hears that the loop goes on: {} to finish", unfinished)
                     : "hears that the loop ends");
   }
-  return repeats_ = unfinished > 0;
+  return unfinished > 0;
 }
 
 bool Sequencer::launch(int node, int firing, bool run_ops) {
-  // A verdict's ops end the loop.
-  if (hears_of_another_round(node)) run_ops = false;
+  if (verdict_edge_ >= 0 && graph_.edges(verdict_edge_).to() == node) {
+    repeats_ = hears_of_another_round(node);
+  }
   launch_waits_ = !worker_.fire(node, firing, run_ops);
   return !launch_waits_;
 }

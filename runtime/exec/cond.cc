@@ -14,8 +14,8 @@ Action cond_action(const ActionSite& site) {
   };
 }
 
-// A loop gathers no totals, so this is where its host waits for the device, before the next graph
-// takes over the arena.
+// A loop gathers no totals, so this is where each of its rounds waits for the device. The cond
+// needs this node's credit, and so never takes a result from a kernel that has faulted.
 Action end_loop_action(const ActionSite& site) {
   return [&rank = site.rank, &buffers = site.buffers, &loop = site.graph.loop(),
           waiting = false](Call&) mutable {

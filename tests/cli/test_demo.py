@@ -21,3 +21,5 @@ def test_the_demos_job_trains_and_scores_its_held_out_text(tmp_path, out):
     first, *_, last = read_metrics(out)
     assert last["loss"] < first["loss"]
     assert last["validation_loss"] < first["loss"]
+    sample = sortie("generate", out, "--prompt=message ", "--temperature", 0.6, "--pp", 2)
+    assert "warning" not in sample.expect(0, "Generated 32 tokens").stderr
