@@ -149,6 +149,10 @@ def test_every_command_takes_windows_files_in_a_folder_with_spaces_and_accents(t
     sortie("export", out, "--out", folder / "exporté à part", **ascii_only).expect(0)
     sortie("carrier", job, "--out", folder / "à la main", **ascii_only).expect(0)
 
+    prompt = ["--prompt-ids", "1,2", "--max-new-tokens", 2]
+    assert sortie("generate", config.parent, *prompt, **ascii_only).expect(0).stdout
+    assert sortie("plan", job, "--ranks", 1, **ascii_only).expect(0).stdout
+
     same = ["--pp", 2, "--micro-batches", 2, "--out", plain / "out"]
     sortie("run", plain / "job.pbtxt", *same).expect(0)
     wanted = read_tensors(next(plain.glob("out/**/model.safetensors")))
