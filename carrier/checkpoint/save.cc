@@ -8,6 +8,7 @@
 #include "carrier/output/output_folder.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/safetensors.h"
+#include "runtime/io/uncached_stream.h"
 
 namespace sortie {
 namespace {
@@ -26,6 +27,7 @@ checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Ho
                        {DType::kF32, {holding.placement.elements}}});
   }
   SafetensorsWriter writer(fs::path(site.folder.stage(step)) / file.name(), entries);
+  UncachedStream stream(writer.file(), writer.offset_of(0));
   for (const Holding& holding : holdings) {
     Checksum checksum;
     const int64_t elements = holding.placement.elements;
@@ -34,7 +36,7 @@ checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Ho
       const std::span bytes = std::as_bytes(
           view(std::span(holding.values + first, std::min(kSavedChunkElements, elements - first))));
       checksum.add(bytes);
-      writer.write(file.pieces_size(), first * static_cast<int64_t>(sizeof(float)), bytes);
+      stream.append(bytes);
     }
     checkpoint::Piece& piece = *file.add_pieces();
     piece.set_parameter(holding.parameter);
@@ -42,6 +44,7 @@ checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Ho
     set_placement(piece, holding.placement);
     piece.set_checksum(checksum.digits());
   }
+  stream.flush();
   writer.publish();
   return file;
 }

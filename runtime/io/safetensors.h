@@ -75,6 +75,9 @@ class SafetensorsWriter {
   // `entry` is an index into the constructor's list.
   void write(int entry, int64_t first_byte, std::span<const std::byte> bytes);
   void sync() const { staged_.file().sync(); }
+  // For writing by other means. Entries of one width follow one another, in their order.
+  const File& file() const { return staged_.file(); }
+  int64_t offset_of(int entry) const { return places_.at(entry).begin; }
   // The caller must have written every byte.
   void publish() { staged_.publish(); }
 

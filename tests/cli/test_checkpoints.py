@@ -386,3 +386,10 @@ def test_a_checkpoint_of_format_version_1_still_exports(out):
     sortie("export", VERSION_1 / "out", "--out", out).expect(0)
     wanted = read_tensors(VERSION_1 / "after-3-steps.safetensors")
     np.testing.assert_equal(read_tensors(out / "model.safetensors"), wanted)
+
+
+def test_a_file_of_many_blocks_reads_back_exactly(noisy, out, tmp_path):
+    noisy.replace("shape: [7, 3]", "shape: [400001, 3]")
+    train(noisy.path, out, 1, "--checkpoint-every", 1).expect(0)
+    sortie("export", out, "--out", tmp_path / "model").expect(0)
+    assert (tmp_path / "model/model.safetensors").read_bytes() == result_of(out)[1]
