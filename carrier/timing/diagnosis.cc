@@ -61,11 +61,13 @@ class Diagnosis {
       : timings_(timings),
         shape_(timings.shape()),
         busiest_(*std::ranges::max_element(timings.ranks(), {}, busy_ms)),
+        starved_(*std::ranges::max_element(timings.ranks(), {}, &Rank::without_core_ms)),
         stages_(shape_.pp()) {
     for (const Rank& rank : timings.ranks()) stages_.at(rank.stage()).push_back(&rank);
   }
 
   std::vector<Timings::Finding> findings() && {
+    check_cores();
     check_slow_ends();
     check_ranks();
     check_stages();
@@ -92,6 +94,18 @@ class Diagnosis {
     finding.set_cost_ms(cost_ms);
     finding.set_text(std::move(text));
     finding.set_advice(std::move(advice));
+  }
+
+  bool is_crowded() const { return exceeds(starved_.without_core_ms(), kWaitShare); }
+
+  void check_cores() {
+    if (!is_crowded()) return;
+    add("crowded_host", starved_.without_core_ms(),
+        fmt::format("too few cores. For {} of a step, rank {} is ready to run but has no core, "
+                    "which inflates all other times.",
+                    format_share(starved_.without_core_ms(), own_step_ms(starved_)),
+                    starved_.rank()),
+        "Run fewer ranks or --threads on its host, or stop other work there.");
   }
 
   void check_slow_ends() {
@@ -175,11 +189,15 @@ class Diagnosis {
         "Move tasks off it with --cuts or pins. `sortie plan` finds the best split.");
   }
 
-  // Judged by its quickest transfers, which a busy host slows least.
+  // Judged by its quickest transfers, less the receiver's waits for a core.
   bool is_slow(const Timings::Link& link, std::optional<double> typical_slowness) const {
-    const double slowness = link.latency().p10_ms() / sound_ms(bytes_per_transfer(link));
+    const double without_core = timings_.ranks(link.to()).without_core_ms();
+    const double ms = link.latency().p10_ms() -
+                      without_core / std::max(1.0, link.latency().samples() /
+                                                       std::max(1.0, timings_.timed_steps()));
+    const double slowness = ms / sound_ms(bytes_per_transfer(link));
     return slowness > 1 || (typical_slowness && slowness > kOutlierFactor * *typical_slowness &&
-                            link.latency().p10_ms() > kLeastOutlierMs);
+                            ms > kLeastOutlierMs);
   }
 
   void check_links() {
@@ -197,13 +215,14 @@ class Diagnosis {
     const std::string transfer =
         fmt::format("{} from rank {} to rank {} take {}", bytes_text(bytes_per_transfer(worst)),
                     worst.from(), worst.to(), format_ms(worst.latency().p50_ms()));
-    if (is_slow(worst, typical)) {
+    const bool slow = is_slow(worst, typical);
+    if (slow) {
       add("slow_link", delay,
           fmt::format("a slow link. {}, and links add {} to a step ({}).", transfer,
                       format_ms(delay), share(delay)),
           "Check the network between them and --nic, or use --order to put them on one host.");
-      if (micro_batch_ms() > kSmallForAnyLinkMs) return;
     }
+    if ((slow || is_crowded()) && micro_batch_ms() > kSmallForAnyLinkMs) return;
     add("small_batches", delay,
         fmt::format("batches too small for the link. A micro-batch computes for {} on a stage, "
                     "while {}. Links add {} to a step ({}).",
@@ -219,7 +238,8 @@ class Diagnosis {
         format_ms(reduction.mean_ms()), share(reduction.mean_ms()));
     // A ring sends the bytes twice, in several rounds.
     constexpr double kRounds = 4;
-    if (reduction.least_ms() > kRounds * sound_ms(2 * reduction.bytes() / kRounds)) {
+    if (reduction.least_ms() - starved_.without_core_ms() >
+        kRounds * sound_ms(2 * reduction.bytes() / kRounds)) {
       return add("slow_link", reduction.mean_ms(), "a slow link between replicas. " + summing + '.',
                  "Check the network and --nic, or trade --dp for --pp, which sends less.");
     }
@@ -268,6 +288,7 @@ class Diagnosis {
   const Timings& timings_;
   const timing::Shape& shape_;
   const Rank& busiest_;
+  const Rank& starved_;
   std::vector<std::vector<const Rank*>> stages_;
   std::vector<Timings::Finding> findings_;
 };

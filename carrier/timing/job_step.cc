@@ -77,6 +77,7 @@ RankStep read_rank_step(const plan::Graph& graph, const TimedStep& step) {
   RankStep rank{.begin = step.origin(),
                 .end = step.origin() + step.times(last),
                 .rows = step.rows(),
+                .without_core = step.without_core(),
                 .sent = {step.sent().begin(), step.sent().end()},
                 .places = std::vector<std::vector<int>>(graph.nodes_size())};
   int64_t free_since = rank.begin;

@@ -38,6 +38,7 @@ struct RankStep {
   int64_t begin = 0;
   int64_t end = 0;
   int64_t rows = 0;
+  int64_t without_core = 0;
   std::vector<Span> spans;      // in order, without the idle ones
   std::vector<Firing> firings;  // in order
   std::vector<timing::TimedStep::Traffic> sent;

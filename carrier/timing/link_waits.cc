@@ -9,8 +9,8 @@
 namespace sortie {
 namespace {
 
-// A rank that was busy for nearly all the time since a send may have had the data for long.
-constexpr double kLeastIdleShare = 0.25;
+// A rank that was busy for most of the time since a send may have had the data for long.
+constexpr double kLeastIdleShare = 0.5;
 
 struct Place {
   int stage = 0;
@@ -71,7 +71,7 @@ class WaitFinder {
       if (!other || (credit && at({stage, *other}).begin >= firing.begin)) continue;
       const int64_t since = std::max<int64_t>(0, firing.begin - at({stage, *other}).end);
       if (last && last->wait.nanoseconds <= since) continue;
-      last = Cause{{stage, *other}, {id, credit, since}};
+      last = Cause{{stage, *other}, {id, credit, since, std::min(since, firing.idle_before)}};
     }
     const auto idle = static_cast<double>(firing.idle_before);
     if (last && idle < kLeastIdleShare * static_cast<double>(last->wait.nanoseconds)) last.reset();

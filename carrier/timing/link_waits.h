@@ -12,6 +12,7 @@ struct LinkWait {
   int edge = 0;
   bool credit = false;      // it waited for a free slot, not for data
   int64_t nanoseconds = 0;  // since the end of the firing on the other stage
+  int64_t idle = 0;         // the part of that in which its rank had nothing to do
   bool critical = false;    // without it, the step would have ended sooner
 };
 

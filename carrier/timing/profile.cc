@@ -139,6 +139,7 @@ int64_t Profile::add_rank(int rank, const RankStep& step) {
   RankSums& sums = sums_.ranks[rank];
   const int64_t reduction_before = sums.times[timing::REDUCTION];
   sums.rows += step.rows;
+  sums.without_core += step.without_core;
   sums.times[timing::WAITING] += step.end - step.begin;
   for (const RankStep::Span& span : step.spans) {
     const int64_t time = span.end - span.begin;
@@ -172,8 +173,8 @@ void Profile::add_pipeline(int first_rank, const JobStep& step) {
   for (const LinkWait& wait : find_link_waits(graph, stages)) {
     if (!wait.credit) link_of(wait.edge).latency.add(wait.nanoseconds);
     if (!wait.critical) continue;
-    link_of(wait.edge).delay += wait.nanoseconds;
-    delay += wait.nanoseconds;
+    link_of(wait.edge).delay += wait.idle;
+    delay += wait.idle;
   }
   for (const int rank : ranks) sums_.ranks[rank].link_delay += delay;
 }
@@ -226,6 +227,7 @@ void Profile::write_ranks(Timings& timings) const {
     rank.set_transfers_ms(ms_per_step(sums.times[timing::TRANSFERS]));
     rank.set_output_ms(ms_per_step(sums.times[timing::OUTPUT]));
     rank.set_waiting_ms(ms_per_step(sums.times[timing::WAITING]));
+    rank.set_without_core_ms(ms_per_step(sums.without_core));
     rank.set_link_delay_ms(ms_per_step(sums.link_delay));
   }
 }

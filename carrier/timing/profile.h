@@ -31,6 +31,7 @@ class Profile {
     std::array<int64_t, timing::Activity_ARRAYSIZE> times{};
     int64_t rows = 0;
     int64_t link_delay = 0;
+    int64_t without_core = 0;
   };
   struct LinkSums {
     int64_t transfers = 0;

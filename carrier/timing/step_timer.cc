@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "carrier/timing/mark_log.h"
+#include "carrier/timing/run_queue.h"
 #include "carrier/timing/sampling.h"
 #include "carrier/timing/step_sender.h"
 #include "proto/bytes.h"
@@ -38,9 +39,13 @@ class Recording final : public WorkObserver {
     const Range last = rank_.micro_batch(rank_.plan.micro_batches() - 1);
     rows_ = last.begin + last.size - rank_.micro_batch(0).begin;
     std::ranges::fill(sent_, Sent{});
+    without_core_ = -run_queue_.nanoseconds_waited();
     log_.restart();
   }
-  void end() { log_.stop(); }
+  void end() {
+    log_.stop();
+    without_core_ += run_queue_.nanoseconds_waited();
+  }
 
   bool fire(Worker& worker, int node, int firing, bool run_ops) {
     firing_.label.id = node;
@@ -88,6 +93,7 @@ class Recording final : public WorkObserver {
   bool read(TimedStep& step) const {
     step.set_step(step_);
     step.set_rows(rows_);
+    step.set_without_core(without_core_);
     if (!log_.read(step)) return false;
     for (int id = 0; id < std::ssize(sent_); ++id) {
       if (sent_[id].transfers == 0) continue;
@@ -145,6 +151,8 @@ class Recording final : public WorkObserver {
   std::vector<Sent> sent_;  // by edge
   int64_t step_ = 0;
   int64_t rows_ = 0;
+  RunQueue run_queue_;
+  int64_t without_core_ = 0;
   Firing firing_;
 };
 

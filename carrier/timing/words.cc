@@ -37,7 +37,7 @@ std::string rank_table(const Timings& timings) {
     const Timings::Rank& rank = timings.ranks(id);
     text += fmt::format("\n  {:4} {:5}", rank.rank(), rank.stage());
     for (const TimeColumn& column : columns) {
-      text += fmt::format(" {:>{}}", format_share((rank.*column.ms)(), timings.step_ms()),
+      text += fmt::format(" {:>{}}", format_share((rank.*column.ms)(), own_step_ms(rank)),
                           std::string_view(column.name).size());
     }
   }
@@ -87,6 +87,12 @@ const char* name_of(timing::Activity activity) {
 double busy_ms(const Timings::Rank& rank) {
   return rank.input_ms() + rank.forward_ms() + rank.backward_ms() + rank.optimizer_ms() +
          rank.output_ms();
+}
+
+double own_step_ms(const Timings::Rank& rank) {
+  double ms = 0;
+  for (const TimeColumn& column : kTimeColumns) ms += (rank.*column.ms)();
+  return ms;
 }
 
 std::string summarize(const Timings& timings) {

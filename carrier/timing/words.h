@@ -39,6 +39,9 @@ const char* name_of(timing::Activity activity);
 // The time that a rank needs whatever its peers do.
 double busy_ms(const timing::Timings::Rank& rank);
 
+// Ranks start and end their steps at slightly different times.
+double own_step_ms(const timing::Timings::Rank& rank);
+
 // A few lines for the end of a run: the ranks, the links and the diagnosis.
 std::string summarize(const timing::Timings& timings);
 

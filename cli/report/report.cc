@@ -163,7 +163,7 @@ std::string ranks(const Timings& timings) {
     Cells& row =
         rows.emplace_back(Cells{std::to_string(rank.rank()), std::to_string(rank.stage()), ""});
     for (const TimeColumn& column : columns) {
-      row[2] += bar_part(column.name, (rank.*column.ms)(), timings.step_ms());
+      row[2] += bar_part(column.name, (rank.*column.ms)(), own_step_ms(rank));
       row.push_back(format_ms((rank.*column.ms)()));
     }
     row[2] = bar(row[2]);
