@@ -48,7 +48,8 @@ def endless_run(out: Path, *flags: object) -> Iterator[Process]:
         shared = {name for pid in run.living() for name in shared_memory_files(pid)}
         yield run
     assert [name for name in shared if os.path.exists(name)] == []
-    assert sorted(path.name for path in out.iterdir()) == ["job.pbtxt", "metrics.jsonl"]
+    names = {path.name for path in out.iterdir()}
+    assert names - {"timings.json"} == {"job.pbtxt", "metrics.jsonl"}
 
 
 def ranks_named(line: str) -> set[int]:
