@@ -53,7 +53,9 @@ SignalWatch::~SignalWatch() {
 
 bool SignalWatch::wait(int descriptor, std::optional<Clock::time_point> deadline) {
   int timeout_ms = -1;
-  if (deadline) {
+  if (taken_since_wait_) {
+    timeout_ms = 0;  // a query took it from the pipe, perhaps after the caller had last looked
+  } else if (deadline) {
     const auto left = std::chrono::ceil<std::chrono::milliseconds>(*deadline - Clock::now());
     timeout_ms = std::clamp<int64_t>(left.count(), 0, INT_MAX);
   }
@@ -62,6 +64,7 @@ bool SignalWatch::wait(int descriptor, std::optional<Clock::time_point> deadline
     throw std::system_error(errno, std::generic_category(), "cannot wait for the ranks");
   }
   take_signals();
+  taken_since_wait_ = false;
   return std::exchange(continued_, false);
 }
 
@@ -86,6 +89,7 @@ bool SignalWatch::take_report_request() {
 
 void SignalWatch::take_signals() {
   for (unsigned char signal = 0; read(pipe_.reader(), &signal, 1) == 1;) {
+    taken_since_wait_ = true;
     if (signal == SIGCONT) {
       continued_ = true;
     } else if (signal == SIGQUIT) {

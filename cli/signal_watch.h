@@ -31,7 +31,8 @@ class SignalWatch {
   ~SignalWatch();
 
   // Sleeps until one of those signals comes, a child changes state, `descriptor` is readable, or
-  // the deadline passes. Returns whether this process was itself suspended and continued.
+  // the deadline passes; not at all if a signal has come since the last wait. Returns whether this
+  // process was itself suspended and continued.
   bool wait(int descriptor, std::optional<Clock::time_point> deadline);
 
   bool interrupted();
@@ -52,6 +53,7 @@ class SignalWatch {
   bool stop_requested_ = false;
   bool report_requested_ = false;
   bool continued_ = false;
+  bool taken_since_wait_ = false;
 };
 
 }  // namespace sortie

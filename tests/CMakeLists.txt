@@ -28,6 +28,7 @@ foreach(folder ${folders})
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
+target_link_libraries(control_test PRIVATE sortie_cli)
 # RapidCheck draws a fresh seed unless it is given one, as when the binary is run by hand.
 set_tests_properties(executor PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=150")
 
