@@ -51,7 +51,7 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
   }
   if (options.master.empty()) options.master = prepared.job.cluster().master();
   if (prepared.job.cluster().has_nic()) address_of_interface(prepared.job.cluster().nic());
-  if (options.world_size > 1) options.fingerprint = fingerprint(prepared);
+  if (options.world_size > 1) options.fingerprint = fingerprint(prepared, !setup.same_files);
   if (!setup.launch.empty()) options.fingerprint["launcher's run id"] = setup.launch;
   // A slow source is worth waiting for if the step's end brings a checkpoint.
   if (prepared.plan.has_optimizer()) options.input_patience = options.heartbeat_timeout;

@@ -23,7 +23,8 @@ struct CarrierSetup {
   std::function<std::unique_ptr<Ring>(std::unique_ptr<Ring>)> wrap_ring;
   std::function<void(const Parameters&)> after_last_step;
 
-  std::string launch;  // what a launcher calls this start of the job; ranks must agree on it
+  std::string launch;       // what a launcher calls this start of the job; ranks must agree on it
+  bool same_files = false;  // whoever started the ranks has seen to it that they read the same
   // See ControlOptions for these.
   bool spans_hosts = false;
   bool name_may_be_late = false;

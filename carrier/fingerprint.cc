@@ -46,7 +46,6 @@ void add_fields(const google::protobuf::Message& message, const std::string& pre
   }
 }
 
-// Takes the paths out of the job, and describes what they lead to.
 void add_files(Job& job, Fingerprint& print) {
   using Use = JobPath::Use;
   std::map<std::string, std::vector<std::string>> files;
@@ -61,19 +60,19 @@ void add_files(Job& job, Fingerprint& print) {
         files["weights"].push_back(file);
       }
     }
-    path.path->clear();
   }
   for (const auto& [name, paths] : files) print[name] = digest_of_files(paths);
 }
 
 }  // namespace
 
-Fingerprint fingerprint(const PreparedJob& prepared) {
+Fingerprint fingerprint(const PreparedJob& prepared, bool read_files) {
   Fingerprint print{{"version", SORTIE_VERSION},
                     {"mesh", to_string(mesh_of(prepared.plan).degrees())},
                     {"plan", digest(prepared.plan.SerializeAsString())}};
   Job job = prepared.job;
-  add_files(job, print);
+  if (read_files) add_files(job, print);
+  for (const JobPath& path : paths_in(job)) path.path->clear();
   job.clear_mesh();  // the plan has it, with the defaults filled in
   job.clear_threads();
   job.clear_memory();

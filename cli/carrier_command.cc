@@ -34,6 +34,7 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
             .token = job_token(),
             .quiet = asked.quiet,
             .launch = place.launch,
+            .same_files = supervised,
             .spans_hosts = place.spans_hosts.value_or(cluster.has_nic() && !job_token().empty()),
             .name_may_be_late = place.name_may_be_late,
             .requests = &signals.requests(),

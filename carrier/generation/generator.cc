@@ -65,7 +65,7 @@ class Generator::State {
   void start() {
     check_local_memory(prepared_, {});
     Socket listener = ranks() > 1 ? listen_on_loopback() : Socket();
-    CarrierSetup setup{.token = fresh_token(), .quiet = true};
+    CarrierSetup setup{.token = fresh_token(), .quiet = true, .same_files = true};
     if (listener) setup.options.master = listener.local_endpoint().text();
     for (; setup.options.rank < ranks(); ++setup.options.rank) {
       setup.listener = listener ? listener.release() : -1;

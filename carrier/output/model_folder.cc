@@ -100,6 +100,17 @@ bool is_model_file(std::string_view name) {
   return is_weights_file(name) || name == kConfig || std::ranges::count(kCarried, name) > 0;
 }
 
+std::vector<std::string> companions_of_weights(const std::string& folder) {
+  try {
+    if (!ModelConfig(folder).is_set("model_type")) return {};
+  } catch (const InputError&) {
+    return {};
+  }
+  std::vector<std::string> names = carried_files(folder);
+  names.emplace(names.begin(), kConfig);
+  return names;
+}
+
 ModelFolder::ModelFolder(std::string folder, const Job& job,
                          const std::vector<Parameter>& parameters)
     : folder_(std::move(folder)),

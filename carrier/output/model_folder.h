@@ -17,6 +17,10 @@ namespace sortie {
 // The weights, the config, or a file of the tokenizer or of generation.
 bool is_model_file(std::string_view name);
 
+// The config of the model in `folder`, and then the files that travel with its weights, relative to
+// it. Empty if the folder has no model's config.
+std::vector<std::string> companions_of_weights(const std::string& folder);
+
 // A trained job's weights, and for a `model` all else that transformers needs to load them. It
 // needs no running job, and changes none of the folder's files before publish(). Throws RunError.
 class ModelFolder {

@@ -184,14 +184,33 @@ void OutputFolder::append_metrics(std::string_view line) {
 void OutputFolder::conclude(std::string_view result, const std::vector<std::string>& inputs) {
   metrics_.sync();
   std::error_code ignored;  // a stale file that stays is no reason to fail a finished run
-  for (const std::string& name : names_in(path_, ignored)) {
-    const auto is_this_file = [&](const std::string& input) {
+  const auto is_input = [&](const std::string& name) {
+    return std::ranges::any_of(inputs, [&](const std::string& input) {
       return fs::equivalent(input, path(name), ignored);
-    };
-    if (is_stale(name, result) && std::ranges::none_of(inputs, is_this_file)) {
-      fs::remove(path(name), ignored);
+    });
+  };
+  const auto remove_all = [&](const std::vector<std::string>& names) {
+    for (const std::string& name : names) {
+      if (!is_input(name)) fs::remove(path(name), ignored);
+    }
+  };
+  std::vector<std::string> stale = names_in(path_, ignored);
+  std::erase_if(stale, [&](const std::string& name) { return !is_stale(name, result); });
+
+  // A model goes whole, config first: without its weights, that would load as fresh ones. It stays
+  // whole if the job reads any of its weights.
+  const auto is_read = [&](const std::string& name) {
+    return is_weights_file(name) && is_input(name);
+  };
+  if (std::ranges::any_of(stale, is_weights_file)) {
+    const std::vector<std::string> companions = companions_of_weights(path_);
+    if (std::ranges::none_of(stale, is_read)) {
+      remove_all(companions);
+    } else if (!companions.empty()) {
+      std::erase_if(stale, is_weights_file);
     }
   }
+  remove_all(stale);
   lock_.close();
 }
 

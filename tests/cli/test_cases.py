@@ -57,6 +57,8 @@ RUNS.append(("tied", "--dp 2 --pp 2 --mp 2 --order mp,sharding,pp,dp"))
 RUNS.append(("tied", "--dp 2 --pp 2 --sharding 2 --mp 2 --order sharding,mp,pp,dp"))
 RUNS.append(("forward", "--dp 2 --sharding 3 --order sharding,dp"))
 RUNS.append(("gpt2", "--pp 2 --threads 2"))
+RUNS.append(("llama", "--pp 3 --mp 2 --recompute"))
+RUNS.append(("llama", "--pp 2 --sharding 2 --schedule zb-v --recompute"))
 
 
 @pytest.mark.parametrize(("name", "flags"), RUNS)

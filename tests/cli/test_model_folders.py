@@ -49,6 +49,11 @@ class Llama:
     def train(self, out: Path, *flags: object, **options):
         return sortie("run", self.job, "--steps", 1, "--out", out, *flags, **options)
 
+    def score(self, out: Path, *flags: object):
+        lines = self.job.read_text().splitlines()
+        self.job.write_text("\n".join(line for line in lines if not line.startswith("optimizer")))
+        return self.train(out, *flags)
+
     def refusal(self, *mentions: object) -> None:
         out = self.job.parent / "out"
         self.train(out, "--pp", 2).expect(2, *map(str, mentions))
@@ -155,10 +160,43 @@ def test_a_model_can_be_trained_in_place(llama, tmp_path, out):
 def test_scoring_in_place_keeps_the_shards(llama):
     llama.shard()
     before = model_files(llama.model)
-    lines = llama.job.read_text().splitlines()
-    llama.job.write_text("\n".join(line for line in lines if not line.startswith("optimizer")))
-    llama.train(llama.model, "--overwrite").expect(0)
+    llama.score(llama.model, "--overwrite").expect(0)
     assert model_files(llama.model) == before
+
+
+@pytest.mark.parametrize("flags", [(), SHARDED])
+def test_scoring_over_an_earlier_model_leaves_no_config_to_load_as_fresh_weights(flags, llama, out):
+    (llama.model / "tokenizer.json").write_text("{}")
+    llama.train(out, *flags).expect(0)
+    llama.score(out, "--overwrite").expect(0)
+    assert model_files(out) == {}
+
+
+def test_scoring_keeps_the_whole_model_whose_weights_it_reads(llama, out):
+    llama.train(out).expect(0)
+    before = model_files(out)
+    llama.job.write_text(llama.job.read_text() + f'weights: "{out / WHOLE}"\n')
+    llama.score(out, "--overwrite").expect(0)
+    assert model_files(out) == before
+
+
+def test_scoring_keeps_a_config_that_is_no_models(llama, out):
+    llama.train(out).expect(0)
+    (out / "config.json").write_text('{"mine": 1}')
+    llama.score(out, "--overwrite").expect(0)
+    assert model_files(out) == {"config.json": b'{"mine": 1}'}
+
+
+def test_the_ranks_together_read_the_weights_about_once(llama):
+    def bytes_read() -> int:  # by this process and the descendants that have ended
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    table = np.ones((200_000, 16), "f4")
+    llama.set(vocab_size=len(table), tie_word_embeddings=False)
+    llama.store({TABLE: table, "lm_head.weight": table})
+    before = bytes_read()
+    sortie("generate", llama.model, "--prompt-ids", 1, "--pp", 2, "--mp", 2).expect(0)
+    assert 1 <= (bytes_read() - before) / llama.weights.stat().st_size < 1.5
 
 
 def test_a_config_that_belongs_to_no_weights_is_kept(llama, out):
