@@ -115,7 +115,7 @@ class Continuations {
 
   Decoding decoding_;
   bool quiet_;
-  bool fresh_weights_;
+  std::vector<std::string> warnings_;
   std::vector<std::vector<int64_t>> tokens_;  // by prompt
   std::chrono::steady_clock::time_point start_;
 };
@@ -123,14 +123,16 @@ class Continuations {
 Continuations::Continuations(const PreparedJob& prepared, bool quiet)
     : decoding_(read_decoding(prepared.job, SourceMap())),
       quiet_(quiet),
-      fresh_weights_(!prepared.weights),
+      warnings_(ignored_generation_settings(prepared.job.model().path())),
       tokens_(decoding_.settings.prompt_size()) {
   if (tokens_.empty()) throw InputError("the job's generation has no prompt. Add one.");
+  if (prepared.weights) return;
+  warnings_.emplace_back("the model has no weights, so it starts from random ones.");
 }
 
 void Continuations::start(const std::string& devices) {
   if (!quiet_) say(printable(devices));
-  if (fresh_weights_) say("warning: the model has no weights, so it starts from random ones.");
+  for (const std::string& warning : warnings_) say("warning: " + warning);
   start_ = std::chrono::steady_clock::now();
 }
 

@@ -115,6 +115,12 @@ std::string flags_between(const Choice& from, const Choice& to, const Job& job) 
   return join(flags, " ");
 }
 
+const char* other_remedies(const Job& job) {
+  if (job.has_generation()) return "or a lower --max-sequences or --max-new-tokens";
+  if (!job.has_optimizer()) return "or a smaller batch";
+  return "a smaller batch, or an optimizer with less state, such as sgd";
+}
+
 }  // namespace
 
 std::string advise_on_memory(const PreparedJob& prepared, const Operators& operators,
@@ -132,17 +138,18 @@ std::string advise_on_memory(const PreparedJob& prepared, const Operators& opera
     choice = *next;
   }
   if (choice.need <= limit) {
-    return fmt::format("With `{}` it needs {}, and fits.",
-                       flags_between(given, choice, prepared.job), format_bytes(choice.need));
+    return fmt::format(
+        "With `{}` it needs {}, and fits.{}", flags_between(given, choice, prepared.job),
+        format_bytes(choice.need),
+        prepared.job.has_generation() ? " A lower --max-sequences shrinks the cache." : "");
   }
   const std::string nearest =
       choice.need == given.need
           ? "More --micro-batches, --recompute and a larger --pp, --sharding or --mp do not help"
           : fmt::format("Even with `{}` it needs {}", flags_between(given, choice, prepared.job),
                         format_bytes(choice.need));
-  return nearest +
-         ". Use more memory or more hosts, a smaller batch, or an optimizer with less state, such "
-         "as sgd.";
+  return fmt::format("{}. Use more memory or more hosts, {}.", nearest,
+                     other_remedies(prepared.job));
 }
 
 }  // namespace sortie

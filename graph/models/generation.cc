@@ -23,6 +23,7 @@ constexpr int64_t kUsualChunk = 128;
 // For prompts that are not known yet.
 constexpr int64_t kUsualOpenSequences = 8;
 constexpr int64_t kUsualOpenLength = 1024;
+constexpr const char* kGenerationConfig = "generation_config.json";
 
 void refuse_other_work(const Job& job, const SourceMap& map) {
   if (!job.has_model() || job.has_program() || job.model().path().empty()) {
@@ -60,11 +61,15 @@ void check_settings(const Generation& given, const SourceMap& map) {
         "above 0 and at most 1");
 }
 
+bool has_file(const std::string& folder, const char* file) {
+  std::error_code error;
+  return std::filesystem::exists(std::filesystem::path(folder) / file, error);
+}
+
 std::vector<int64_t> read_end_tokens(const std::string& folder) {
   std::vector<int64_t> tokens;
-  for (const char* file : {"config.json", "generation_config.json"}) {
-    std::error_code error;
-    if (!std::filesystem::exists(std::filesystem::path(folder) / file, error)) continue;
+  for (const char* file : {"config.json", kGenerationConfig}) {
+    if (!has_file(folder, file)) continue;
     const ModelConfig config(folder, file);
     for (const std::string& key : config.items("eos_token_id")) {
       tokens.push_back(config.integer(key, 0, -1, kMostTokens));  // some files say -1 for none
@@ -133,6 +138,29 @@ void Decoding::check_prompt(std::span<const int64_t> ids, const std::string& nam
     throw InputError(fmt::format("{} has the id {}, but the vocabulary in {} has ids 0 to {}.",
                                  name, id, printable(config_path), limits.vocabulary - 1));
   }
+}
+
+std::vector<std::string> ignored_generation_settings(const std::string& folder) {
+  if (!has_file(folder, kGenerationConfig)) return {};
+  const ModelConfig config(folder, kGenerationConfig);
+  std::vector<std::string> sentences;
+  const auto note = [&](const char* key) {
+    sentences.push_back(
+        fmt::format("{}: {} is not applied, so transformers may choose other tokens.",
+                    printable(config.path()), quote(key)));
+  };
+  const auto note_unless = [&](double neutral, std::initializer_list<const char*> keys) {
+    for (const char* key : keys) {
+      if (config.is_set(key) && config.number(key, neutral, kMostTokens) != neutral) note(key);
+    }
+  };
+  note_unless(1, {"repetition_penalty", "num_beams"});
+  note_unless(0, {"no_repeat_ngram_size", "min_length", "min_new_tokens"});
+  for (const char* key : {"bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
+                          "sequence_bias", "forced_eos_token_id", "stop_strings"}) {
+    if (!config.items(key).empty()) note(key);
+  }
+  return sentences;
 }
 
 Decoding read_decoding(const Job& job, const SourceMap& map) {

@@ -24,6 +24,10 @@ struct Decoding {
   }
 };
 
+// A sentence for each setting of the model's generation_config.json with which transformers would
+// choose other tokens, even greedily. Throws InputError.
+std::vector<std::string> ignored_generation_settings(const std::string& folder);
+
 // Without prompts, the defaults leave room for those that a Generator is fed. Throws InputError.
 Decoding read_decoding(const Job& job, const SourceMap& map);
 

@@ -98,6 +98,15 @@ def test_any_end_token_of_either_file_stops_a_sequence(llama):
     assert tokens(ended) == [[91, 5, 57], [42, 42, 91, 77], [52, 55, 12]]
 
 
+def test_a_setting_that_would_change_greedy_tokens_is_named(llama):
+    settings = {"repetition_penalty": 1.1, "suppress_tokens": [0], "num_beams": 1}
+    settings |= {"bad_words_ids": None, "begin_suppress_tokens": [], "do_sample": True}
+    (llama / "generation_config.json").write_text(json.dumps(settings))
+    ended = generate(llama, [[1]], "--pp 2 --quiet")
+    ended.expect(0, '"repetition_penalty" is not applied', '"suppress_tokens" is not applied')
+    assert ended.stderr.count("warning") == 2
+
+
 def test_a_sequence_that_fills_the_context_stops_with_a_warning(llama):
     change_config(llama, eos_token_id=None)
     ended = generate(llama, [[5] * 30, [5] * 32, [5]], "--max-new-tokens 4")
@@ -157,6 +166,13 @@ def test_placement_counts_the_head(llama):
 )
 def test_bad_input_is_named(words, mentions):
     assert sortie("generate", GPT2, *words).expect(2, *mentions).stdout == ""
+
+
+@pytest.mark.parametrize("memory", ["1KB", "60KB"])
+def test_a_cache_that_does_not_fit_gets_advice_on_generating(memory):
+    ended = generate(LLAMA, [[1], [2]], f"--memory {memory}")
+    ended.expect(2, "does not fit", "lower --max-sequences")
+    assert "optimizer" not in ended.stderr
 
 
 def test_text_is_refused_for_a_model_with_a_tokenizer(llama):
