@@ -126,6 +126,14 @@ Continuations::Continuations(const PreparedJob& prepared, bool quiet)
       warnings_(ignored_generation_settings(prepared.job.model().path())),
       tokens_(decoding_.settings.prompt_size()) {
   if (tokens_.empty()) throw InputError("the job's generation has no prompt. Add one.");
+  // A published model whose tokenizer was not downloaded would answer with nonsense.
+  if (decoding_.limits.vocabulary > UINT8_MAX + 1 &&
+      std::ranges::any_of(decoding_.settings.prompt(), &Generation::Prompt::has_text)) {
+    warnings_.push_back(
+        fmt::format("text is read as bytes, but the vocabulary in {} has {} ids. Unless the model "
+                    "was trained on bytes, give its tokenizer's ids with --prompt-ids.",
+                    printable(decoding_.config_path), decoding_.limits.vocabulary));
+  }
   if (prepared.weights) return;
   warnings_.emplace_back("the model has no weights, so it starts from random ones.");
 }

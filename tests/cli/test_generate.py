@@ -175,6 +175,14 @@ def test_a_cache_that_does_not_fit_gets_advice_on_generating(memory):
     assert "optimizer" not in ended.stderr
 
 
+@pytest.mark.parametrize(("vocabulary", "warns"), [(256, False), (257, True)])
+def test_text_for_a_vocabulary_beyond_bytes_gets_a_warning(vocabulary, warns, llama):
+    (llama / "model.safetensors").unlink()
+    change_config(llama, vocab_size=vocabulary)
+    ended = sortie("generate", llama, "--prompt", "Hi", "--max-new-tokens", 1).expect(0)
+    assert ("text is read as bytes" in ended.stderr) == warns
+
+
 def test_text_is_refused_for_a_model_with_a_tokenizer(llama):
     (llama / "tokenizer.json").write_text("{}")
     sortie("generate", llama, "--prompt", "!").expect(2, "has a tokenizer", "--prompt-ids")
