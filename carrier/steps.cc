@@ -150,21 +150,16 @@ class Steps {
   }
 
   // No rank has updated, and a step is repeatable. So it runs again, looking at every output, and
-  // healthy steps pay nothing for that. Only a source's rows cannot be had twice.
+  // healthy steps pay nothing for that.
   [[noreturn]] void stop_at_non_finite(Round round, const RoundTotals& totals) {
     checkpoints_.await_save();
     std::string cause = fmt::format(
         "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.",
         round.step, totals.loss(plan_), totals.gradient_norm(plan_));
     const plan::Graph& graph = plan_.graphs(kMainGraph);
-    const auto is_source = [](const plan::Instruction& instruction) {
-      return instruction.kind() == plan::Instruction::OPERATOR && instruction.inputs().empty();
-    };
     round.inspect = true;
-    std::optional<RoundTotals::Culprit> culprit;
-    if (!find_instruction(graph, is_source)) {
-      culprit = engine_.run_round(kMainGraph, round).first_non_finite;
-    }
+    const std::optional<RoundTotals::Culprit> culprit =
+        engine_.run_round(kMainGraph, round).first_non_finite;
     // The others wait to hear it, so that the failure names the right rank.
     if (mesh_of(plan_).rank_of(engine_.state().at) != (culprit ? culprit->rank : 0)) {
       control_.finish([] {});
@@ -179,10 +174,11 @@ class Steps {
     const plan::Instruction& origin = *find_instruction(graph, is_origin);
     const std::string value = quote(graph.values(origin.outputs(0)).name());
     if (!origin.has_task()) return fmt::format(" The data has a NaN or an infinity in {}.", value);
-    return fmt::format(
-        " The first NaN or infinity is in {}, in task {}. Check its parameters, or "
-        "try a lower lr or a clip_norm.",
-        value, quote(plan_.tasks(origin.task()).name()));
+    const bool is_source = origin.kind() == plan::Instruction::OPERATOR && origin.inputs().empty();
+    return fmt::format(" The first NaN or infinity is in {}, in task {}. {}", value,
+                       quote(plan_.tasks(origin.task()).name()),
+                       is_source ? "Its source emitted it."
+                                 : "Check its parameters, or try a lower lr or a clip_norm.");
   }
 
   const PreparedJob& prepared_;

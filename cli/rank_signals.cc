@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <csignal>
 #include <string_view>
 
 #include "cli/exit_status.h"
@@ -46,6 +47,8 @@ void RankSignals::handle(int signal) {
   RankSignals* const self = current;
   if (self == nullptr) return;
   (signal == SIGQUIT ? self->requests_.report : self->requests_.stop) = true;
+  // Ctrl-C also ends the `tee` that reads the log, which must not cost the checkpoint.
+  if (signal != SIGQUIT) std::signal(SIGPIPE, SIG_IGN);
   if (signal != SIGINT || self->supervised_) return;
 
   const std::chrono::nanoseconds now = std::chrono::steady_clock::now().time_since_epoch();

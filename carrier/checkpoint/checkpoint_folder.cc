@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <cstdio>
 #include <filesystem>
 
 #include "carrier/checkpoint/manifest.h"
@@ -120,8 +121,12 @@ void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
   file.file().write(0, std::as_bytes(std::span(manifest)));
   file.publish();
   const std::string path = checkpoint_path(path_, step);
-  if (is_there(path)) rename_path(path, hidden_path("earlier"));
-  rename_path(staged, path);
+  // A step is saved again when its stream turns out to have ended. It may be the only one kept, so
+  // the two change places at once, where the file system can do that.
+  if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, path.c_str(), RENAME_EXCHANGE) != 0) {
+    if (is_there(path)) rename_path(path, hidden_path("earlier"));
+    rename_path(staged, path);
+  }
   sync_path(path_);
   sync_path(fs::path(path_).parent_path());
 }

@@ -140,6 +140,7 @@ class Checkpoints::State {
       if (site_->is_keeper(site_->rank()))
         site_->folder.set_aside_after(saved_.step, Reason::kDamaged);
     }
+    if (saved_.step == 0) refuse_to_pass_over_other_hosts();
     if (reporter_ == nullptr) return;
     reporter_->start(saved_.step);
     if (!any)
@@ -147,6 +148,26 @@ class Checkpoints::State {
           fmt::format("{} has no checkpoint yet, so the job starts fresh.", site_->folder.path()));
     reporter_->note(fmt::format("Resuming after step {}, from {}.", saved_.step,
                                 checkpoint_path(site_->folder.path(), saved_.step)));
+  }
+
+  // Rank 0 may have moved to a host with an empty disk. A fresh start would then replace the other
+  // hosts' checkpoints. Those of a run that rank 0 has seen are of a first save that never ended.
+  void refuse_to_pass_over_other_hosts() {
+    const fs::path folder = site_->folder.path();
+    const std::vector<int64_t> steps = checkpoint_steps(folder);
+    const std::string found = site_->meeting.first_complaint(
+        steps.empty() ? ""
+                      : fmt::format("rank {} has {}", site_->rank(),
+                                    printable(checkpoint_path(folder, steps[0]))));
+    std::error_code error;
+    if (found.empty() || site_->rank() != 0 || fs::exists(folder.parent_path() / kJobFile, error)) {
+      return;
+    }
+    throw InputError(about_file(
+        folder.native(),
+        fmt::format("rank 0 has no checkpoint here, but {}. Copy all hosts' checkpoints to every "
+                    "host. To start afresh, use --overwrite instead of --resume.",
+                    found)));
   }
 
   void prepare_saving() {

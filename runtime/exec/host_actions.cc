@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "proto/views.h"
 #include "runtime/exec/action.h"
@@ -37,6 +40,39 @@ const Operator& operator_of(const ActionSite& site) {
   return *std::ranges::find(site.rank.operators, site.instruction.type(), &Operator::name);
 }
 
+// What a source has emitted in the current step. An inspection repeats the step, and must not take
+// further rows from the source. From the second step on, this allocates nothing.
+class Emissions {
+ public:
+  void record(int64_t step, const Call& call) {
+    if (std::exchange(step_, step) != step) {
+      rows_.clear();
+      bytes_.clear();
+    }
+    rows_.push_back(call.rows);
+    for (const Tensor& output : call.outputs) {
+      const std::span bytes = output.values<std::byte>();
+      bytes_.insert(bytes_.end(), bytes.begin(), bytes.end());
+    }
+  }
+
+  void replay_next(Call& call) {
+    call.rows = rows_.at(replayed_calls_++);
+    for (const Tensor& output : call.outputs) {
+      const std::span bytes = output.values<std::byte>();
+      std::copy_n(bytes_.data() + replayed_bytes_, bytes.size(), bytes.data());
+      replayed_bytes_ += bytes.size();
+    }
+  }
+
+ private:
+  int64_t step_ = 0;
+  std::vector<int64_t> rows_;  // of each call
+  std::vector<std::byte> bytes_;
+  size_t replayed_calls_ = 0;
+  size_t replayed_bytes_ = 0;
+};
+
 // One op of the job, with its own copy of the kernel and so its own state.
 class OperatorRun {
  public:
@@ -47,12 +83,15 @@ class OperatorRun {
         is_source_(site.instruction.inputs().empty()),
         is_sink_(site.instruction.outputs().empty()),
         changes_rows_(is_source_ || operator_of(site).changes_rows),
-        validating_(!site.graph.training() && site.rank.plan.has_optimizer()) {}
+        validating_(!site.graph.training() && site.rank.plan.has_optimizer()) {
+    if (is_source_ && site.graph.training()) emissions_.emplace();
+  }
 
   void operator()(Call& call) {
     // Sources and sinks have effects, which must happen once.
     if ((is_source_ || is_sink_) && rank_.at.mp != 0) return;
     if (is_sink_ && (rank_.round.inspect || validating_)) return;
+    if (emissions_ && rank_.round.inspect) return emissions_->replay_next(call);
     KernelCall given{.inputs = call.inputs,
                      .outputs = call.outputs,
                      .attributes = attributes_,
@@ -67,6 +106,7 @@ class OperatorRun {
     ended_ |= given.end_of_stream;
     if (ended_) rank_.totals.note_stream_end();
     call.rows = given.rows;
+    if (emissions_) emissions_->record(rank_.round.step, call);
   }
 
  private:
@@ -90,6 +130,7 @@ class OperatorRun {
   bool changes_rows_;
   bool validating_;
   bool ended_ = false;
+  std::optional<Emissions> emissions_;  // of a source that is trained on
 };
 
 // Gives all mp ranks what the first one's source made. Only it knows how many rows that is, so the

@@ -51,6 +51,21 @@ void print_rows(KernelCall& call) {
   std::puts(std::to_string(call.rows).c_str());
 }
 
+std::vector<TensorType> pairs(std::span<const TensorType>, const sortie::Attributes&) {
+  return {{sortie::DType::kF32, {sortie::kBatch, 2}}};
+}
+
+// A source that cannot seek: its fifth call, and no other, emits `value`.
+struct SpikeOnce {
+  int calls = 0;
+  void operator()(KernelCall& call) {
+    const double value = ++calls == 5 ? std::stod(call.attributes.text("value")) : 1;
+    std::ranges::fill(call.outputs[0].values<float>(), static_cast<float>(value));
+    std::puts("emitted");
+    std::fflush(stdout);
+  }
+};
+
 // Depends on how the batch is cut, so it differs from mesh to mesh.
 void add_rows(KernelCall& call) {
   pass_on(call);
@@ -75,6 +90,7 @@ int main(int argc, char** argv) {
   return sortie::main(argc, argv,
                       {{"fail_in_step_two", like_input, fail_in_step_two, pass_back},
                        {"print_rows", nothing, print_rows},
+                       {"spike_once", pairs, SpikeOnce()},
                        {"add_rows", like_input, add_rows, pass_back},
                        {"wrong_gradient", like_input, pass_on, negate_unless_whole}});
 }

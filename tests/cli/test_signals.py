@@ -63,6 +63,43 @@ def test_a_signal_finishes_the_step_and_saves(how, out):
     assert_resumes_to_the_same_bits(out, "--pp", 3)
 
 
+@pytest.mark.parametrize("command", [("run", "--pp", 2), ("carrier",)])
+def test_ctrl_c_saves_although_it_ends_the_reader_of_the_log(command, out):
+    reader, writer = os.pipe()
+    with Process(command[0], MLP, *command[1:], *FOREVER, "--out", out, stderr=writer) as run:
+        os.close(writer)
+        run.wait_for_first_step(out)
+        os.killpg(run.pid, signal.SIGSTOP)  # so that it cannot write its last line too early
+        os.killpg(run.pid, signal.SIGINT)
+        os.close(reader)
+        os.killpg(run.pid, signal.SIGCONT)
+        run.end().expect(75)
+    assert_resumes_to_the_same_bits(out, *command[1:])
+
+
+SPIKY_STREAM = """
+program {
+  param { name: "w" shape: [2, 2] init { normal: 1 } }
+  task { name: "feed" type: SOURCE
+         op { type: "spike_once" outputs: "x" attr { name: "value" s: "%s" } } }
+  task { name: "square" op { type: "mul" inputs: ["x", "x"] outputs: "squared" } }
+  task { name: "head" op { type: "linear" inputs: ["squared", "w"] outputs: "y" }
+                      op { type: "mean" inputs: "y" outputs: "loss" } }
+  loss: "loss"
+}
+data { batch_size: 6 } optimizer { name: "sgd" lr: 0.1 } steps: 3
+"""
+
+
+@pytest.mark.parametrize("mesh", [(), ("--pp", 2, "--mp", 2)])
+@pytest.mark.parametrize(("value", "task"), [("nan", "feed"), ("1e30", "square")])
+def test_a_stream_names_its_first_non_finite_task_and_takes_no_more_rows(value, task, mesh, job):
+    job.path.write_text(SPIKY_STREAM % value)
+    ended = sortie("run", job.path, "--micro-batches", 3, *mesh, binary=FAULTY_SORTIE)
+    ended.expect(1, "step 2 has loss", f'in task "{task}"')
+    assert ended.stdout.count("emitted") == 6
+
+
 def test_one_signal_to_carriers_of_another_launcher_counts_once(port, out):
     flags = ["--pp", 2, *FOREVER, "--master", f"127.0.0.1:{port}", "--out", out]
     with (
