@@ -108,6 +108,7 @@ void SignalWatch::note_stop(int signal) {
     return;
   }
   stop_requested_ = true;
+  std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C may have ended the reader of the log too
   if (signal != SIGINT || first_sigint_) return;
   first_sigint_ = Clock::now();
   say("stopping after this step. Press Ctrl-C again to stop at once.");

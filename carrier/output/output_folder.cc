@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/checkpoint/checkpoint_folder.h"
 #include "carrier/output/metrics.h"
 #include "carrier/output/model_folder.h"
 #include "carrier/output/reporter.h"
@@ -28,6 +29,7 @@ constexpr std::array kAccounts{kMetricsFile, kTimingsFile, kTraceFile, kReportFi
 constexpr std::string_view kAside = ".replaced-";
 // Tells a job.pbtxt that may be deleted from one that a person wrote.
 constexpr std::string_view kJobMark = "# Written by Sortie";
+constexpr std::string_view kVolumesOwn = "lost+found";  // a new volume counts as empty
 constexpr std::string_view kTaken = "another run is writing to it";
 
 [[noreturn]] void refuse(const std::string& folder, std::string_view cause) {
@@ -85,6 +87,27 @@ bool has_job_mark(const std::string& path) {
   }
 }
 
+bool has_checkpoints(const fs::path& folder) {
+  return !checkpoint_steps(folder / kCheckpointsFolder).empty();
+}
+
+// Other programs have a `checkpoints` and a metrics.jsonl too, so those names alone prove nothing.
+bool is_of_a_run(const fs::path& folder) {
+  std::error_code ignored;  // check_output_folder will say
+  const std::vector<std::string> names = names_in(folder, ignored);
+  const auto is_stored_job = [&](const std::string& name) {
+    return name.starts_with(kJobFile) &&
+           (StagedFile::target_of(name) == kJobFile || has_job_mark(folder / name));
+  };
+  // A kill may have come before the job was stored.
+  const auto is_not_at_risk = [&](const std::string& name) {
+    return name == kCheckpointsFolder || name == kVolumesOwn ||
+           (name.starts_with(kMetricsFile) && fs::is_empty(folder / name, ignored));
+  };
+  return std::ranges::all_of(names, is_not_at_risk) || std::ranges::any_of(names, is_stored_job) ||
+         has_checkpoints(folder);
+}
+
 }  // namespace
 
 void check_output_folder(const std::string& folder, bool overwrite) {
@@ -95,16 +118,15 @@ void check_output_folder(const std::string& folder, bool overwrite) {
   std::error_code error;
   std::vector<std::string> names = names_in(folder, error);
   if (error) refuse(folder, error.message());
-  std::erase(names, "lost+found");  // a new volume counts as empty
+  std::erase(names, kVolumesOwn);
   if (!overwrite && !names.empty()) {
     throw InputError(about_file(
-        folder, fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
-                            "add {}--overwrite to replace an earlier run's files.",
-                            quote(names[0]),
-                            names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
-                            is_there(fs::path(folder) / kCheckpointsFolder)
-                                ? "--resume to go on from its checkpoints, or "
-                                : "")));
+        folder,
+        fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
+                    "add {}--overwrite to replace an earlier run's files.",
+                    quote(names[0]),
+                    names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
+                    has_checkpoints(folder) ? "--resume to go on from its checkpoints, or " : "")));
   }
   for (const std::string& name : names) {
     const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);
@@ -118,12 +140,7 @@ bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume) {
   if (!resume) return overwrite;
   if (folder.empty())
     throw InputError("--resume needs --out, the folder that has the checkpoints.");
-  // A kill may have come before any of a run's files had its name.
-  std::error_code ignored;  // check_output_folder will say
-  return overwrite || std::ranges::any_of(names_in(folder, ignored), [](const std::string& name) {
-           return name == kCheckpointsFolder || name.starts_with(kMetricsFile) ||
-                  StagedFile::target_of(name) == kJobFile;
-         });
+  return overwrite || is_of_a_run(folder);
 }
 
 OutputFolder::OutputFolder(std::string path, bool overwrite)

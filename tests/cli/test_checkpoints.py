@@ -225,6 +225,24 @@ def test_bad_uses_are_refused(job, out):
     train(job.path, out, 1, "--resume").expect(2, "not empty")
 
 
+@pytest.mark.parametrize("name", ["checkpoints/epoch-1.pt", "metrics.jsonl", "job.pbtxt"])
+def test_resume_does_not_take_another_programs_folder_for_its_own(name, job, out):
+    for path in (out / name, out / "model.safetensors"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("somebody's own")
+    before = contents(out)
+    assert "--resume" not in train(job.path, out, 1, "--resume").expect(2, "not empty").stderr
+    assert contents(out) == before
+    train(job.path, out, 1, "--resume", "--overwrite", "--checkpoint-every", 1).expect(0, "fresh")
+    train(job.path, out, 2, "--resume", "--overwrite").expect(0, "after step 1")
+
+
+def test_resume_takes_a_folder_that_a_kill_left_before_the_first_step(job, out):
+    (out / "checkpoints").mkdir(parents=True)
+    (out / "metrics.jsonl").touch()
+    train(job.path, out, 1, "--resume").expect(0, "fresh")
+
+
 def test_overwriting_hides_earlier_checkpoints_and_removes_them_on_success(job, out):
     train(job.path, out, 4, "--checkpoint-every", 2).expect(0)
     train(job.path, out, 4).expect(2, "--resume")
@@ -294,19 +312,23 @@ def test_one_rank_asked_to_stop_has_all_save_the_same_step(every, noisy, out):
     assert result_of(out) == undisturbed(noisy.path, out, steps + 2, *MESH)
 
 
-def on_hosts(job: Path, outs: list[Path], *flags):
+def start_on_hosts(stack: contextlib.ExitStack, job: Path, outs: list[Path], *flags):
     """Starts a carrier for each of `outs`, which is the output folder as that rank sees it."""
-    with socket.socket() as reserved, contextlib.ExitStack() as stack:
-        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reserved.bind(("127.0.0.1", 0))
-        master = f"127.0.0.1:{reserved.getsockname()[1]}"
-        ranks = [
-            stack.enter_context(
-                Process("carrier", job, "--rank", rank, "--master", master, "--out", out, *flags)
-            )
-            for rank, out in enumerate(outs)
-        ]
-        first, *others = (rank.end() for rank in ranks)
+    reserved = stack.enter_context(socket.socket())
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    master = f"127.0.0.1:{reserved.getsockname()[1]}"
+    return [
+        stack.enter_context(
+            Process("carrier", job, "--rank", rank, "--master", master, "--out", out, *flags)
+        )
+        for rank, out in enumerate(outs)
+    ]
+
+
+def on_hosts(job: Path, outs: list[Path], *flags):
+    with contextlib.ExitStack() as stack:
+        first, *others = (rank.end() for rank in start_on_hosts(stack, job, outs, *flags))
     assert all(other.status == first.status for other in others), first.stderr
     return first
 
@@ -322,6 +344,22 @@ def test_hosts_without_a_shared_folder_resume_in_place_and_merge_for_another_mes
     shutil.copytree(other / "checkpoints", out / "checkpoints", dirs_exist_ok=True)
     train(job, out, 4, "--resume", "--mp", 2).expect(0, "after step 3")
     compare_output(CASES / "tied", out)
+
+
+def test_rank_0_on_an_empty_disk_does_not_start_over_another_hosts_checkpoints(job, out, tmp_path):
+    other = tmp_path / "other host"
+    flags = ("--dp", 2, "--checkpoint-every", 1, "--resume")
+    on_hosts(job.path, [out, other], *flags).expect(0)
+    shutil.rmtree(out)
+    before = contents(other)
+    for _ in range(2):  # as a launcher's restarts would
+        with contextlib.ExitStack() as stack:
+            first, second = start_on_hosts(stack, job.path, [out, other], *flags)
+            first.end().expect(2, f"rank 1 has {folder_of(other, 3)}")
+            second.end()
+    assert contents(other) == before
+    shutil.copytree(other, out, dirs_exist_ok=True)
+    on_hosts(job.path, [out, other], *flags).expect(0, "after step 3")
 
 
 def test_a_checkpoint_of_format_version_1_still_resumes(out):
