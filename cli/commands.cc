@@ -19,6 +19,7 @@
 #include "cli/rank_environment.h"
 #include "cli/report/report.h"
 #include "cli/run_command.h"
+#include "cli/say.h"
 #include "cli/simulate.h"
 #include "cli/ssh/agent.h"
 #include "cli/verify.h"
@@ -66,9 +67,17 @@ void explain_ranks(const plan::Plan& plan) {
       << "only the first " << kMostRanksExplained << " of " << ranks << " ranks are shown";
 }
 
-void check(const Invocation& asked, const Operators& operators) {
-  const PreparedJob prepared = prepare_job(job_of(asked), operators);
+PreparedJob prepare_and_explain(const Invocation& asked, const Operators& operators) {
+  PreparedJob prepared = prepare_job(job_of(asked), operators);
   explain_ranks(prepared.plan);
+  if (const auto warning = schedule_warning(prepared.plan, prepared.job.schedule().name())) {
+    say("warning: " + *warning);
+  }
+  return prepared;
+}
+
+void check(const Invocation& asked, const Operators& operators) {
+  const PreparedJob prepared = prepare_and_explain(asked, operators);
   print(plan_summary(prepared.plan) + describe_memory(prepared, operators));
   check_stated_memory(prepared, operators);
 }
@@ -81,8 +90,7 @@ void graph(const Invocation& asked, const Operators& operators) {
     throw InputError(fmt::format("--format: there is no format {}.{}", quote(asked.format),
                                  suggest(asked.format, names)));
   }
-  const PreparedJob prepared = prepare_job(job_of(asked), operators);
-  explain_ranks(prepared.plan);
+  const PreparedJob prepared = prepare_and_explain(asked, operators);
   print(kGraphFormats.at(name - names.begin()).print(prepared.plan));
 }
 

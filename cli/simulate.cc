@@ -12,7 +12,9 @@
 #include "base/text.h"
 #include "carrier/prepare.h"
 #include "cli/number.h"
+#include "cli/say.h"
 #include "graph/passes/read_schedule.h"
+#include "graph/print/print.h"
 #include "graph/print/schedule_picture.h"
 #include "graph/schedules/csv.h"
 #include "graph/schedules/wanted_order.h"
@@ -23,7 +25,9 @@ namespace {
 constexpr int kUsualStages = 4;
 constexpr int kMostStages = 1024;
 constexpr int kUsualColumns = 120;
-constexpr double kLeastCost = 1e-100;  // of the largest, so that ticks per unit stay finite
+constexpr double kLeastCost = 1e-100;     // of the largest, so that ticks per unit stay finite
+constexpr double kMostCost = 1e100;       // so that the makespan does
+constexpr double kMostLinkPerTask = 1e6;  // beyond it, tasks would round to no ticks
 constexpr std::array kFlagsWithoutJob{"--schedule", "--pp", "--micro-batches", "--chunks",
                                       "--max-in-flight"};
 
@@ -39,14 +43,22 @@ std::array<double, 4> parse_costs(const std::string& text) {
   for (int i = 0; i <= commas; ++i) {
     begin = std::min(text.find_first_not_of(' ', begin), text.size());
     const size_t end = std::min(text.find(',', begin), text.size());
-    costs.at(i) = parse_number<double>("--costs", text.substr(begin, end - begin));
-    if (costs.at(i) < 0) {
-      throw InputError(fmt::format("--costs: each must be 0 or more, not {}.", costs.at(i)));
+    std::string number = text.substr(begin, end - begin);
+    number.erase(number.find_last_not_of(' ') + 1);
+    costs.at(i) = parse_number<double>("--costs", number);
+    if (costs.at(i) < 0 || costs.at(i) > kMostCost) {
+      throw InputError(fmt::format("--costs: each must be 0 or more, and at most {:g}, not {}.",
+                                   kMostCost, costs.at(i)));
     }
     begin = end + 1;
   }
-  if (std::max({costs[0], costs[1], costs[2]}) < kLeastCost) {
+  const double longest_task = std::max({costs[0], costs[1], costs[2]});
+  if (longest_task < kLeastCost) {
     throw InputError("--costs: at least one of F, I and W must be above 0.");
+  }
+  if (costs[3] > kMostLinkPerTask * longest_task) {
+    throw InputError(
+        "--costs: LINK is over a million times F, I and W. Give all four in one unit.");
   }
   return costs;
 }
@@ -90,6 +102,7 @@ SchedulePicture from_flags(const Simulation& asked) {
   if (!given.has_micro_batches()) given.set_micro_batches(usual_micro_batches(stages));
   const ScheduleChoice choice = read_schedule(given, stages, source.map);
   SchedulePicture picture{choice.name, {stages, choice.stage_of_chunk, given.micro_batches()}};
+  check_in_flight(choice, picture.pipeline, source.map);
   set_costs(picture, parse_costs(asked.costs.value_or("1,1,1,0")));
   picture.actions = actions_for(choice, picture.pipeline);
   return picture;
@@ -105,7 +118,8 @@ SchedulePicture from_job(const Simulation& asked, const Operators& operators) {
                     "schedule. Simulate a training job, or leave the job out.");
   }
   const ScheduleChoice choice = read_schedule(source.job.schedule(), plan.mesh().pp(), source.map);
-  SchedulePicture picture{choice.name, pipeline_of(plan, plan.graphs(0))};
+  if (const auto warning = schedule_warning(plan, choice.name)) say("warning: " + *warning);
+  SchedulePicture picture{plan.schedule(), pipeline_of(plan, plan.graphs(0))};
   const Pipeline& pipeline = picture.pipeline;
   double forward = 0;
   for (int chunk = 0; chunk < pipeline.chunks(); ++chunk) {

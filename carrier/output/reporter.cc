@@ -16,6 +16,7 @@
 #include "carrier/output/result_file.h"
 #include "carrier/timing/sampling.h"
 #include "carrier/timing/time_account.h"
+#include "graph/print/print.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -122,6 +123,10 @@ void Reporter::start(int64_t steps_done) {
   if (!state.folder && state.has_result()) {
     state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",
                           state.training() ? "model" : "outputs"));
+  }
+  if (const auto warning =
+          schedule_warning(state.prepared.plan, state.prepared.job.schedule().name())) {
+    warn(*warning);
   }
   if (state.prepared.job.trace() && !can_time(state.prepared.plan)) {
     warn("a job with loops is not timed, so there will be no trace.");

@@ -5,6 +5,8 @@
 
 #include "base/text.h"
 #include "graph/passes/plan_passes.h"
+#include "graph/passes/read_schedule.h"
+#include "graph/schedules/rules.h"
 #include "graph/schedules/wanted_order.h"
 
 namespace sortie {
@@ -159,6 +161,11 @@ void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
                  const Settings& settings, const SourceMap& map) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
   check_size(graph, map);
+  if (graph.training()) {
+    const Pipeline pipeline = pipeline_of(plan, graph);
+    check_in_flight(settings.schedule, pipeline, map);
+    plan.set_schedule(followed_schedule(settings.schedule, pipeline));
+  }
   Dataflow flow = schedule_graph(plan, graph, settings.schedule, !graph.training());
   Timeline unbounded = simulate(flow);
   // The job's own buffers may suit only micro-batches that keep their order.

@@ -23,10 +23,6 @@ void check_count(const std::string& field, int value, int most, const SourceMap&
   map.fail(field, fmt::format("{} is {}, but must be from 1 to {}.", field, value, most));
 }
 
-int micro_batches_of(const Schedule& given, int stages) {
-  return given.has_micro_batches() ? given.micro_batches() : usual_micro_batches(stages);
-}
-
 ScheduleChoice read_named(const Schedule& given, int stages, const SourceMap& map) {
   const std::string name = given.has_name() ? given.name() : "1f1b";
   const NamedSchedule* const named = find_schedule(name);
@@ -55,35 +51,17 @@ ScheduleChoice read_named(const Schedule& given, int stages, const SourceMap& ma
   return {.name = name,
           .stage_of_chunk = named->lay_out(stages, chunks),
           .splits_backward = named->splits_backward,
-          .max_in_flight = given.has_max_in_flight() ? given.max_in_flight() : 2 * stages};
-}
-
-// Only auto can adapt to the limit. Any other schedule keeps to it or is refused.
-void check_in_flight(const ScheduleChoice& choice, const Pipeline& pipeline, int limit,
-                     const SourceMap& map) {
-  check_count("schedule.max_in_flight", limit, kMostMicroBatches, map);
-  if (choice.name == "auto") return;
-  if (int64_t{pipeline.chunks()} * pipeline.micro_batches > kMostVisits) return;  // refused later
-  const std::vector<double> peaks = peak_in_flight(pipeline, actions_for(choice, pipeline));
-  const auto peak = std::ranges::max_element(peaks);
-  if (*peak <= limit) return;
-  map.fail("schedule.max_in_flight",
-           fmt::format("under {}, stage {} holds {} of {}, and the limit is {}. Raise it, or use "
-                       "the schedule auto, which keeps to any limit.",
-                       printable(choice.name), peak - peaks.begin(), std::ceil(*peak),
-                       counted(pipeline.micro_batches, "micro-batch"), limit));
+          .max_in_flight = name == "auto" ? 2 * stages : 0};
 }
 
 }  // namespace
 
 ScheduleChoice read_schedule(const Schedule& given, int stages, const SourceMap& map) {
-  const bool file = is_schedule_file(given.name());
-  ScheduleChoice choice = file ? read_schedule_file(given.name()) : read_named(given, stages, map);
+  ScheduleChoice choice = is_schedule_file(given.name()) ? read_schedule_file(given.name())
+                                                         : read_named(given, stages, map);
   if (given.has_max_in_flight()) {
-    check_in_flight(choice,
-                    {file ? static_cast<int>(choice.written.size()) : stages, choice.stage_of_chunk,
-                     file ? choice.written_micro_batches : micro_batches_of(given, stages)},
-                    given.max_in_flight(), map);
+    check_count("schedule.max_in_flight", given.max_in_flight(), kMostMicroBatches, map);
+    choice.max_in_flight = given.max_in_flight();
   }
   if (!given.cuts().empty() && given.cuts_size() != choice.chunks() - 1) {
     map.fail("schedule.cuts[0]",
@@ -93,6 +71,19 @@ ScheduleChoice read_schedule(const Schedule& given, int stages, const SourceMap&
                          counted(choice.chunks(), "virtual stage"), choice.chunks() - 1));
   }
   return choice;
+}
+
+void check_in_flight(const ScheduleChoice& choice, const Pipeline& pipeline, const SourceMap& map) {
+  if (choice.max_in_flight == 0 || choice.name == "auto") return;
+  const std::vector<double> peaks = peak_in_flight(pipeline, actions_for(choice, pipeline));
+  const auto peak = std::ranges::max_element(peaks);
+  if (*peak <= choice.max_in_flight) return;
+  map.fail("schedule.max_in_flight",
+           fmt::format("under {}, stage {} holds {} of {}, and the limit is {}. Raise it, or use "
+                       "the schedule auto, which keeps to any limit.",
+                       printable(followed_schedule(choice, pipeline)), peak - peaks.begin(),
+                       std::ceil(*peak), counted(pipeline.micro_batches, "micro-batch"),
+                       choice.max_in_flight));
 }
 
 ScheduleChoice read_schedule_file(const std::string& path) {

@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "graph/planner/prediction.h"
+#include "graph/print/print.h"
 #include "graph/schedules/rules.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
@@ -176,6 +177,7 @@ class Search {
     try {
       const plan::Plan plan = request_.build(layout);
       for (const plan::Lane& lane : plan.graphs(0).lanes()) lane_entries_ += lane.order_size();
+      if (const auto warning = schedule_warning(plan, layout.schedule)) throw InputError(*warning);
       return Proposal{layout, predict_step_ms(plan, costs_), predict_bytes(plan)};
     } catch (const InputError& error) {
       if (refusal_.empty()) refusal_ = error.what();

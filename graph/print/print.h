@@ -1,6 +1,7 @@
 // The Plan, for people and tools.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,9 @@ namespace sortie {
 
 // A few lines: mesh, schedule, and each stage's tasks and bytes.
 std::string plan_summary(const plan::Plan& plan);
+
+// What to tell the user if the Plan does not follow the schedule that the job names.
+std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::string& named);
 
 std::string plan_to_text(const plan::Plan& plan);
 std::string plan_to_dot(const plan::Plan& plan);

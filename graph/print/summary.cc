@@ -22,6 +22,14 @@ std::string describe_bytes(const plan::Plan& plan, int stage) {
 
 }  // namespace
 
+std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::string& named) {
+  if (named.empty() || named == plan.schedule()) return std::nullopt;
+  return fmt::format(
+      "the job's pins lead through the ranks in an order that {} does not have, so it runs as {}. "
+      "Pin later tasks to later stages, or use the schedule auto, which follows any pins.",
+      printable(named), plan.schedule());
+}
+
 std::string plan_summary(const plan::Plan& plan) {
   const Mesh& mesh = plan.mesh();
   std::string text =

@@ -31,6 +31,10 @@ std::span<const NamedSchedule> named_schedules();
 const NamedSchedule* find_schedule(std::string_view name);  // null if there is none
 std::vector<std::string> schedule_names();
 
+// The choice's own name, or that of the schedule which actions_for() takes instead, because the
+// pipeline visits the stages in an order that the choice does not have.
+std::string followed_schedule(const ScheduleChoice& choice, const Pipeline& pipeline);
+
 // Each stage's actions, sorted by the tick at which they would start if every chunk had a device of
 // its own. If ticks grow along the data's path, the result cannot deadlock.
 StageActions actions_by_tick(const Pipeline& pipeline, bool split,

@@ -51,21 +51,25 @@ StageActions actions_by_tick(const Pipeline& pipeline, bool split,
   return stages;
 }
 
-StageActions actions_for(const ScheduleChoice& choice, const Pipeline& pipeline) {
+std::string followed_schedule(const ScheduleChoice& choice, const Pipeline& pipeline) {
   const NamedSchedule* const named = find_schedule(choice.name);
+  if ((named != nullptr && named->layout == NamedSchedule::kAny) ||
+      match_chunks(choice, pipeline)) {
+    return choice.name;
+  }
+  return choice.splits_backward ? "zb-h1" : "1f1b";
+}
+
+StageActions actions_for(const ScheduleChoice& choice, const Pipeline& pipeline) {
+  const NamedSchedule* const named = find_schedule(followed_schedule(choice, pipeline));
   if (named != nullptr && named->rule == nullptr) {
     return search_schedule(pipeline, choice.max_in_flight);
   }
   if (named != nullptr && named->layout == NamedSchedule::kAny) return named->rule(pipeline);
-
-  const std::optional<std::vector<int>> matches = match_chunks(choice, pipeline);
-  if (!matches) {
-    return choice.splits_backward ? zero_bubble_h1(pipeline) : one_forward_one_backward(pipeline);
-  }
   return on_matching_chunks(named != nullptr ? named->rule({pipeline.stages, choice.stage_of_chunk,
                                                             pipeline.micro_batches})
                                              : choice.written,
-                            *matches);
+                            match_chunks(choice, pipeline).value());
 }
 
 }  // namespace sortie

@@ -49,7 +49,7 @@ struct ScheduleChoice {
   std::string name;                 // or the path of a file
   std::vector<int> stage_of_chunk;  // the virtual stages, which pins count
   bool splits_backward = false;     // it may have I and W; a file may have B beside them
-  int max_in_flight = 0;            // of auto
+  int max_in_flight = 0;            // auto keeps to it; 0 is no limit
   StageActions written;             // a file's actions
   int written_micro_batches = 0;
 

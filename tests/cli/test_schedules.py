@@ -78,6 +78,34 @@ def test_pins_may_lead_back_to_an_earlier_stage(job, schedule):
     sortie("verify", job.path, "--schedule", schedule, cwd=FILES).expect(0)
 
 
+@pytest.mark.parametrize(
+    ("schedule", "middle", "head", "instead"),
+    [("interleaved", 1, 0, "1f1b"), ("zb-v", 0, 1, "zb-h1"), ("overlapped_v.csv", 0, 1, "zb-h1")],
+)
+def test_a_schedule_that_pins_rule_out_is_not_replaced_silently(
+    job, schedule, middle, head, instead
+):
+    def ask(command: str, *flags: str):
+        return sortie(command, job.path, "--schedule", schedule, *flags, cwd=FILES)
+
+    job.append('mesh { pp: 2 } schedule { name: "zb-v" }')
+    assert "warning" not in ask("check").expect(0).stderr
+    job.pin(embed=3, middle=middle, head=head)
+    warning = f"{schedule} does not have, so it runs as {instead}."
+    ask("run", "--quiet").expect(0, warning)
+    assert f"schedule: {instead}," in ask("check").expect(0, warning).stdout
+    assert json.loads(ask("simulate", "--json").expect(0, warning).stdout)["schedule"] == instead
+
+
+def test_the_limit_in_flight_is_held_against_the_order_that_runs(job):
+    sortie("simulate", "--schedule", "zb-v", "--pp", 2, "--max-in-flight", 2).expect(0)
+    # Three tasks leave a rank with one chunk, in which a micro-batch counts whole.
+    job.append('mesh { pp: 2 } schedule { name: "zb-v" max_in_flight: 2 }')
+    sortie("check", job.path).expect(2, "under zb-v", "holds 4", "the limit is 2")
+    job.pin(embed=3, middle=0, head=1)
+    sortie("check", job.path).expect(2, "under zb-h1", "the limit is 2")
+
+
 def test_another_schedule_drops_the_settings_of_the_jobs_own(job):
     job.append('mesh { pp: 2 } schedule { name: "auto" chunks: 2 max_in_flight: 1 }')
     sortie("check", job.path, "--schedule", "gpipe").expect(0)

@@ -125,6 +125,10 @@ def test_auto_keeps_to_its_limit_and_is_never_worse_than_a_schedule_that_fits(se
                 assert (found["makespan"], found["bubble"]) <= (rival["makespan"], rival["bubble"])
 
 
+def test_costs_may_have_spaces_around_them():
+    assert simulate("1f1b", costs=(" 1", "2 ", " 3 ", 4)) == simulate("1f1b", costs=(1, 2, 3, 4))
+
+
 def test_the_drawing_shows_each_rank_in_time():
     assert sortie("simulate", "--pp", 2, "--micro-batches", 2).expect(0).stdout == (
         "1f1b: 2 ranks, 2 virtual stages, 2 micro-batches\n\n"
@@ -166,6 +170,8 @@ def test_a_job_gives_its_own_stages_and_costs():
         ("--costs 1,x,1,0", '--costs: expected a number, found "x"'),
         ("--costs 1,-1,1,0", "0 or more"),
         ("--costs 0,0,0,1", "above 0"),
+        ("--costs 1e308,1,1,0", "at most 1e+100"),
+        ("--pp 1 --costs 1,1,1,1e12", "in one unit"),
         ("--pp 0", "--pp: pp is 0"),
         ("--micro-batches 0", "--micro-batches: "),
         ("--schedule zb-v --chunks 3", "--chunks: schedule.chunks is 3, but must be 2"),
