@@ -123,9 +123,13 @@ std::string plan_job(const JobSource& source, const FlagValues& flags, const Pla
     laid_out.job.clear_memory();
     return prepare_job(std::move(laid_out), operators).plan;
   };
-  const JobSource flagged = apply_flags(source, flags);
-  SearchRequest request = request_for(flagged.job, flags, options);
-  const plan::Plan own_plan = plan_with(flags);
+  SearchRequest request = request_for(apply_flags(source, flags).job, flags, options);
+  // These narrow the search, and need not suit the job's own schedule.
+  FlagValues own_flags = flags;
+  own_flags.erase("--max-in-flight");
+  if (!flags.contains("--schedule")) own_flags.erase("--chunks");
+  const JobSource flagged = apply_flags(source, own_flags);
+  const plan::Plan own_plan = plan_with(own_flags);
   if (std::ranges::any_of(own_plan.graphs(), &plan::Graph::has_loop)) {
     source.map.fail("program",
                     "plan cannot predict a job with loops, as their length depends on the data.");

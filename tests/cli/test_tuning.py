@@ -256,6 +256,14 @@ def test_plan_keeps_within_the_memory(job):
     sortie("plan", job.path, *flags, "--memory", 10).expect(2, "the smallest needs")
 
 
+def test_flags_that_narrow_the_search_need_not_suit_the_jobs_own_schedule(job):
+    flags = [job.path, "--costs", costs_file(job, EVEN)]
+    for layout in layouts(*flags, "--ranks", 3, "--pp", 3, "--max-in-flight", 2):
+        assert "--max-in-flight 2" in shlex.join(layout["flags"])
+        sortie("check", job.path, *layout["flags"]).expect(0)
+    sortie("plan", *flags, "--ranks", 2, "--pp", 2, "--chunks", 2).expect(2, "has no layout")
+
+
 def test_measured_costs_are_saved_and_give_the_same_plan(job, tmp_path):
     saved = tmp_path / "measured.json"
     measured = layouts(job.path, "--ranks", 2, "--save-costs", saved)
