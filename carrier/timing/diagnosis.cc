@@ -190,14 +190,13 @@ class Diagnosis {
   }
 
   // Judged by its quickest transfers, less the receiver's waits for a core.
-  bool is_slow(const Timings::Link& link, std::optional<double> typical_slowness) const {
+  bool is_slow(const Timings::Link& link, double typical_slowness) const {
     const double without_core = timings_.ranks(link.to()).without_core_ms();
     const double ms = link.latency().p10_ms() -
                       without_core / std::max(1.0, link.latency().samples() /
                                                        std::max(1.0, timings_.timed_steps()));
     const double slowness = ms / sound_ms(bytes_per_transfer(link));
-    return slowness > 1 || (typical_slowness && slowness > kOutlierFactor * *typical_slowness &&
-                            ms > kLeastOutlierMs);
+    return slowness > 1 || (slowness > kOutlierFactor * typical_slowness && ms > kLeastOutlierMs);
   }
 
   void check_links() {
@@ -209,7 +208,8 @@ class Diagnosis {
       if (!link.has_latency()) continue;
       slowness.push_back(link.latency().p10_ms() / sound_ms(bytes_per_transfer(link)));
     }
-    const auto typical = slowness.size() > 2 ? std::optional(median(slowness)) : std::nullopt;
+    // Of two links, neither is an outlier.
+    const double typical = slowness.size() > 2 ? median(slowness) : 1;
     const Timings::Link& worst =
         *std::ranges::max_element(timings_.links(), {}, &Timings::Link::delay_ms);
     const std::string transfer =
