@@ -15,6 +15,8 @@ using Reason = LastWords::Reason;
 
 // Ranks hear of a failure within milliseconds; this is their time to tidy up and leave.
 constexpr auto kGrace = std::chrono::milliseconds(500);
+// Once one rank has succeeded, the others have only their devices and checkpoints to tidy up.
+constexpr auto kTimeToLeave = std::chrono::minutes(10);
 
 bool succeeded(int status) {
   return WIFEXITED(status) && WEXITSTATUS(status) == kSuccess;
@@ -52,6 +54,10 @@ void Supervisor::watch() {
     take_news();
     if (!any_alive() || first_failed_ || first_follower_) return;
     pass_on_requests();
+    const auto has_succeeded = [](const Rank& rank) {
+      return rank.status && succeeded(*rank.status);
+    };
+    if (std::ranges::any_of(ranks_, has_succeeded)) return await_stragglers();
     if (any_running()) {
       frozen_at.reset();
     } else if (!frozen_at) {
@@ -64,6 +70,20 @@ void Supervisor::watch() {
     }
     const bool was_suspended = signals_.wait(last_words_.reader(), frozen_at);
     if (was_suspended) frozen_at.reset();  // Ctrl-Z stops the ranks along with their launcher
+  }
+}
+
+void Supervisor::await_stragglers() {
+  const Clock::time_point deadline = Clock::now() + kTimeToLeave;
+  for (; any_alive() && !signals_.interrupted(); take_news()) {
+    if (first_failed_ || first_follower_) return;
+    if (Clock::now() >= deadline) {
+      const auto alive =
+          std::ranges::find_if(ranks_, [](const Rank& rank) { return !rank.status; });
+      throw RunError(fmt::format("the job has finished, but rank {} has not exited in {} minutes.",
+                                 first_rank_ + (alive - ranks_.begin()), kTimeToLeave.count()));
+    }
+    signals_.wait(last_words_.reader(), deadline);
   }
 }
 

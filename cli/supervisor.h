@@ -41,6 +41,7 @@ class Supervisor {
 
   // Returns at the first failure or interrupt, or when all ranks have ended.
   void watch();
+  void await_stragglers();
   void pass_on_requests();
   void await_ends(Clock::time_point deadline);
   void take_news();

@@ -279,7 +279,7 @@ class RankControl final : public Control {
     if (failed_ && !failure_is_own()) check();
   }
 
-  // However long rank 0 takes over its output, the job is not stalled.
+  // Rank 0's output is housekeeping, which has a longer deadline than a step's work.
   template <typename Work>
   void occupy(const Work& work) {
     writing_ = true;
@@ -335,10 +335,10 @@ class RankControl final : public Control {
     const bool progressed = progressed_.exchange(false);
     if (progressed || !awaiting_input_ || !stop_requested()) stop_blocked_since_ = now_;
     ControlFrame frame;
-    frame.mutable_heartbeat()->set_progressed(progressed || awaiting_input_ || writing_);
+    frame.mutable_heartbeat()->set_progressed(progressed || awaiting_input_);
     frame.mutable_heartbeat()->set_stopping(stop_requested());
     Lock lock(witness_mutex_);
-    frame.mutable_heartbeat()->set_housekeeping(witness_ == nullptr && !finished_);
+    frame.mutable_heartbeat()->set_housekeeping(writing_ || (witness_ == nullptr && !finished_));
     lock.unlock();
     line_->send(std::move(frame));
   }
