@@ -1,6 +1,7 @@
 #include "carrier/checkpoint/checkpoints.h"
 
 #include <fmt/core.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -23,6 +24,7 @@ namespace fs = std::filesystem;
 using Reason = CheckpointFolder::Reason;
 
 constexpr int kUsuallyKept = 3;
+constexpr int kWriterNiceness = 10;
 // A short stall timeout says nothing of the disk.
 constexpr std::chrono::milliseconds kLeastPatience = std::chrono::minutes(10);
 
@@ -203,6 +205,8 @@ class Checkpoints::State {
     synchronize(rank_->device);
     saved_ = position;
     saving_ = std::async(std::launch::async, [this, position] {
+      // On Linux this lowers one thread, which then writes mostly while the rank waits for others.
+      setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + kWriterNiceness);
       return save(position, snapshot_, [](std::span<const float> chunk) { return chunk; });
     });
   }
