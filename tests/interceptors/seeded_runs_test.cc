@@ -56,9 +56,7 @@ struct Subject {
   Hash derive(int id, int64_t firing) {
     if (const auto known = right.find({id, firing}); known != right.end()) return known->second;
     const plan::Node& node = graph().nodes(id);
-    const bool runs = node.role() == plan::Node::VERDICT
-                          ? firing % kRoundsOfALoop == kRoundsOfALoop - 1
-                          : firing % node.run_per_steps() == node.run_at_offset();
+    const bool runs = firing % node.run_per_steps() == node.run_at_offset();
     Hash hash = mix(mix(id, firing), runs ? 1 : 0);
     for (const int edge : inputs[id]) {
       const int from = graph().edges(edge).from();
