@@ -86,6 +86,7 @@ std::vector<std::string> files_in(const fs::path& folder,
 std::vector<JobPath> paths_in(Job& job) {
   using Use = JobPath::Use;
   std::vector<JobPath> paths;
+  paths.reserve(job.data().path_size() + job.validation().path_size());
   for (int i = 0; i < job.data().path_size(); ++i) {
     paths.push_back({Use::kData, job.mutable_data()->mutable_path(i)});
   }

@@ -4,6 +4,7 @@
 #include <map>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "graph/loader/job_loader.h"
 
@@ -20,6 +21,9 @@ std::span<const JobFlag> job_flags();
 
 // By flag name, as typed, so that the launcher can hand them on unchanged.
 using FlagValues = std::map<std::string, std::string>;
+
+// As a command line would give them.
+std::vector<std::string> arguments_of(const FlagValues& flags);
 
 // Folds the flags into the job, and moves its pins to the new number of stages. The builder judges
 // the values, and blames the flag for a bad one. Throws InputError.

@@ -26,14 +26,7 @@ std::vector<std::string> switches(const Invocation& asked) {
 
 std::vector<std::string> carrier_flags(const Invocation& asked) {
   std::vector<std::string> flags = switches(asked);
-  for (const auto& [name, value] : asked.flags) {
-    // A switch takes its value only after "=", and nothing may follow "=" if it is empty.
-    if (value.empty()) {
-      flags.insert(flags.end(), {name, value});
-    } else {
-      flags.push_back(name + '=' + value);
-    }
-  }
+  for (std::string& word : arguments_of(asked.flags)) flags.push_back(std::move(word));
   if (!asked.out.empty()) flags.insert(flags.end(), {"--out", asked.out});
   return flags;
 }

@@ -22,6 +22,8 @@ MOST_FILES = 12
 # What a line that starts in the first column declares. A miss only costs time: see check().
 DECLARED = re.compile(r"^(?!TEST|namespace|using \w+::)[A-Za-z\[][^(={;]*?(\w+) ?[(={;]", re.M)
 TYPES = re.compile(r"^(?:class|struct|enum class) (\w+)", re.M)
+# Files that pass alone may fail these when joined.
+CAUSED_BY_JOINING = re.compile("clang-diagnostic-|redundant-decl|unused-using|exception-escape")
 # These files include themselves once for each instruction set.
 STANDS_ALONE = "HWY_TARGET_INCLUDE"
 
@@ -98,8 +100,7 @@ def check(folder: Path, files: list[Path], flags: list[str]) -> str:
         inputs += [".clang-tidy", str(shutil.which("clang-tidy"))]
         record.write_text(json.dumps({"inputs": inputs, "checksum": checksum(inputs, flags)}))
         return ""
-    # Files that compile alone may clash when joined.
-    if len(files) > 1 and re.search(r"clang-diagnostic-|redundant-declaration", done.stdout):
+    if len(files) > 1 and CAUSED_BY_JOINING.search(done.stdout):
         half = len(files) // 2
         return check(folder, files[:half], flags) + check(folder, files[half:], flags)
     place = re.escape(str(source)) + r":(\d+)"

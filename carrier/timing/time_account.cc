@@ -54,7 +54,7 @@ class TimeAccount::State {
   std::string close(bool finished) {
     if (std::exchange(closed_, true) || profile_.empty()) return "";
     if (trace_) trace_->publish();
-    const std::string summary = summarize(save(finished));
+    std::string summary = summarize(save(finished));
     if (folder_.empty()) return summary;
     return summary + "\n`sortie report " + printable(folder_) + "` draws it all.";
   }

@@ -22,22 +22,4 @@ FlagValues flags_for(const JobLayout& layout, const Job& job) {
   return flags;
 }
 
-std::vector<std::string> arguments_of(const FlagValues& flags) {
-  std::vector<std::string> arguments;
-  for (const JobFlag& flag : job_flags()) {
-    const auto found = flags.find(flag.name);
-    if (found == flags.end()) continue;
-    const auto& [name, value] = *found;
-    const bool is_switch = *flag.value_name == '\0';
-    if (is_switch && value == "true") {
-      arguments.push_back(name);
-    } else if (is_switch || value.starts_with('-')) {
-      arguments.push_back(name + '=' + value);
-    } else {
-      arguments.insert(arguments.end(), {name, value});
-    }
-  }
-  return arguments;
-}
-
 }  // namespace sortie

@@ -108,7 +108,7 @@ std::string draw_curve(const RunRecord::Series& line, const RunRecord::Series& d
   std::string marks;
   for (const Bin& bin : bins) {
     path += at(bin.mean.step, bin.mean.value);
-    band = at(bin.mean.step, bin.least) + band + at(bin.mean.step, bin.most);
+    band.insert(0, at(bin.mean.step, bin.least)).append(at(bin.mean.step, bin.most));
     marks += mark(bin, bins.size() <= kMostMarked ? "point" : "point unseen");
   }
   for (const Bin& bin : bins_of(dots)) marks += mark(bin, "dot");

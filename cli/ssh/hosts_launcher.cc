@@ -120,7 +120,7 @@ class HostsLaunch {
   }
 
   std::string choose_master() const {
-    const std::string master = hosts_.front().state().ready->master();
+    std::string master = hosts_.front().state().ready->master();
     const bool all_local =
         all_hosts([](const State& state) { return state.ready->reached_on_loopback(); });
     if (hosts_.size() == 1 || all_local || !Endpoint::parse(master).is_loopback()) return master;

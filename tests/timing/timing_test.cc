@@ -28,6 +28,7 @@ using Clock = std::chrono::steady_clock;
 template <typename Findings>
 std::vector<std::string> kinds_of(const Findings& findings) {
   std::vector<std::string> kinds;
+  kinds.reserve(findings.size());
   for (const Timings::Finding& finding : findings) kinds.push_back(finding.kind());
   return kinds;
 }
