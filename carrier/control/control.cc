@@ -473,12 +473,13 @@ class RankControl final : public Control {
   bool released_ = false;
   bool leaving_ = false;
 
-  std::unique_ptr<Line> line_;
   Deadline last_awake_ = std::chrono::steady_clock::now();
   AwakeTime now_{};
   AwakeTime stop_blocked_since_{};
   std::optional<AwakeTime> failed_at_;
   bool inquired_ = false;
+  // After all that receive() touches: a hub with one rank calls it while it opens.
+  std::unique_ptr<Line> line_;
 
   Interrupt interrupt_;
   std::thread control_thread_;
