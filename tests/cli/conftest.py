@@ -1,3 +1,4 @@
+import signal
 import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -106,3 +107,9 @@ def job(tmp_path: Path) -> SmallJob:
     x = np.sin(np.arange(72, dtype="f4")).reshape(24, 3)
     write_tensors(job.data_path, {"x": x, "id": rows % 7, "label": rows % 5})
     return job
+
+
+def pytest_configure():
+    # A shell's background jobs ignore these, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
