@@ -77,9 +77,9 @@ struct Slot {
   Stage* stages;
 };
 
-class Group final : public SharedRing {
+class SharedGroup final : public SharedRing {
  public:
-  explicit Group(SharedRingParts parts) : SharedRing(std::move(parts)), addends_(members()) {
+  explicit SharedGroup(SharedRingParts parts) : SharedRing(std::move(parts)), addends_(members()) {
     for (size_t at = 0; at < memory().size(); at += slot_bytes(members())) {
       auto* header = reinterpret_cast<SlotHeader*>(memory().data() + at);
       slots_.push_back({{header->posted, members()},
@@ -242,7 +242,7 @@ size_t shared_group_bytes(const RingSpec& spec) {
 }
 
 std::unique_ptr<Ring> make_shared_group(SharedRingParts parts) {
-  return std::make_unique<Group>(std::move(parts));
+  return std::make_unique<SharedGroup>(std::move(parts));
 }
 
 }  // namespace sortie
