@@ -104,6 +104,21 @@ struct Link {
   std::string field;
 };
 
+// An `edge` of the job with a delay. It is no Link, as nothing within a step follows from it.
+struct Delay {
+  struct Cargo {
+    ValueId held = kNoValue;       // what `from` makes
+    ValueId delivered = kNoValue;  // what `to` reads instead; no op makes it
+    bool per_step = false;         // it follows from parameters alone
+  };
+  int from = 0;
+  int to = 0;
+  int steps = 0;
+  std::optional<int> buffer;
+  std::vector<Cargo> cargo;
+  std::string field;
+};
+
 struct Initializer {
   enum class Kind { kConstant, kNormal, kUniform };
   Kind kind = Kind::kNormal;
@@ -137,6 +152,7 @@ struct Program {
   std::vector<Task> tasks;  // in the job's order
   std::vector<int> order;   // of the tasks: each comes after its upstream
   std::vector<Link> links;
+  std::vector<Delay> delays;
   std::vector<Mention> objectives;
   std::vector<Loss> losses;  // the means whose weighted sum is that of the objectives
   std::vector<Mention> fetches;

@@ -1,6 +1,7 @@
 // Sortie's C++ API. docs/cpp-api.md is its manual.
 #pragma once
 
+#include <iosfwd>
 #include <string>
 
 #include "sortie/errors.h"
@@ -21,6 +22,9 @@ struct CarrierOptions {
   std::string out = {};     // the output folder, which rank 0 writes; empty: write nothing
   bool overwrite = false;
   bool resume = false;  // from the newest sound checkpoint in `out`, if there is one
+  // Rank 0 writes the trained weights here as one safetensors file, with or without `out`. It never
+  // seeks. Other ranks ignore this.
+  std::ostream* weights_out = nullptr;
 };
 
 // Runs one rank of a job on the calling thread, until the job ends. The other ranks may be other

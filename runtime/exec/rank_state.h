@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 #include "base/mesh.h"
 #include "runtime/comm/communicator.h"
@@ -16,6 +17,8 @@ namespace sortie {
 namespace plan {
 class Instruction;
 }
+
+class DelayLine;
 
 // How a rank's work reaches the carrier.
 struct RankHooks {
@@ -55,6 +58,7 @@ struct RankState {
   DeviceMemory arena;
   HostArea host;
   std::vector<Shelf> shelves = make_shelves(plan, at.pp, at.mp, device);
+  std::vector<std::shared_ptr<DelayLine>> delay_lines;  // the Plan's; null for other stages'
   int64_t unfinished = 0;       // the work that a cond here still has, which its messages tell
   size_t inspection_bytes = 0;  // what `host` needs in a round that inspects
   // After all memory, so that rings stop before what they transfer is freed.
