@@ -28,6 +28,7 @@ struct OpDefinition {
   ir::Initializer (*initializer)(int input, Types inputs) = nullptr;
   // A mean over the global batch, which only `loss` may use.
   bool is_loss = false;
+  int optional_outputs = 0;        // at the end: a job need not name them
   const Operator* user = nullptr;  // which checks its own inputs and attributes
 };
 
@@ -50,6 +51,7 @@ std::vector<OpDefinition> loss_ops();
 std::vector<OpDefinition> norm_ops();
 std::vector<OpDefinition> attention_ops();
 std::vector<OpDefinition> decoding_ops();
+std::vector<OpDefinition> sequence_ops();
 OpDefinition linear_op();
 OpDefinition rope_op();
 OpDefinition user_op(const Operator& user);

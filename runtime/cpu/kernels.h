@@ -26,9 +26,11 @@ KernelTable embedding_kernels();
 KernelTable layer_norm_kernels();
 KernelTable linear_kernels();
 KernelTable loss_kernels();
+KernelTable lstm_kernels();
 KernelTable rope_kernels();
 KernelTable sampling_kernels();
 KernelTable selection_kernels();
+KernelTable sequence_kernels();
 
 template <typename T = float>
 const T* input(const Launch& launch, size_t index) {

@@ -182,6 +182,11 @@ class FileDataset final : public Dataset {
 
 }  // namespace
 
+void Dataset::read_cut(int column, std::span<const int64_t>, int64_t, std::byte*) const {
+  throw RunError(fmt::format("input {} has lengths, which this kind of data cannot give.",
+                             quote(columns().at(column).name)));
+}
+
 std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
   check_request(request);
   return std::make_unique<FileDataset>(request);

@@ -15,6 +15,8 @@ struct DataRequest {
   struct Column {
     std::string name;
     TensorType type;  // starts with kBatch
+    // Of a sequence: the I64 column that tells how much of axis 1 each row fills. The rest is 0.
+    std::optional<int> lengths = std::nullopt;
   };
   std::vector<std::string> paths;  // their rows follow one another
   std::string format;              // empty: detect it
@@ -38,6 +40,9 @@ class Dataset {
 
   // Copies the given rows of one column. Allocates nothing. Throws RunError.
   virtual void read(int column, std::span<const int64_t> rows, std::byte* out) const = 0;
+  // The same for a sequence, with axis 1 cut to `length`, which none of these rows exceeds.
+  virtual void read_cut(int column, std::span<const int64_t> rows, int64_t length,
+                        std::byte* out) const;
   virtual std::string describe_row(int64_t row) const = 0;  // row 17 of data.safetensors
 };
 
