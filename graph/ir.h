@@ -37,6 +37,8 @@ struct Value {
   int index = 0;               // which input or parameter, or the place in the totals
   bool variable_rows = false;  // its rows do not follow from the batch
   bool is_state = false;       // keeps its contents from firing to firing, within one node
+  // Of a sequence, whose axis 1 is cut to each micro-batch's longest row: which input tells that.
+  std::optional<int> lengths = std::nullopt;
 };
 
 using GradientRule = void (*)(Gradient&);
