@@ -42,6 +42,14 @@ void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attri
 
 RankMesh mesh_of(const plan::Plan& plan);
 
+// All of the job's ranks: those of the mesh, and then its dedicated servers.
+inline int ranks_of(const plan::Plan& plan) {
+  return mesh_of(plan).size() + plan.tables().servers();
+}
+inline bool is_server(const plan::Plan& plan, int rank) {
+  return rank >= mesh_of(plan).size();
+}
+
 // Copies of the pipeline, along dp and sharding.
 inline int replicas_of(const plan::Plan& plan) {
   return plan.mesh().dp() * plan.mesh().sharding();

@@ -19,6 +19,7 @@ class Instruction;
 }
 
 class DelayLine;
+class TableClient;
 
 // How a rank's work reaches the carrier.
 struct RankHooks {
@@ -66,6 +67,7 @@ struct RankState {
   Reducer reducer;
   Round round;
   double learning_rate = 0;
+  TableClient* tables = nullptr;     // only with the remote updater
   WorkObserver* observer = nullptr;  // only in a step that is timed
 };
 

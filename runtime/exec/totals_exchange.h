@@ -60,6 +60,8 @@ class TotalsExchange {
   // Call until it returns true; result() is then the round's. Throws the device's BadIndex.
   [[nodiscard]] bool exchange(Communicator& communicator, std::optional<int> ring);
   const RoundTotals& result() const { return result_; }
+  // With the remote updater, only the tables see the summed gradients.
+  void set_squared_norm(double squared_norm) { result_.squared_norm = squared_norm; }
 
  private:
   enum class Phase { kCollecting, kGathering, kDownloading };
