@@ -28,7 +28,7 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
       whereabouts_(prepared.plan, control, doorbell),
       links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
-      device_(open_device(prepared)),
+      device_(open_device(prepared, setup)),
       state_(prepared.plan, rank_, *device_, links_.connect_rings(*device_), operators,
              hooks(setup)),
       host_([&doorbell] { doorbell.ring(); }, links_.networked()) {
@@ -61,9 +61,13 @@ Engine::~Engine() {
   state_.communicator.close();
 }
 
-std::unique_ptr<Device> Engine::open_device(const PreparedJob& prepared) const {
-  if (!links_.gpu()) return make_cpu_device(std::max(1, prepared.job.threads()));
-  std::unique_ptr<Device> device = make_cuda_device(*links_.gpu(), precision_of(prepared.job));
+std::unique_ptr<Device> Engine::open_device(const PreparedJob& prepared,
+                                            const CarrierSetup& setup) const {
+  std::unique_ptr<Device> device = links_.gpu()
+                                       ? make_cuda_device(*links_.gpu(), precision_of(prepared.job))
+                                       : make_cpu_device(std::max(1, prepared.job.threads()));
+  device->observe_host_memory(setup.on_host_memory);
+  if (!links_.gpu()) return device;
   check_fit(prepared.plan, mesh_of(prepared.plan).coordinates_of(rank_).pp,
             "the free memory of " + device->description(), device->free_bytes().value());
   return device;

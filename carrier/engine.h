@@ -32,7 +32,7 @@ class Engine {
   std::string describe_devices() const;
 
  private:
-  std::unique_ptr<Device> open_device(const PreparedJob& prepared) const;
+  std::unique_ptr<Device> open_device(const PreparedJob& prepared, const CarrierSetup& setup) const;
   RankHooks hooks(const CarrierSetup& setup);
   void route(int rank, const Message& message);
   bool poll_peers(Sequencer& sequencer);

@@ -82,6 +82,8 @@ struct UpdateStep {
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+// Learns of a block of host memory and its size. A copy of the pointer keeps the block alive.
+using HostMemoryObserver = std::function<void(const std::shared_ptr<std::byte>&, size_t)>;
 
 class Device {
  public:
@@ -125,6 +127,20 @@ class Device {
   // what such kernels found; once that is done, throw_faults() throws the first.
   virtual void collect_faults() {}
   virtual void throw_faults() const {}
+
+  // Of the host memory that it gives out from now on.
+  void observe_host_memory(HostMemoryObserver observer) { observer_ = std::move(observer); }
+
+ protected:
+  DeviceMemory observed(DeviceMemory host_memory, size_t bytes) const {
+    if (!observer_) return host_memory;
+    std::shared_ptr<std::byte> block = std::move(host_memory);
+    observer_(block, bytes);
+    return {block.get(), [block](std::byte* /*start*/) mutable { block.reset(); }};
+  }
+
+ private:
+  HostMemoryObserver observer_;
 };
 
 }  // namespace sortie

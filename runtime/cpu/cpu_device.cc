@@ -55,7 +55,8 @@ class CpuDevice final : public Device {
     }
     // Only advice: where it is refused, small pages serve.
     if (length >= kHugePage) madvise(memory, length, MADV_HUGEPAGE);
-    return {static_cast<std::byte*>(memory), [length](std::byte* start) { munmap(start, length); }};
+    const auto unmap = [length](std::byte* start) { munmap(start, length); };
+    return observed({static_cast<std::byte*>(memory), unmap}, length);
   }
 
   DeviceMemory allocate_staging(size_t bytes) override { return allocate(bytes); }

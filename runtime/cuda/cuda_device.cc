@@ -71,7 +71,8 @@ class CudaDevice final : public Device, private KernelContext {
     check(cudaMallocHost(&memory, std::max<size_t>(bytes, 1)),
           ("pinning " + format_bytes(static_cast<int64_t>(bytes)) + " of host memory").c_str());
     std::memset(memory, 0, bytes);
-    return {static_cast<std::byte*>(memory), [](std::byte* start) { cudaFreeHost(start); }};
+    const auto unpin = [](std::byte* start) { cudaFreeHost(start); };
+    return observed({static_cast<std::byte*>(memory), unpin}, bytes);
   }
 
   std::optional<int64_t> free_bytes() const override {

@@ -1,0 +1,26 @@
+# The extension sortie._native, and around it a package that imports from this build folder.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/sortie)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+nanobind_add_module(sortie_python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sortie ${sources})
+target_link_libraries(sortie_python PRIVATE sortie::sortie)
+# Only the entry point is exported, so nothing here can stand in for a symbol of PyTorch's.
+target_link_options(sortie_python PRIVATE LINKER:--exclude-libs,ALL)
+set_target_properties(sortie_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+add_dependencies(sortie_python sortie)
+
+# Links, so that an edit needs no build.
+file(GLOB_RECURSE files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/sortie
+     sortie/*.py sortie/*.pyi sortie/py.typed)
+foreach(file ${files})
+  get_filename_component(folder ${package}/${file} DIRECTORY)
+  file(MAKE_DIRECTORY ${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/sortie/${file} ${package}/${file} SYMBOLIC)
+endforeach()
+file(MAKE_DIRECTORY ${package}/bin)
+file(CREATE_LINK ${PROJECT_BINARY_DIR}/sortie ${package}/bin/sortie SYMBOLIC)

@@ -1,0 +1,44 @@
+#include "python/errors.h"
+
+#include <nanobind/stl/string.h>
+
+#include <cstring>
+
+#include "carrier/control/control.h"
+
+namespace sortie::python {
+namespace {
+
+void set_error(const char* type, const std::exception& error) {
+  // A message may quote a file's name, or a piece of one, that is not UTF-8.
+  const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
+  const auto text = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
+  PyErr_SetObject(nb::module_::import_("sortie._errors").attr(type).ptr(), text.ptr());
+}
+
+void translate(const std::exception_ptr& thrown, void* /*payload*/) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const InputError& error) {
+    set_error("InputError", error);
+  } catch (const PeerFailure& error) {
+    set_error("PeerFailure", error);
+  } catch (const Stopped& error) {
+    set_error("Stopped", error);
+  } catch (const RunError& error) {
+    set_error("RunError", error);
+  }
+}
+
+}  // namespace
+
+std::string describe(const nb::python_error& error) {
+  const nb::object text = nb::module_::import_("sortie._errors").attr("describe")(error.value());
+  return nb::cast<std::string>(text);
+}
+
+void bind_errors(nb::module_& /*module*/) {
+  nb::register_exception_translator(translate);
+}
+
+}  // namespace sortie::python
