@@ -17,6 +17,7 @@ struct Message {
   int32_t micro_batch = 0;  // the edge's token within the step
   int64_t step = 0;
   int64_t rows = 0;
+  int64_t layout = 0;  // how an opaque task has packed its tensors into the token
 
   bool operator==(const Message&) const = default;
 };

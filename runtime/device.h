@@ -99,6 +99,8 @@ class Device {
   virtual DeviceMemory allocate_staging(size_t bytes) = 0;
   // What allocate() could still give, if the device has a fixed amount.
   virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
+  // For another library to enqueue on: the cudaStream_t of a GPU.
+  virtual void* native_stream() const { return nullptr; }
   virtual Kernel make_kernel(const KernelSpec& spec) = 0;
 
   // Marks all work enqueued so far.

@@ -48,6 +48,7 @@ std::string encode(const Message& message) {
   encoded.set_micro_batch(message.micro_batch);
   encoded.set_step(message.step);
   encoded.set_rows(message.rows);
+  encoded.set_layout(message.layout);
   return batch.SerializeAsString();
 }
 
@@ -57,7 +58,8 @@ Message decode(const wire::InterceptorMessage& encoded) {
           .edge = encoded.edge(),
           .micro_batch = encoded.micro_batch(),
           .step = encoded.step(),
-          .rows = encoded.rows()};
+          .rows = encoded.rows(),
+          .layout = encoded.layout()};
 }
 
 // The actor that the peers write to. It only collects their mail, so that what the receiver throws

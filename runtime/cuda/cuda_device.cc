@@ -82,6 +82,8 @@ class CudaDevice final : public Device, private KernelContext {
     return free;
   }
 
+  void* native_stream() const override { return stream(); }
+
   Kernel make_kernel(const KernelSpec& spec) override {
     const auto type = std::ranges::find(kernels_, spec.type, &KernelType::name);
     if (type != kernels_.end()) return type->make(spec, *this);

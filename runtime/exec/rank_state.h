@@ -19,6 +19,7 @@ class Instruction;
 }
 
 class DelayLine;
+class OpaqueWork;
 class TableClient;
 
 // How a rank's work reaches the carrier.
@@ -33,6 +34,7 @@ struct RankHooks {
   bool poison = false;
   // Before each instruction too, with the instruction. May be empty.
   std::function<void(const plan::Instruction&)> entering;
+  OpaqueWork* opaque = nullptr;
 };
 
 // All that a rank's graphs share.
