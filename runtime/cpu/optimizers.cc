@@ -100,6 +100,18 @@ void update_range(const Update& update, const UpdateStep& now, Range range, doub
   }
 }
 
+// A float near 1 would get the small part that is lost wrong, and in every step the same way.
+void mix_range(float* values, double kept, const float* others, double added, Range range) {
+  const bool keeps_most = kept > 0.5;
+  const Floats own = rounded(keeps_most ? kept - 1 : kept);
+  const Floats other = rounded(added);
+  for_vectors(range, [&](auto place) HWY_ATTR {
+    const Floats value = place.read(values);
+    const Floats sum = hn::MulAdd(own, value, other * place.read(others));
+    place.write(keeps_most ? value + sum : sum, values);
+  });
+}
+
 }  // namespace
 }  // namespace sortie::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -109,21 +121,34 @@ namespace sortie::cpu {
 
 HWY_EXPORT(squares);
 HWY_EXPORT(update_range);
+HWY_EXPORT(mix_range);
+
+double sum_squares(const float* values, Range range) {
+  return HWY_DYNAMIC_DISPATCH(squares)(values, range);
+}
 
 double sum_squares(const float* values, Range range, Workers& workers) {
   return workers.sum(range.size, 1, [&](Part part) {
-    return HWY_DYNAMIC_DISPATCH(squares)(values, {range.begin + part.begin, part.size});
+    return sum_squares(values, {range.begin + part.begin, part.size});
   });
+}
+
+void apply_update(const Update& update, const Update::Segment& segment, const UpdateStep& now) {
+  const double lr = now.lr * segment.lr_scale;
+  HWY_DYNAMIC_DISPATCH(update_range)(update, now, segment.elements, lr, segment.weight_decay);
 }
 
 void apply_update(const Update& update, const UpdateStep& now, Workers& workers) {
   for (const Update::Segment& segment : update.segments) {
     workers.split(segment.elements.size, 4, [&](Part part) {
       const Range range{segment.elements.begin + part.begin, part.size};
-      const double lr = now.lr * segment.lr_scale;
-      HWY_DYNAMIC_DISPATCH(update_range)(update, now, range, lr, segment.weight_decay);
+      apply_update(update, {range, segment.lr_scale, segment.weight_decay}, now);
     });
   }
+}
+
+void mix(std::span<float> values, double kept, const float* others, double added) {
+  HWY_DYNAMIC_DISPATCH(mix_range)(values.data(), kept, others, added, {0, std::ssize(values)});
 }
 
 }  // namespace sortie::cpu

@@ -2,6 +2,8 @@
 
 #include <array>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -13,19 +15,27 @@ namespace sortie {
 namespace plan {
 class Plan;
 }
+class RowGradients;
+class TableShard;
 class WeightFiles;
 
 // A rank's shards of the weights, with their gradients and optimizer state. Under sharding it
-// updates only its own part of each bucket, and has state for no other.
+// updates only its own part of each bucket, and has state for no other. A parameter that goes by
+// rows is a table in host memory, whatever the device, and the rank updates all of its shard.
 class Parameters {
  public:
   struct Held {
     int param = 0;
     Shard shard;
-    Range elements;      // in the flat buffers
+    Range elements;      // in the flat buffers; of a table, from 0
     bool owned = false;  // of all copies in this replica, the one that is counted and saved
     Range updated;       // the elements of the shard that this rank updates
-    std::array<float*, 2> state{};  // of those, in device memory; null where the optimizer has none
+    std::array<float*, 2> state{};  // of those; null where the optimizer has none
+    float* weights = nullptr;
+    float* average = nullptr;  // of the whole shard; null if none is kept
+    // If set, those are its slots, in host memory: see catch_up(). Else they are in device memory.
+    std::shared_ptr<TableShard> table;
+    std::shared_ptr<RowGradients> row_gradients;  // of a table
   };
 
   // `squared_norm` is in device memory.
@@ -35,21 +45,29 @@ class Parameters {
   void load(const WeightFiles* files);
 
   std::span<const Held> held() const { return held_; }
+  const Held& held(int param) const { return held_[places_[param]]; }
   float* weights() const { return floats(weights_); }
-  float* weights_of(int param) const { return weights() + offsets_[param]; }
-  float* gradients_of(int param) const { return gradients() + offsets_[param]; }
+  float* weights_of(int param) const { return held(param).weights; }
+  // What validation scores and what is saved: the average, if one is kept.
+  float* final_weights_of(int param) const;
+  // Null for a table.
+  float* gradients_of(int param) const;
   float* gradients() const { return floats(gradients_); }
 
-  // Brings shards to the host, piece by piece.
+  // Brings shards of the final weights to the host, piece by piece.
   using Reader = std::function<void(const Held&, int64_t first, std::span<const float> piece)>;
   enum class Copies { kOwned, kAll };
   void read(int64_t piece_elements, const Reader& reader, Copies copies = Copies::kOwned) const;
 
   // Adds this rank's part of the squared norm of all gradients to `*squared_norm`.
-  void add_squared_norm() const { add_squared_norm_(); }
+  void add_squared_norm() const;
   // Both leave the gradients zeroed.
-  void update(const UpdateStep& step) const;
+  void update(const UpdateStep& step);
   void discard_gradients();
+  // Under sharding, call once the other ranks' updates have been gathered.
+  void finish_update();
+  // Brings the tables' slots up to date. All ranks must call it after the same steps.
+  void catch_up() const;
 
  private:
   static float* floats(const DeviceMemory& memory) {
@@ -62,18 +80,27 @@ class Parameters {
     Device::Updater update;
   };
 
-  void prepare_update(const Coordinates& at, double* squared_norm);
+  void hold(int param, int64_t offset);
+  void hold_table(int param);
+  void prepare_update();
+  void prepare_average();
   Device::Updater make_updater(Range elements, int64_t state_offset);
 
   const plan::Plan& plan_;
+  Coordinates at_;
   Device& device_;
+  double* squared_norm_;
   int64_t trained_elements_;
   std::vector<Held> held_;
-  std::vector<int64_t> offsets_;  // by parameter
+  std::vector<size_t> places_;  // in held_, by parameter
   DeviceMemory weights_;
   DeviceMemory gradients_;
   std::array<DeviceMemory, 2> state_;
+  DeviceMemory average_;
   Device::SquareSum add_squared_norm_;
+  DeviceMemory tables_norm_;                   // staging; null without tables
+  std::function<void(int64_t)> move_average_;  // empty without an average
+  std::optional<int64_t> step_to_average_;
   std::vector<Part> parts_;
 };
 

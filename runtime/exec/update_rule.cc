@@ -1,0 +1,39 @@
+#include "runtime/exec/update_rule.h"
+
+#include "proto/optimizers.h"
+
+namespace sortie {
+
+Update update_rule_of(const Optimizer& optimizer) {
+  return {.rule = is_adamw(optimizer)         ? Update::Rule::kAdamW
+                  : optimizer.name() == "sgd" ? Update::Rule::kSgd
+                                              : Update::Rule::kAdagrad,
+          .momentum = optimizer.momentum(),
+          .beta1 = optimizer.beta1(),
+          .beta2 = optimizer.beta2(),
+          .eps = optimizer.eps()};
+}
+
+std::optional<Averaging> averaging_of(const Optimizer& optimizer) {
+  if (!optimizer.has_average()) return std::nullopt;
+  Averaging averaging;
+  if (optimizer.average().has_start()) averaging.start = optimizer.average().start();
+  if (optimizer.average().has_decay()) averaging.decay = optimizer.average().decay();
+  return averaging;
+}
+
+Averager make_averager(Device& device, const Averaging& averaging, float* weights, float* average,
+                       int64_t elements) {
+  const Shape shape{elements};
+  const KernelSpec::Operand flat{DType::kF32, Shard(shape, {}, 1, 0)};
+  const KernelSpec spec{.type = "average",
+                        .attributes = {{"start", averaging.start}, {"decay", averaging.decay}},
+                        .inputs = {flat},
+                        .outputs = {flat}};
+  return [kernel = device.make_kernel(spec), input = Tensor{weights, DType::kF32, shape},
+          output = Tensor{average, DType::kF32, shape}](int64_t step) {
+    kernel({.inputs = {&input, 1}, .outputs = {&output, 1}, .step = step});
+  };
+}
+
+}  // namespace sortie
