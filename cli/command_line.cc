@@ -8,8 +8,10 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/text.h"
+#include "cli/completion.h"
 #include "cli/number.h"
 
 namespace sortie {
@@ -33,6 +35,7 @@ constexpr auto kCommands = std::to_array<CommandEntry>({
     {Command::kPlan, "plan", "Find the fastest mesh, split and schedule for a number of ranks"},
     {Command::kReport, "report", "Write a page about a run: its loss, and where the time went"},
     {Command::kDoctor, "doctor", "Describe this host, and test its devices and transports"},
+    {Command::kPrint, "completion", "Print a script with which a shell completes these commands"},
 });
 
 constexpr size_t kHelpColumn = 32;
@@ -173,10 +176,31 @@ void add_verbosity(CLI::App& app, Invocation& asked) {
             [&](const auto& text) { asked.verbosity = parse_number<int>("--v", text); });
 }
 
+std::vector<CommandSynopsis> synopses_of(const CLI::App& app) {
+  std::vector<CommandSynopsis> commands;
+  for (const CommandEntry& entry : kCommands) {
+    CommandSynopsis command{.name = entry.name, .help = entry.help};
+    for (const CLI::Option* option : app.get_subcommand(entry.name)->get_options()) {
+      (option->nonpositional() ? command.flags.emplace_back() : command.operand) = {
+          .name = option->get_name(),
+          .value_name = option->get_items_expected_max() > 0 ? option->get_type_name() : "",
+          .help = option->get_description()};
+    }
+    commands.push_back(std::move(command));
+  }
+  return commands;
+}
+
 void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked) {
   CLI::App& app = *parent.add_subcommand(entry.name, entry.help);
   app.footer("");
   if (entry.command == Command::kDoctor) return;
+  if (entry.command == Command::kPrint) {
+    add_value(app, "SHELL", "", "bash, zsh or fish", [&](const auto& text) {
+      asked.text = completion_script(text, parent.get_name(), synopses_of(parent));
+    })->required();
+    return;
+  }
   if (entry.command == Command::kReport) return add_report_options(app, asked);
   if (entry.command == Command::kExport) return add_export_options(app, asked);
   if (entry.command == Command::kGenerate) {
@@ -206,6 +230,7 @@ std::vector<std::string> command_names() {
     const char* const jobs = command.get_option_no_throw("JOB") != nullptr ? "one job"
                              : command.get_name() == "export"              ? "one checkpoint"
                              : command.get_name() == "generate"            ? "one folder"
+                             : command.get_name() == "completion"          ? "one shell"
                                                                            : "no job";
     throw InputError(fmt::format("{} takes {}, but {} follows it. See `{} {} --help`.",
                                  command.get_name(), jobs, quote(word), app.get_name(),
