@@ -1,7 +1,15 @@
 # The extension sortie._native, and around it a package that imports from this build folder.
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
-                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --include_dir
+                OUTPUT_VARIABLE nanobind_headers OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+if(NOT nanobind_headers)
+  message(FATAL_ERROR "The Python package needs nanobind. Run:\n  ${Python_EXECUTABLE} -m pip install nanobind")
+endif()
+cmake_path(GET nanobind_headers PARENT_PATH nanobind_FOLDER)
+set(nanobind_FOLDER ${nanobind_FOLDER} PARENT_SCOPE)
+# pip puts nanobind somewhere new for each build. A copy keeps the paths, and so ccache's hits.
+file(COPY ${nanobind_FOLDER} DESTINATION ${PROJECT_BINARY_DIR} PATTERN __pycache__ EXCLUDE)
+set(nanobind_DIR ${PROJECT_BINARY_DIR}/nanobind/cmake CACHE PATH "" FORCE)
 find_package(nanobind CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/sortie)

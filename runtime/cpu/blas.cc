@@ -30,8 +30,11 @@ class Environment {
 
   void* open_openblas() {
     char** const original = std::exchange(environ, list_.data());
-    void* library = dlopen("libopenblas.so.0", RTLD_LAZY);
-    if (library == nullptr) library = dlopen(SORTIE_OPENBLAS_PATH, RTLD_LAZY);
+    void* library = nullptr;
+    // A wheel or a bundle carries the first. Under the usual name it could be NumPy's copy.
+    for (const char* name : {"libsortie_openblas.so", "libopenblas.so.0", SORTIE_OPENBLAS_PATH}) {
+      if (library == nullptr) library = dlopen(name, RTLD_LAZY);
+    }
     environ = original;
     if (library == nullptr) {
       throw RunError(
