@@ -52,8 +52,12 @@ void add_run_options(CLI::App& app, Invocation& asked) {
     if (text.empty() || text.starts_with("--")) {
       throw InputError(fmt::format("--out: expected a folder, found {}.", quote(text)));
     }
-    asked.out = text;
+    asked.to_stdout |= text == "-";
+    asked.out = text == "-" ? "" : text;
   });
+  app.add_flag_callback(
+      "--stdout", [&] { asked.to_stdout = true; },
+      "Write the weights to standard output, as does --out -");
   app.add_flag_callback(
       "--overwrite", [&] { asked.overwrite = true; }, "Replace earlier results in --out");
   app.add_flag_callback(

@@ -35,6 +35,7 @@ struct Invocation {
   std::optional<int> verbosity;
 
   std::string out;
+  bool to_stdout = false;  // the weights
   bool overwrite = false;
   bool resume = false;
   bool quiet = false;
