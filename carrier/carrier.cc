@@ -9,7 +9,7 @@
 #include "carrier/generation/job_prompts.h"
 #include "carrier/memory/budget.h"
 #include "carrier/network.h"
-#include "carrier/results.h"
+#include "carrier/output/weight_collection.h"
 #include "carrier/steps.h"
 #include "graph/print/print.h"
 
@@ -64,6 +64,7 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
   ControlOptions options = control_options(prepared, setup);
   const int rank = options.rank;
+  if (setup.options.weights_out != nullptr) check_streamable(prepared);
   check_stated_memory(prepared, operators);
   if (VLOG_IS_ON(3)) {
     for (const std::string& line : explain_rank(prepared.plan, rank)) {
@@ -78,7 +79,8 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
   if (rank == 0) {
     const CarrierOptions& given = setup.options;
     reporter.emplace(prepared, given.out,
-                     may_reuse_folder(given.out, given.overwrite, given.resume), setup.quiet);
+                     may_reuse_folder(given.out, given.overwrite, given.resume), setup.quiet,
+                     given.weights_out);
     options.on_result = [&reporter](const std::string& result) { reporter->take_result(result); };
   }
   const std::unique_ptr<Control> control = join_job(std::move(options));
@@ -97,8 +99,12 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
       control->finish([] {});
     } else {
       if (setup.after_last_step) setup.after_last_step(engine->state().parameters);
-      if (prepared.plan.has_optimizer()) send_weights(*control, engine->state());
-      control->finish([&reporter] { reporter->finish(); });
+      if (prepared.plan.has_optimizer()) {
+        finish_with_weights(*control, prepared.plan, rank, ranks_of(prepared.plan),
+                            weight_parts(engine->state()), own_reporter);
+      } else {
+        control->finish([&reporter] { reporter->finish(); });
+      }
       checkpoints->conclude();
     }
   } catch (const InputError& error) {

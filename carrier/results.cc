@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "proto/views.h"
 #include "sortie/messages.pb.h"
 
 namespace sortie {
@@ -22,19 +21,6 @@ void send_rows(Control& control, int fetch, int replica, int64_t step, const Ten
     result.set_data(&bytes[first], std::min<size_t>(kPieceBytes, bytes.size() - first));
     control.send_result(result.SerializeAsString());
   }
-}
-
-void send_weights(Control& control, const RankState& rank) {
-  if (replica_of(rank.plan, rank.at) != 0) return;
-  wire::Result result;
-  const auto send = [&](const Parameters::Held& held, int64_t first, std::span<const float> piece) {
-    result.mutable_weights()->set_param(held.param);
-    result.mutable_weights()->set_mp(rank.at.mp);
-    result.mutable_weights()->set_first_element(first);
-    result.set_data(piece.data(), piece.size_bytes());
-    control.send_result(result.SerializeAsString());
-  };
-  rank.parameters.read(kPieceBytes / sizeof(float), send);
 }
 
 }  // namespace sortie

@@ -1,17 +1,21 @@
 #include "cli/carrier_command.h"
 
 #include <cstdlib>
+#include <optional>
 
 #include "carrier/carrier.h"
 #include "cli/rank_environment.h"
 #include "cli/rank_signals.h"
 #include "cli/run_command.h"
 #include "cli/say.h"
+#include "cli/standard_output.h"
 #include "proto/views.h"
 
 namespace sortie {
 
 void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell) {
+  std::optional<StandardOutput> output;  // first, before any operator can print
+  if (asked.to_stdout) output.emplace();
   const bool supervised = farewell.has_launcher();
   RankSignals signals(supervised);
   const int listener = take_descriptor(kListenerVariable);
@@ -28,8 +32,10 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
   if (!supervised && place.rank == 0 && cluster.max_restarts() > 0) {
     say("warning: cluster.max_restarts counts only under `run`, which did not start this rank.");
   }
+  if (output && place.rank == 0 && !supervised) output->check();
   run_rank(prepared,
-           {.options = {place.rank, place.master, asked.out, asked.overwrite, asked.resume},
+           {.options = {place.rank, place.master, asked.out, asked.overwrite, asked.resume,
+                        output ? &output->stream() : nullptr},
             .listener = listener,
             .token = job_token(),
             .quiet = asked.quiet,

@@ -8,6 +8,7 @@
 #include "carrier/control/control.h"
 #include "carrier/output/output_folder.h"
 #include "cli/say.h"
+#include "cli/standard_output.h"
 
 namespace sortie {
 namespace {
@@ -20,7 +21,7 @@ std::filesystem::file_time_type claim_time(const std::string& out) {
 
 }  // namespace
 
-void run_with_restarts(Invocation asked, int most, SignalWatch& signals,
+void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const OutputRelay* relay,
                        const std::function<void(const Invocation&)>& attempt) {
   const std::filesystem::file_time_type earlier_claim = claim_time(asked.out);
   for (int restarts = 0;; ++restarts) {
@@ -30,6 +31,10 @@ void run_with_restarts(Invocation asked, int most, SignalWatch& signals,
       throw;
     } catch (const RunError& failure) {
       if (most == 0 || signals.interrupted() || signals.stop_requested()) throw;
+      if (relay != nullptr && relay->has_begun()) {
+        throw RunError(fmt::format(
+            "no restart, as weights have already gone to standard output: {}", failure.what()));
+      }
       if (restarts == most) {
         throw RunError(
             fmt::format("giving up after {}: {}", counted(most, "restart"), failure.what()));

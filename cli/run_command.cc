@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <filesystem>
+#include <memory>
+#include <utility>
 
 #include "base/text.h"
 #include "carrier/devices.h"
@@ -11,6 +13,7 @@
 #include "carrier/output/reporter.h"
 #include "cli/restarts.h"
 #include "cli/ssh/hosts_launcher.h"
+#include "cli/standard_output.h"
 
 namespace sortie {
 namespace {
@@ -20,6 +23,7 @@ std::vector<std::string> switches(const Invocation& asked) {
   std::vector<std::string> flags = logging_flags(asked);
   if (asked.overwrite) flags.emplace_back("--overwrite");
   if (asked.resume) flags.emplace_back("--resume");
+  if (asked.to_stdout) flags.emplace_back("--stdout");
   if (asked.quiet) flags.emplace_back("--quiet");
   return flags;
 }
@@ -45,21 +49,29 @@ void check_this_host(const Invocation& asked, const PreparedJob& prepared) {
 }  // namespace
 
 void run_job_command(const Invocation& asked, const Operators& operators, Launcher launcher) {
+  // First, before any operator can print.
+  auto output = asked.to_stdout ? std::make_unique<StandardOutput>() : nullptr;
+  if (output) output->check();
   const PreparedJob prepared =
       prepare_job(apply_flags(read_job(asked.job), asked.flags), operators);
   const Cluster& cluster = prepared.job.cluster();
+  if (output) check_streamable(prepared);
   check_output_folder(asked.out, may_reuse_folder(asked.out, asked.overwrite, asked.resume));
   // First, so that the threads that CUDA starts leave signals to it.
   SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
   if (cluster.hosts().empty()) check_this_host(asked, prepared);
   check_local_memory(prepared, operators);
-  run_with_restarts(asked, cluster.max_restarts(), signals, [&](const Invocation& attempt) {
+  const auto attempt = [&](const Invocation& now) {
     if (cluster.hosts().empty()) {
-      launcher(prepared, attempt.job, carrier_flags(attempt), signals);
+      launcher(prepared, now.job, carrier_flags(now), signals);
     } else {
-      launch_on_hosts(prepared, attempt, switches(attempt), signals);
+      launch_on_hosts(prepared, now, switches(now), signals);
     }
-  });
+  };
+  if (!output) return run_with_restarts(asked, cluster.max_restarts(), signals, nullptr, attempt);
+  OutputRelay relay(std::move(output), asked.out);
+  relay.pass_on([&] { run_with_restarts(asked, cluster.max_restarts(), signals, &relay, attempt); },
+                signals);
 }
 
 void refuse_flags_of_run(const Invocation& asked) {

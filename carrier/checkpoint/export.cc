@@ -19,8 +19,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using Warn = std::function<void(const std::string&)>;
-
-constexpr int64_t kChunkElements = 1 << 18;
+using ParameterList = std::vector<ModelFolder::Parameter>;
 
 // Newest first.
 std::vector<std::string> candidates_in(const fs::path& source) {
@@ -49,11 +48,17 @@ bool is_still_there(const checkpoint::ModelFolder& model) try {
   return false;
 }
 
-void export_one(const std::string& path, const ExportRequest& request, const Warn& warn) {
-  StoredCheckpoint stored(path);
-  stored.verify(1, 0, [] {});
-  const checkpoint::Manifest& manifest = stored.manifest();
+void for_each_piece(const ParameterList& parameters, const std::function<void(int, Range)>& visit) {
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    const int64_t elements = parameters[index].shape.elements();
+    for (int64_t first = 0; first < elements; first += kWeightPieceElements) {
+      visit(index, {first, std::min(kWeightPieceElements, elements - first)});
+    }
+  }
+}
 
+void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList& parameters,
+                      const WeightSource& weights, const ExportRequest& request, const Warn& warn) {
   Job job = request.settings;
   std::optional<TemporaryFolder> stand_in;
   if (manifest.has_model()) {
@@ -62,27 +67,42 @@ void export_one(const std::string& path, const ExportRequest& request, const War
     }
     job.mutable_model()->set_path(stand_in ? stand_in->path() : manifest.model().path());
   }
-  std::vector<ModelFolder::Parameter> parameters;
-  for (const checkpoint::Parameter& parameter : manifest.parameters()) {
-    parameters.push_back({parameter.name(), shape_from(parameter.shape())});
-  }
   ModelFolder model(request.out, job, parameters);
   std::error_code ignored;  // the first file's own error will say more
   fs::create_directories(request.out, ignored);
-
-  std::vector<float> buffer(kChunkElements);
-  for (int index = 0; index < std::ssize(parameters); ++index) {
-    const int64_t elements = parameters[index].shape.elements();
-    for (int64_t first = 0; first < elements; first += kChunkElements) {
-      const Range chunk{first, std::min(kChunkElements, elements - first)};
-      stored.read(parameters[index].name, kWeightSlot, Placement::of(chunk), buffer.data());
-      model.write(index, first, std::as_bytes(std::span(buffer).first(chunk.size)));
-    }
-  }
-  std::ranges::for_each(model.publish(), warn);
+  std::ranges::for_each(model.save(weights), warn);
   if (!stand_in) return;
   warn(fmt::format("the model in {} is gone or has changed, so no tokenizer is copied from it.",
                    printable(manifest.model().path())));
+}
+
+void export_one(const std::string& path, const ExportRequest& request, const Warn& warn) {
+  StoredCheckpoint stored(path);
+  stored.verify(1, 0, [] {});
+  ParameterList parameters;
+  for (const checkpoint::Parameter& parameter : stored.manifest().parameters()) {
+    parameters.push_back({parameter.name(), shape_from(parameter.shape())});
+  }
+  // A stream cannot start over with an earlier checkpoint, so whatever is missing must show now.
+  for_each_piece(parameters, [&](int index, Range piece) {
+    stored.read(parameters[index].name, kWeightSlot, Placement::of(piece), nullptr);
+  });
+  const WeightSource weights = [&](const WeightSink& sink) {
+    std::vector<float> buffer(kWeightPieceElements);
+    for_each_piece(parameters, [&](int index, Range piece) {
+      stored.read(parameters[index].name, kWeightSlot, Placement::of(piece), buffer.data());
+      sink(index, piece.begin, std::as_bytes(std::span(buffer).first(piece.size)));
+    });
+  };
+  if (!request.out.empty()) export_to_folder(stored.manifest(), parameters, weights, request, warn);
+  if (request.weights_out == nullptr) return;
+  try {
+    const std::vector<std::string> warnings =
+        ModelStream(*request.weights_out, request.settings, parameters).save(weights);
+    if (request.out.empty()) std::ranges::for_each(warnings, warn);
+  } catch (const DamagedCheckpoint& damage) {
+    throw RunError(damage.what());  // too late to try another
+  }
 }
 
 }  // namespace

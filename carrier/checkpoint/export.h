@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <iosfwd>
 #include <string>
 
 #include "sortie/job.pb.h"
@@ -10,9 +11,10 @@ namespace sortie {
 struct ExportRequest {
   // A checkpoint, or an output folder or its checkpoints/, which stand for the newest sound one.
   std::string source;
-  std::string out;
+  std::string out;  // may be empty, if there is a stream
   bool overwrite = false;
-  Job settings;  // its save_dtype and save_shard_bytes
+  Job settings;                         // its save_dtype and save_shard_bytes
+  std::ostream* weights_out = nullptr;  // gets the weights as one file, after `out` has them
 };
 
 // Writes a checkpoint's weights as a run writes its model, and returns the checkpoint's path.

@@ -72,7 +72,7 @@ void StoredCheckpoint::read(const std::string& parameter, const std::string& slo
         lacking = source.file;
         return;
       }
-      copy(source, stretch.from, std::span(out + stretch.to, stretch.elements));
+      if (out != nullptr) copy(source, stretch.from, std::span(out + stretch.to, stretch.elements));
       filled.push_back({stretch.to, stretch.elements});
     });
   }

@@ -27,6 +27,7 @@ class StoredCheckpoint {
   // called often, and may throw.
   void verify(int readers, int reader, const std::function<void()>& working);
 
+  // With a null `out`, it only checks that all is there.
   void read(const std::string& parameter, const std::string& slot, const Placement& wanted,
             float* out);
 

@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <limits>
 
 #include "base/text.h"
@@ -94,6 +95,17 @@ std::string set_aside(const std::string& path) {
   }
 }
 
+std::vector<std::string> with_overflows(std::vector<std::string> warnings,
+                                        const std::vector<std::string>& parameters) {
+  for (const std::string& name : parameters) {
+    warnings.push_back(fmt::format(
+        "parameter {} has values beyond the range of save_dtype, and they are saved as infinite. "
+        "bf16 and f32 reach further than f16.",
+        quote(name)));
+  }
+  return warnings;
+}
+
 }  // namespace
 
 bool is_model_file(std::string_view name) {
@@ -141,20 +153,15 @@ void ModelFolder::open_sources(const std::string& model) {
   }
 }
 
-std::vector<std::string> ModelFolder::publish() {
+std::vector<std::string> ModelFolder::save(const WeightSource& source) {
+  source(std::bind_front(&WeightsWriter::write, &weights_));
   std::vector<std::string> warnings;
   if (config_.empty()) {
     weights_.publish();
   } else {
     warnings = publish_model();
   }
-  for (const std::string& name : weights_.overflowed()) {
-    warnings.push_back(fmt::format(
-        "parameter {} has values beyond the range of save_dtype, and they are saved as infinite. "
-        "bf16 and f32 reach further than f16.",
-        quote(name)));
-  }
-  return warnings;
+  return with_overflows(std::move(warnings), weights_.overflowed());
 }
 
 std::vector<std::string> ModelFolder::publish_model() {
@@ -190,6 +197,16 @@ void ModelFolder::remove_earlier_files() const {
     std::error_code ignored;  // the weights are saved, so the run has not failed
     if (!sources_.contains(name)) fs::remove(fs::path(folder_) / name, ignored);
   }
+}
+
+ModelStream::ModelStream(std::ostream& out, const Job& job,
+                         const std::vector<ModelFolder::Parameter>& parameters)
+    : weights_(out, entries_of(parameters, saved_type(job).dtype)) {}
+
+std::vector<std::string> ModelStream::save(const WeightSource& source) {
+  source(std::bind_front(&WeightsStream::write, &weights_));
+  weights_.finish();
+  return with_overflows({}, weights_.overflowed());
 }
 
 }  // namespace sortie

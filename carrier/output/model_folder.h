@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "carrier/output/weight_parts.h"
+#include "runtime/io/weights_stream.h"
 #include "runtime/io/weights_writer.h"
 #include "sortie/job.pb.h"
 
@@ -22,7 +24,8 @@ bool is_model_file(std::string_view name);
 std::vector<std::string> companions_of_weights(const std::string& folder);
 
 // A trained job's weights, and for a `model` all else that transformers needs to load them. It
-// needs no running job, and changes none of the folder's files before publish(). Throws RunError.
+// needs no running job, and changes none of the folder's files before it has all weights.
+// Throws RunError.
 class ModelFolder {
  public:
   struct Parameter {
@@ -31,18 +34,13 @@ class ModelFolder {
   };
 
   // Of the job it reads model.path, save_dtype and save_shard_bytes. It opens the model's files
-  // now, so they may go away before publish(). Throws InputError.
+  // now, so they may go away before save(). Throws InputError.
   ModelFolder(std::string folder, const Job& job, const std::vector<Parameter>& parameters);
 
   std::string weights_path() const { return weights_.path(); }
 
-  // `values` are F32, from element `first` of the whole parameter on. The folder must exist by now.
-  void write(int parameter, int64_t first, std::span<const std::byte> values) {
-    weights_.write(parameter, first, values);
-  }
-
-  // The caller must have written every element. Returns warnings.
-  std::vector<std::string> publish();
+  // The folder must exist by now. Returns warnings.
+  std::vector<std::string> save(const WeightSource& source);
 
  private:
   struct Source {
@@ -59,6 +57,20 @@ class ModelFolder {
   bool in_place_ = false;                  // the folder is the model's own
   std::string config_;                     // empty for a program
   std::map<std::string, Source> sources_;  // by the name of the copy
+};
+
+// The same weights for a stream: one file, whatever save_shard_bytes says.
+class ModelStream {
+ public:
+  // Of the job it reads save_dtype. Writes nothing yet, and throws InputError.
+  ModelStream(std::ostream& out, const Job& job,
+              const std::vector<ModelFolder::Parameter>& parameters);
+
+  // Returns warnings. Throws RunError.
+  std::vector<std::string> save(const WeightSource& source);
+
+ private:
+  WeightsStream weights_;
 };
 
 }  // namespace sortie

@@ -199,7 +199,6 @@ void OutputFolder::append_metrics(std::string_view line) {
 }
 
 void OutputFolder::conclude(std::string_view result, const std::vector<std::string>& inputs) {
-  metrics_.sync();
   std::error_code ignored;  // a stale file that stays is no reason to fail a finished run
   const auto is_input = [&](const std::string& name) {
     return std::ranges::any_of(inputs, [&](const std::string& input) {

@@ -33,6 +33,7 @@ class OutputFolder {
 
   std::string path(std::string_view name) const;
   void append_metrics(std::string_view line);
+  void sync_metrics() const { metrics_.sync(); }
 
   // Call once `result` is published. Removes what earlier runs wrote, except for the files in
   // `inputs`, and gives up the claim.

@@ -8,9 +8,13 @@
 #include <cstdio>
 #include <cstdlib>
 #include <filesystem>
+#include <optional>
+#include <typeinfo>
+#include <utility>
 
 #include "base/text.h"
 #include "carrier/job_files.h"
+#include "carrier/output/model_folder.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/output/progress.h"
 #include "carrier/output/result_file.h"
@@ -65,7 +69,22 @@ std::vector<std::string> inputs_of(Job job) {
   return paths;
 }
 
+std::vector<ModelFolder::Parameter> parameters_of(const plan::Plan& plan) {
+  std::vector<ModelFolder::Parameter> parameters;
+  for (const plan::Param& param : plan.params()) {
+    parameters.push_back({param.name(), shape_from(param.shape())});
+  }
+  return parameters;
+}
+
 }  // namespace
+
+void check_streamable(const PreparedJob& prepared) {
+  if (prepared.plan.has_optimizer()) return;
+  throw InputError(
+      "only trained weights can go to a stream, and the job has no optimizer. Its outputs need a "
+      "folder: name one with --out.");
+}
 
 struct Reporter::State {
   const PreparedJob& prepared;
@@ -75,9 +94,12 @@ struct Reporter::State {
   Progress progress;
   std::optional<OutputFolder> folder;
   std::string metrics_line;
+  bool metrics_failed = false;
+  std::unique_ptr<ModelFolder> model;
+  std::unique_ptr<ModelStream> stream;
 
   // Only take_result() uses these while the job runs, so it needs no lock.
-  std::unique_ptr<ResultFile> result;
+  std::unique_ptr<ResultFile> outputs;
   wire::Result piece;
   std::unique_ptr<TimeAccount> times;
 
@@ -93,17 +115,67 @@ struct Reporter::State {
   void say(std::string_view line) const {
     if (!quiet) print(progress.message(line));
   }
+  void warn(const std::string& message) const {
+    print(progress.message("warning: " + printable(message)));
+  }
+  void warn_all(const std::vector<std::string>& messages) const {
+    for (const std::string& message : messages) warn(message);
+  }
+
+  // Ending the run would lose more than these lines.
+  template <typename Write>
+  void try_metrics(const Write& write) {
+    try {
+      write();
+    } catch (const RunError& error) {
+      if (std::exchange(metrics_failed, true)) return;
+      warn(fmt::format("the run goes on, but some steps' metrics are lost: {}", error.what()));
+    }
+  }
+
+  void finish_folder(const WeightSource& weights) {
+    std::vector<std::string> warnings;
+    if (model) warnings = model->save(weights);
+    if (outputs) outputs->publish();
+    // After the result, which a failure here must not cost.
+    const std::string account = times->finish();
+    warn_all(warnings);
+    if (folder) {
+      try_metrics([&] { folder->sync_metrics(); });
+      folder->conclude(result_name(), inputs_of(prepared.job));
+    }
+    if (!account.empty()) say(account);
+  }
+
+  void finish_stream(const WeightSource& weights, bool saved_in_folder) const {
+    try {
+      const std::vector<std::string> warnings = stream->save(weights);
+      if (!saved_in_folder) warn_all(warnings);
+    } catch (const RunError& error) {
+      if (!saved_in_folder || typeid(error) != typeid(RunError)) throw;
+      throw RunError(fmt::format("{} They are in {}.", error.what(), printable(result_path())));
+    }
+  }
 };
 
-Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet)
+Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet,
+                   std::ostream* weights_out)
     : state_(std::make_unique<State>(
           State{prepared, std::move(folder), overwrite, quiet,
                 Progress(prepared.steps, can_redraw() ? terminal_columns : nullptr)})) {
   // Made here, before any other thread can call take_result().
   state_->times = std::make_unique<TimeAccount>(prepared, state_->path);
+  if (weights_out != nullptr) {
+    state_->stream =
+        std::make_unique<ModelStream>(*weights_out, prepared.job, parameters_of(prepared.plan));
+  }
   if (state_->path.empty()) return;
-  state_->result = state_->training() ? make_model_file(prepared.plan, prepared.job, state_->path)
-                                      : make_outputs_file(prepared.plan, state_->result_path());
+  if (state_->training()) {
+    state_->model =
+        std::make_unique<ModelFolder>(state_->path, prepared.job, parameters_of(prepared.plan));
+  } else {
+    state_->outputs = make_outputs_file(prepared.plan, state_->result_path());
+  }
 }
 
 Reporter::~Reporter() {
@@ -120,7 +192,7 @@ void Reporter::start(int64_t steps_done) {
   claim();
   if (state.folder) state.folder->begin(job_to_text(state.prepared.job), steps_done);
   state.say(opening_line(state.prepared));
-  if (!state.folder && state.has_result()) {
+  if (!state.folder && !state.stream && state.has_result()) {
     state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",
                           state.training() ? "model" : "outputs"));
   }
@@ -143,7 +215,7 @@ void Reporter::step_ended(const StepMetrics& metrics) {
   State& state = *state_;
   if (state.folder) {
     format_metrics(metrics, state.metrics_line);
-    state.folder->append_metrics(state.metrics_line);
+    state.try_metrics([&] { state.folder->append_metrics(state.metrics_line); });
   }
   if (!state.quiet) print(state.progress.step_ended(metrics));
 }
@@ -153,7 +225,7 @@ void Reporter::note(const std::string& message) {
 }
 
 void Reporter::warn(const std::string& message) {
-  print(state_->progress.message("warning: " + printable(message)));
+  state_->warn(message);
 }
 
 void Reporter::take_result(const std::string& result) {
@@ -161,23 +233,24 @@ void Reporter::take_result(const std::string& result) {
     throw RunError(about_file(state_->result_path(), "a rank sent a piece that cannot be read."));
   }
   if (state_->piece.has_timed_steps()) return state_->times->take(state_->piece.timed_steps());
-  if (state_->result) state_->result->take(state_->piece);
+  if (state_->outputs) state_->outputs->take(state_->piece);
 }
 
-void Reporter::finish() {
+void Reporter::finish(const WeightSource& weights) {
   State& state = *state_;
   print(state.progress.close());
+  try {
+    state.finish_folder(weights);
+  } catch (const RunError&) {
+    if (state.stream) state.finish_stream(weights, false);
+    throw;
+  }
+  if (state.stream) state.finish_stream(weights, state.folder.has_value());
   std::string saved;
-  if (state.folder) state.result->publish();
-  // After the result, which a failure here must not cost.
-  const std::string times = state.times->finish();
   if (state.folder) {
-    for (const std::string& warning : state.result->warnings()) warn(warning);
-    state.folder->conclude(state.result_name(), inputs_of(state.prepared.job));
     saved = " Wrote " +
             printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
   }
-  if (!times.empty()) state.say(times);
   state.say(fmt::format("{} {}.{}", state.training() ? "Trained for" : "Ran",
                         state.progress.summary(), saved));
 }

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <iosfwd>
 #include <memory>
 #include <string>
 
 #include "carrier/output/metrics.h"
+#include "carrier/output/weight_parts.h"
 #include "carrier/prepare.h"
 
 namespace sortie {
@@ -16,12 +18,16 @@ void check_output_folder(const std::string& folder, bool overwrite);
 // written to, and no other. Throws InputError if there is no folder to resume.
 bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume);
 
+// Throws InputError unless the job has weights to write to a stream.
+void check_streamable(const PreparedJob& prepared);
+
 // Rank 0's account of a run: the output folder, and progress on standard error.
 class Reporter {
  public:
   // With an empty `folder` it writes no files. Touches nothing until start(). `prepared` must
   // outlive it. When `quiet`, it prints only warnings.
-  Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet);
+  Reporter(const PreparedJob& prepared, std::string folder, bool overwrite, bool quiet,
+           std::ostream* weights_out = nullptr);
   // Unless finish() ran, leaves metrics.jsonl and job.pbtxt, and no partial file.
   ~Reporter();
 
@@ -35,8 +41,9 @@ class Reporter {
   void warn(const std::string& message);
   // A serialized wire::Result. Called from one thread at a time, beside the calls above.
   void take_result(const std::string& result);
-  // Publishes model.safetensors or outputs.safetensors, and says where they are.
-  void finish();
+  // Publishes outputs.safetensors, or a trained job's `weights`, and says where they are. The
+  // stream gets them once the folder is complete, or has failed.
+  void finish(const WeightSource& weights = nullptr);
 
  private:
   struct State;

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <sstream>
 #include <thread>
+#include <utility>
 
 #include "base/temporary_folder.h"
 #include "carrier/carrier.h"
@@ -195,6 +196,8 @@ class Agent {
   void send_output() {
     std::array<char, 64 << 10> buffer;
     for (ssize_t count = 0; (count = read(output_.reader(), buffer.data(), buffer.size())) > 0;) {
+      // Weights follow the output folder, which must not wait for their reader.
+      if (!std::exchange(has_sent_output_, true)) send_files();
       HostFrame frame;
       frame.set_output(buffer.data(), count);
       line_.send(frame);
@@ -246,6 +249,7 @@ class Agent {
   Job job_;
   LocalRanks ranks_;
   std::optional<FolderSender> mirror_;  // unless the launcher shares this host's --out
+  bool has_sent_output_ = false;
   std::jthread listener_;
 };
 

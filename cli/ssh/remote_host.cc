@@ -1,8 +1,13 @@
 #include "cli/ssh/remote_host.h"
 
 #include <fmt/core.h>
+#include <poll.h>
+#include <unistd.h>
 
-#include <cstdio>
+#include <algorithm>
+#include <cerrno>
+#include <climits>
+#include <csignal>
 #include <filesystem>
 
 #include "base/text.h"
@@ -13,6 +18,9 @@ namespace sortie {
 namespace {
 
 using wire::HostFrame;
+
+constexpr std::chrono::milliseconds kSlice{20};
+constexpr std::chrono::minutes kPatienceWithTheReader{10};
 
 std::optional<Ending> ending_of(const wire::HostEnding& sent) {
   if (!sent.has_reason()) return std::nullopt;
@@ -32,6 +40,7 @@ RemoteHost::RemoteHost(std::string name, int first_rank, int ranks, const HostsJ
       thread_([this] { serve(); }) {}
 
 RemoteHost::~RemoteHost() {
+  aborted_ = true;
   session_.line().cut();
   thread_.join();
 }
@@ -48,6 +57,7 @@ void RemoteHost::start(const std::string& master) {
 }
 
 void RemoteHost::signal(int signal) {
+  if (signal == SIGHUP) aborted_ = true;
   HostFrame frame;
   frame.set_signal(signal);
   tell(frame);
@@ -169,15 +179,32 @@ void RemoteHost::take_in() {
     frame = session_.line().receive();
     if (frame.has_ending()) end_with(ending_of(frame.ending()));
     if (frame.has_out() && !job_.offer.out().empty()) out.apply(frame.out());
-    if (!frame.has_output()) continue;
-    std::fwrite(frame.output().data(), 1, frame.output().size(), stdout);
-    std::fflush(stdout);
+    if (frame.has_output()) print(frame.output());
   }
   // The connection closes once the host is tidy, and the last of its logs have come.
   try {
     session_.line().receive();
   } catch (const LineLost&) {
     return;
+  }
+}
+
+// In pieces that cannot block, so that a stuck reader keeps no aborted job from ending.
+void RemoteHost::print(std::string_view output) const {
+  for (std::chrono::milliseconds waited{}; !output.empty();) {
+    pollfd room{STDOUT_FILENO, POLLOUT, 0};
+    if (poll(&room, 1, kSlice.count()) > 0) {
+      const ssize_t count =
+          write(STDOUT_FILENO, output.data(), std::min<size_t>(output.size(), PIPE_BUF));
+      if (count < 0 && errno != EINTR && errno != EAGAIN) return;
+      output.remove_prefix(std::max<ssize_t>(count, 0));
+      waited = {};
+    } else if (aborted_) {
+      return;
+    } else if ((waited += kSlice) >= kPatienceWithTheReader) {
+      throw RunError(fmt::format("the reader of standard output has taken nothing for {} minutes.",
+                                 kPatienceWithTheReader.count()));
+    }
   }
 }
 

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -49,6 +51,7 @@ class RemoteHost {
   wire::HostFrame await(wire::HostFrame::KindCase kind);
   void send_files(const wire::HostNeeds& needs);
   void take_in();
+  void print(std::string_view output) const;
   void tell(const wire::HostFrame& frame);
   void end_with(std::optional<Ending> ending);
   template <typename Change>
@@ -62,6 +65,7 @@ class RemoteHost {
   SshSession session_;
   mutable std::mutex mutex_;
   State state_;
+  std::atomic<bool> aborted_ = false;
   std::thread thread_;
 };
 

@@ -8,6 +8,7 @@
 #include "base/types.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/safetensors_json.h"
+#include "runtime/io/weights_stream.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -48,6 +49,12 @@ std::string header_of(const std::vector<Entry>& entries, const std::vector<Range
 
 }  // namespace
 
+std::string safetensors_preamble(const std::vector<Entry>& entries) {
+  const std::string header = header_of(entries, lay_out(entries));
+  const int64_t length = std::ssize(header);
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header;
+}
+
 void SafetensorsWriter::check_names(const std::vector<Entry>& entries) {
   std::set<std::string> seen;
   for (const Entry& entry : entries) {
@@ -64,11 +71,9 @@ void SafetensorsWriter::check_names(const std::vector<Entry>& entries) {
 SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<Entry>& entries)
     : staged_(path), places_(lay_out(entries)) {
   check_names(entries);
-  const std::string header = header_of(entries, places_);
-  const int64_t length = std::ssize(header);
-  staged_.file().write(0, std::as_bytes(std::span(&length, 1)));
-  staged_.file().write(sizeof length, std::as_bytes(std::span(header)));
-  for (Range& place : places_) place.begin += static_cast<int64_t>(sizeof length) + length;
+  const std::string preamble = safetensors_preamble(entries);
+  staged_.file().write(0, std::as_bytes(std::span(preamble)));
+  for (Range& place : places_) place.begin += std::ssize(preamble);
 }
 
 void SafetensorsWriter::write(int entry, int64_t first_byte, std::span<const std::byte> bytes) {

@@ -90,6 +90,9 @@ void WeightsWriter::publish() {
   }
   // A full disk may show only now, and must not leave new shards among old ones.
   for (const SafetensorsWriter& file : files_) file.sync();
+  // Shards are replaced one by one. Without an index, a mix that a kill leaves cannot be loaded.
+  std::error_code ignored;  // the renames will say more
+  if (index && fs::exists(in_folder(name_of_file(0)), ignored)) fs::remove(path(), ignored);
   for (SafetensorsWriter& file : files_) file.publish();
   if (index) index->publish();
   remove_earlier_weights();

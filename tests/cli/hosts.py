@@ -113,11 +113,13 @@ class Cluster:
     private: Path  # only the launcher sees what is in it
     ssh_config: Path
 
-    def run(self, *args: object, binary: Path = SORTIE, env: dict | None = None) -> Process:
+    def run(
+        self, *args: object, binary: Path = SORTIE, env: dict | None = None, **options
+    ) -> Process:
         """`sortie run` on the network of host a, with the test's own files."""
         enter = ["-t", self.a.init.pid, "-n", binary, "run", "--hosts", "a,b", *args]
         env = {"SORTIE_SSH": f"{tool('ssh')} -F {self.ssh_config}"} | (env or {})
-        return Process(*enter, binary=tool("nsenter"), env=env)
+        return Process(*enter, binary=tool("nsenter"), env=env, **options)
 
     def await_tidy(self) -> None:
         wait_until(lambda: self.a.is_tidy() and self.b.is_tidy(), "the hosts are tidy")

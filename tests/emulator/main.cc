@@ -16,6 +16,7 @@
 #include "cli/exit_status.h"
 #include "cli/last_words.h"
 #include "cli/say.h"
+#include "cli/standard_output.h"
 #include "proto/views.h"
 #include "tests/emulator/emulator.h"
 
@@ -132,9 +133,12 @@ void launch_threads(const PreparedJob& prepared, const std::string& /*job_path*/
   Socket listener = world_size > 1 ? listen_on_loopback() : Socket();
   const std::string master = listener ? listener.local_endpoint().text() : "";
   const std::string token = fresh_token();
+  static std::optional<StandardOutput> output;  // a restart could not claim it again
+  if (asked.to_stdout && !output) output.emplace();
   RankThreads ranks;
   for (int rank = 0; rank < world_size; ++rank) {
-    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite, asked.resume},
+    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite, asked.resume,
+                                           output ? &output->stream() : nullptr},
                                .listener = listener ? listener.release() : -1,
                                .token = token,
                                .quiet = asked.quiet});

@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <barrier>
+#include <sstream>
 #include <thread>
 
 #include "base/temporary_folder.h"
@@ -31,13 +32,9 @@ PreparedJob job_with(const std::string& plan) {
   return prepared;
 }
 
-std::string weights(int param, int mp, int64_t first, const Floats& values) {
-  wire::Result piece;
-  piece.mutable_weights()->set_param(param);
-  piece.mutable_weights()->set_mp(mp);
-  piece.mutable_weights()->set_first_element(first);
-  piece.set_data(raw(values));
-  return piece.SerializeAsString();
+// Of a model that is one number.
+WeightSource weight_of(float weight) {
+  return [weight](const WeightSink& sink) { sink(0, 0, std::as_bytes(std::span(&weight, 1))); };
 }
 
 std::string rows(int fetch, int64_t step, int replica, const Floats& values) {
@@ -60,8 +57,7 @@ class Report : public testing::Test {
   void train(float weight, bool overwrite = false) const {
     const auto reporter = started(training_, overwrite);
     reporter->step_ended({.step = 1, .loss = weight});
-    reporter->take_result(weights(0, 0, 0, {weight}));
-    reporter->finish();
+    reporter->finish(weight_of(weight));
   }
 
   std::string file(const std::string& name) const { return out_ + '/' + name; }
@@ -87,37 +83,46 @@ TEST_F(Report, TheJobAndEachStepAreOnDiskAtOnce) {
             "{\"step\": 1, \"step_ms\": 2}\n{\"step\": 2, \"step_ms\": 3}\n");
 }
 
-TEST_F(Report, ShardsAreJoinedWhateverOrderTheyComeIn) {
-  const PreparedJob prepared = job_with(R"(optimizer {}
-      params { name: 'fused' shape: [2, 6] split { axis: 1 groups: 2 unit: 1 } }
-      params { name: 'narrow' shape: 1 split { axis: 0 groups: 1 unit: 1 } }
-      params { name: 'bias' shape: 3 })");
-  const auto reporter = started(prepared);
-  reporter->take_result(weights(0, 0, 3, {4, 6, 7, 9, 10}));
-  reporter->take_result(weights(2, 0, 0, {0, 1, 2}));
-  reporter->take_result(weights(0, 1, 0, {2, 5, 8, 11}));
-  reporter->take_result(weights(1, 0, 0, {0}));
-  reporter->take_result(weights(0, 0, 0, {0, 1, 3}));
-  reporter->finish();
-  EXPECT_EQ(read_safetensors(file("model.safetensors")),
-            (HostTensors{{"fused", counting_floats({2, 6})},
-                         {"narrow", counting_floats({1})},
-                         {"bias", counting_floats({3})}}));
-  EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl", "model.safetensors"}));
-}
-
 TEST_F(Report, AModelWithAHoleIsNeverPublished) {
   const PreparedJob prepared = job_with("optimizer {} params { name: 'w' shape: 3 }");
   auto reporter = started(prepared);
-  for (const int first : {0, 0, 2}) reporter->take_result(weights(0, 0, first, {1}));
-  for (const std::string& stray : {weights(1, 0, 0, {1}), weights(0, 1, 1, {1}), rows(0, 1, 0, {1}),
-                                   weights(0, 0, 1, {1, 2, 3}), std::string("\xff")}) {
-    EXPECT_THROW(reporter->take_result(stray), RunError);
-  }
-  EXPECT_TRUE(throws_with<RunError>([&] { reporter->finish(); },
-                                    {"model.safetensors", "element 1 of parameter \"w\""}));
+  EXPECT_THROW(reporter->finish([](const WeightSink& sink) {
+    weight_of(1)(sink);
+    throw RunError("a rank died");
+  }),
+               RunError);
   reporter.reset();
   EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl"}));
+}
+
+TEST_F(Report, TheStreamGetsTheWeightsEvenIfTheFolderCannot) {
+  train(2);
+  std::ostringstream stream;
+  Reporter reporter(training_, folder_.path("other"), false, true, &stream);
+  reporter.start();
+  {
+    const ScopedLimit full(RLIMIT_FSIZE, 10);
+    EXPECT_TRUE(throws_with<RunError>([&] { reporter.finish(weight_of(2)); }, {"cannot write"}));
+  }
+  EXPECT_EQ(stream.str(), contents_of(file("model.safetensors")));
+}
+
+TEST_F(Report, MetricsThatCannotBeWrittenCostOnlyThemselves) {
+  const auto reporter = started(training_);
+  for (int step = 1; step < 9; ++step) reporter->step_ended({.step = step});
+  const std::string before = contents_of(file("metrics.jsonl"));
+  testing::internal::CaptureStderr();
+  {
+    const ScopedLimit full(RLIMIT_FSIZE, before.size() + 5);
+    for (const int step : {9, 10}) reporter->step_ended({.step = step});
+  }
+  const std::string warnings = testing::internal::GetCapturedStderr();
+  EXPECT_NE(warnings.find("metrics are lost"), std::string::npos);
+  EXPECT_EQ(warnings.rfind("warning"), 0U);
+  reporter->step_ended({.step = 11, .step_ms = 1});
+  reporter->finish(weight_of(2));
+  EXPECT_EQ(contents_of(file("metrics.jsonl")), before + "{\"step\": 11, \"step_ms\": 1}\n");
+  EXPECT_EQ(saved_weight(), 2);
 }
 
 TEST_F(Report, OutputsThatEndInMidRowAreNeverPublished) {
@@ -142,7 +147,8 @@ TEST_F(Report, RowsAreOrderedByStepThenReplicaThenArrival) {
         rows(3, 2, 0, {0}), rows(3, 2, 0, {1})}) {
     reporter->take_result(piece);
   }
-  for (const std::string& stray : {rows(0, 3, 2, {1, 2}), rows(4, 3, 0, {1})}) {
+  for (const std::string& stray :
+       {rows(0, 3, 2, {1, 2}), rows(4, 3, 0, {1}), std::string("\xff")}) {
     EXPECT_THROW(reporter->take_result(stray), RunError);
   }
   reporter->finish();
@@ -207,9 +213,7 @@ TEST_F(Report, OverwritingLosesNothingUntilARunSucceeds) {
   const std::string metrics = contents_of(file("metrics.jsonl"));
   const std::string job = contents_of(file("job.pbtxt"));
   training_.job.set_seed(8);
-  for (int failure = 0; failure < 2; ++failure) {
-    started(training_, true)->take_result(weights(0, 0, 0, {2}));
-  }
+  for (int failure = 0; failure < 2; ++failure) started(training_, true);
   EXPECT_EQ(saved_weight(), 1);
   EXPECT_EQ(contents_of(file("metrics.jsonl.replaced-1")), metrics);
   EXPECT_EQ(contents_of(file("job.pbtxt.replaced-1")), job);
@@ -247,16 +251,13 @@ TEST_F(Report, AFailedWriteNamesTheFileAndKeepsTheOldModel) {
     return throws_with<RunError>([&] { action(*reporter); }, {name, "cannot write"});
   };
   EXPECT_TRUE(fails(
-      training_, [](Reporter& run) { run.take_result(weights(0, 0, 0, {2})); },
-      "model.safetensors: "));
+      training_, [](Reporter& run) { run.finish(weight_of(2)); }, "model.safetensors: "));
   EXPECT_TRUE(fails(
       forward_,
       [](Reporter& run) {
         run.take_result(rows(0, 1, 0, {1, 2}));
       },
       "outputs.safetensors: "));
-  EXPECT_TRUE(fails(
-      training_, [](Reporter& run) { run.step_ended({.step = 1}); }, "metrics.jsonl: "));
   EXPECT_EQ(saved_weight(), 1);
   EXPECT_EQ(contents_of(file("metrics.jsonl")), "");
   for (const std::string& name : names_in(out_)) EXPECT_FALSE(name.ends_with(".partial")) << name;
@@ -270,8 +271,7 @@ TEST_F(Report, SaysWhatRunsAndWhereTheResultWent) {
     reporter.step_ended({.step = 1, .loss = 3, .step_ms = 500});
     reporter.warn("two\nlines");
     reporter.step_ended({.step = 2, .loss = 2, .step_ms = 500});
-    reporter.take_result(weights(0, 0, 0, {1}));
-    reporter.finish();
+    reporter.finish(weight_of(1));
     return testing::internal::GetCapturedStderr();
   };
   const std::string opening =
