@@ -13,7 +13,8 @@
 
 namespace sortie {
 
-void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell) {
+void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell,
+                         const HostMemoryObserver& on_host_memory) {
   std::optional<StandardOutput> output;  // first, before any operator can print
   if (asked.to_stdout) output.emplace();
   const bool supervised = farewell.has_launcher();
@@ -39,6 +40,7 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
             .listener = listener,
             .token = job_token(),
             .quiet = asked.quiet,
+            .on_host_memory = on_host_memory,
             .launch = place.launch,
             .same_files = supervised,
             .spans_hosts = place.spans_hosts.value_or(cluster.has_nic() && !job_token().empty()),

@@ -47,12 +47,6 @@ void print(std::string text) {
   }
 }
 
-void start_logging(const Invocation& asked) {
-  FLAGS_logtostderr = true;
-  if (asked.verbosity) FLAGS_v = *asked.verbosity;
-  if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("sortie");
-}
-
 JobSource job_of(const Invocation& asked) {
   return apply_flags(read_job(asked.job), asked.flags);
 }
@@ -105,14 +99,14 @@ void verify(const Invocation& asked, const Operators& operators, Launcher launch
 }
 
 void perform(const Invocation& asked, const Operators& operators, Launcher launcher,
-             Farewell& farewell) {
+             Farewell& farewell, const HostMemoryObserver& on_host_memory) {
   switch (asked.command) {
     case Command::kPrint:
       return print(asked.text);
     case Command::kRun:
       return run_job_command(asked, operators, launcher);
     case Command::kCarrier:
-      return run_carrier_command(asked, operators, farewell);
+      return run_carrier_command(asked, operators, farewell, on_host_memory);
     case Command::kCheck:
       return check(asked, operators);
     case Command::kGraph:
@@ -138,11 +132,18 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
 
 }  // namespace
 
+void start_logging(const Invocation& asked) {
+  FLAGS_logtostderr = true;
+  if (asked.verbosity) FLAGS_v = *asked.verbosity;
+  if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("sortie");
+}
+
 int main(int argc, char** argv, const Operators& operators) {
   return run_command_line(argc, argv, operators, launch);
 }
 
-int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher) {
+int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher,
+                     const HostMemoryObserver& on_host_memory) {
   Farewell farewell;
   try {
     if (argc == 2 && argv[1] == kAgentWord) {
@@ -154,7 +155,7 @@ int run_command_line(int argc, char** argv, const Operators& operators, Launcher
       farewell.address_to(take_descriptor(kLastWordsVariable), asked.rank.value_or(0));
     }
     start_logging(asked);
-    perform(asked, operators, launcher, farewell);
+    perform(asked, operators, launcher, farewell, on_host_memory);
     return kSuccess;
   } catch (const std::exception&) {
     return farewell.bid(std::current_exception());

@@ -24,7 +24,9 @@ void supervise(LocalRanks ranks, SignalWatch& signals) {
   Supervisor supervisor(signals, ranks.heartbeat_timeout, ranks.first);
   const std::string& job = ranks.job_path;
   ChildCommand common =
-      ChildCommand::of({own_program(), "carrier", job.starts_with('-') ? "./" + job : job});
+      ChildCommand::of(ranks.program.empty() ? std::vector{own_program()} : ranks.program);
+  common.arguments.insert(common.arguments.end(),
+                          {"carrier", job.starts_with('-') ? "./" + job : job});
   // Never an argument, which any user of the host can read.
   common.set_variable(kTokenVariable, ranks.token);
   common.hand_down(kLastWordsVariable, supervisor.last_words_pipe());
@@ -46,11 +48,18 @@ void supervise(LocalRanks ranks, SignalWatch& signals) {
 
 void launch(const PreparedJob& prepared, const std::string& job_path,
             const std::vector<std::string>& flags, SignalWatch& signals) {
+  launch_program({}, prepared, job_path, flags, signals);
+}
+
+void launch_program(std::vector<std::string> program, const PreparedJob& prepared,
+                    const std::string& job_path, const std::vector<std::string>& flags,
+                    SignalWatch& signals) {
   LocalRanks ranks{.count = mesh_of(prepared.plan).size(),
                    .job_path = job_path,
                    .flags = flags,
                    .token = fresh_token(),
-                   .heartbeat_timeout = heartbeat_timeout(prepared.job)};
+                   .heartbeat_timeout = heartbeat_timeout(prepared.job),
+                   .program = std::move(program)};
   if (ranks.count > 1) {
     // Listening before any rank starts: no other job can take the port, and no rank has to retry.
     ranks.listener = listen_on_loopback();

@@ -25,6 +25,7 @@ struct LocalRanks {
   Socket listener;  // for rank 0
   std::string token;
   std::chrono::milliseconds heartbeat_timeout{};
+  std::vector<std::string> program;  // the words before `carrier`; default: this binary
 };
 
 // Runs `<this binary> carrier JOB --rank R --master ADDRESS FLAGS...` for each, and waits for them.
@@ -34,6 +35,10 @@ void supervise(LocalRanks ranks, SignalWatch& signals);
 // Supervises all ranks of a job. `prepared` is what that file and those flags give.
 void launch(const PreparedJob& prepared, const std::string& job_path,
             const std::vector<std::string>& flags, SignalWatch& signals);
+// The same, with ranks that `program` starts: see LocalRanks.
+void launch_program(std::vector<std::string> program, const PreparedJob& prepared,
+                    const std::string& job_path, const std::vector<std::string>& flags,
+                    SignalWatch& signals);
 
 // launch(), or another way to the same end: the emulator's ranks must be threads of one process.
 using Launcher = decltype(&launch);

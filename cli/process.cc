@@ -31,6 +31,7 @@ void prepare_child(const ChildCommand& command, pid_t parent) {
   if (getppid() != parent) _exit(kRunFailed);
   if (command.own_group) setpgid(0, 0);
   for (const int descriptor : command.inherited) fcntl(descriptor, F_SETFD, 0);
+  if (command.errors >= 0) dup2(command.errors, STDERR_FILENO);
   if (command.input_and_output < 0) return;
   dup2(command.input_and_output, STDIN_FILENO);
   dup2(command.input_and_output, STDOUT_FILENO);

@@ -12,6 +12,7 @@ struct ChildCommand {
   std::vector<std::string> environment;  // NAME=value
   std::vector<int> inherited;            // descriptors that stay open
   int input_and_output = -1;             // if set, replaces both standard ones
+  int errors = -1;                       // if set, replaces standard error
   bool own_group = false;                // so that the terminal's signals do not reach it
   std::vector<int> held_signals;         // blocked until the child is ready for them
 

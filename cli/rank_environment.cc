@@ -233,6 +233,12 @@ RankPlace locate_rank(std::optional<int> rank_flag, const std::string& master_fl
   return place;
 }
 
+std::optional<int> rank_among_several() {
+  const Launch launch = find_launch(std::nullopt);
+  if (!launch.rank || !launch.world_size || launch.world_size->value <= 1) return std::nullopt;
+  return launch.rank->value;
+}
+
 std::string variable_text(const char* name) {
   const char* const text = std::getenv(name);
   return text != nullptr ? text : "";

@@ -29,6 +29,9 @@ void fit_to_world(JobSource& source, std::optional<int> rank_flag);
 RankPlace locate_rank(std::optional<int> rank_flag, const std::string& master_flag, const Job& job,
                       int world_size);
 
+// This process's rank, if a launcher has started it as one of several. Throws InputError.
+std::optional<int> rank_among_several();
+
 std::string variable_text(const char* name);  // empty if it is not set
 std::string job_token();
 
