@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kLargestOwnWeight = 1 << 20;
 constexpr int64_t kLargestOwnGradient = 1 << 18;
 constexpr int64_t kFewestOwnLanes = 8;
+constexpr int64_t kAlwaysOwnLanes = 16;
 // A smaller weight is likely to be in the cache.
 constexpr int64_t kSmallestStreamedWeight = 1 << 15;
 
@@ -22,8 +23,9 @@ class Multiplier {
  public:
   Multiplier(const KernelSpec::Operand& weight, int64_t largest_own, Workers& workers)
       : workers_(&workers) {
-    const bool narrow = vector_lanes() < kFewestOwnLanes;
-    if (narrow || weight.shard.local().elements() > largest_own) blas_ = &Blas::get();
+    const int64_t lanes = vector_lanes();
+    const bool large = weight.shard.local().elements() > largest_own;
+    if (lanes < kFewestOwnLanes || (large && lanes < kAlwaysOwnLanes)) blas_ = &Blas::get();
     workers.reserve_scratch(kProductScratch);
   }
 

@@ -1,10 +1,11 @@
-// The blocking is Goto and van de Geijn's: a panel of b stays in the first-level cache while the
-// rows of a stream past it from the second. Unlike a BLAS, this copies an operand only where that
+// The blocking is Goto and van de Geijn's: a panel of b stays in the cache while the
+// rows of a stream past it. Unlike a BLAS, this copies an operand only where that
 // pays, and adds the bias or the old c while a tile is still in registers.
 #include "runtime/cpu/product.h"
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "base/types.h"
 
@@ -20,11 +21,15 @@ HWY_BEFORE_NAMESPACE();
 namespace sortie::cpu::HWY_NAMESPACE {
 namespace {
 
-// Twelve sums, two vectors of b and one of a fill the sixteen registers of AVX2.
+// A tile's sums, a row of b and one number of a fill the registers: 16 in AVX2, and 32 in AVX-512.
 constexpr int64_t kTileRows = 6;
-constexpr int64_t kPanelWidth = 2 * kLanes;
-constexpr int64_t kDepthBlock = std::min<int64_t>(256, 4096 / kPanelWidth);  // 16 KiB a panel
-constexpr int64_t kRowBlock = 256;
+constexpr bool kWide = HWY_TARGET == HWY_AVX3;
+constexpr int kTileVectors = kWide ? 4 : 2;
+constexpr int64_t kPanelWidth = kTileVectors * kLanes;
+// A narrow panel takes 16 KiB of the first-level cache. A wide tile computes for long enough to
+// take its panel from the second, and gains more from passing over c less often.
+constexpr int64_t kDepthBlock = kWide ? 384 : 256;
+constexpr int64_t kRowBlock = kWide ? 512 : 256;
 constexpr int64_t kLineFloats = 16;
 // Rows that span no more than this cannot crowd one another out of the first-level cache.
 constexpr int64_t kCompactFloats = 8 * 1024;
@@ -111,8 +116,10 @@ void pack_panel(Matrix b, int64_t depth, int64_t columns, float* panel) {
     return;
   }
   for (int64_t row = 0; row < depth; ++row, b.data += b.row_stride, panel += kPanelWidth) {
-    store(load(b.data), panel);
-    store(load(b.data + kLanes), panel + kLanes);
+#pragma GCC unroll 4
+    for (int64_t column = 0; column < kPanelWidth; column += kLanes) {
+      store(load(b.data + column), panel + column);
+    }
   }
 }
 
@@ -160,9 +167,11 @@ HWY_INLINE void multiply_tile(const Product& panel, int64_t first) {
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
-    hwy::Prefetch(c + row * c_stride);
-#pragma GCC unroll 2
-    for (int vector = 0; vector < kVectors; ++vector) sums[row][vector] = all(0);
+#pragma GCC unroll 4
+    for (int vector = 0; vector < kVectors; ++vector) {
+      if (vector * kLanes % kLineFloats == 0) hwy::Prefetch(c + row * c_stride + vector * kLanes);
+      sums[row][vector] = all(0);
+    }
   }
 
   const float* a = panel.a.data + first * a_stride;
@@ -174,7 +183,7 @@ HWY_INLINE void multiply_tile(const Product& panel, int64_t first) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
       const Floats factor = all(a[row * a_stride]);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
         sums[row][vector] = hn::MulAdd(factor, load(b + vector * kLanes), sums[row][vector]);
       }
@@ -185,7 +194,7 @@ HWY_INLINE void multiply_tile(const Product& panel, int64_t first) {
   if (addend.data != nullptr) {
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int vector = 0; vector < kVectors; ++vector) {
         sums[row][vector] +=
             load(addend.data + (first + row) * addend.row_stride + vector * kLanes);
@@ -194,7 +203,7 @@ HWY_INLINE void multiply_tile(const Product& panel, int64_t first) {
   }
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (int vector = 0; vector < kVectors; ++vector) {
       store(sums[row][vector], c + row * c_stride + vector * kLanes);
     }
@@ -215,9 +224,15 @@ constexpr std::array kTilesByRows{multiply_tiles<1, kVectors>, multiply_tiles<2,
                                   multiply_tiles<3, kVectors>, multiply_tiles<4, kVectors>,
                                   multiply_tiles<5, kVectors>, multiply_tiles<6, kVectors>};
 
+template <int... kFewer>
+constexpr auto tiles_by_vectors(std::integer_sequence<int, kFewer...> /*counts*/) {
+  return std::array{kTilesByRows<kFewer + 1>...};
+}
+constexpr std::array kTiles = tiles_by_vectors(std::make_integer_sequence<int, kTileVectors>());
+
 // Writes whole vectors of columns.
 void multiply_panel(const Product& panel, Prefetcher& next) {
-  const auto& tiles = panel.columns > kLanes ? kTilesByRows<2> : kTilesByRows<1>;
+  const auto& tiles = kTiles[(panel.columns - 1) / kLanes];
   // Fewer than four rows cannot hide the latency of a multiply-add, so two tiles share them.
   int64_t rest = panel.rows % kTileRows;
   if (rest > 0 && rest < 4 && panel.rows > kTileRows) rest += kTileRows;

@@ -53,7 +53,7 @@ struct Product {
 };
 
 // The floats of scratch that `multiply` needs, whatever the shape.
-inline constexpr int64_t kProductScratch = 80 * 1024;
+inline constexpr int64_t kProductScratch = 256 * 1024;
 
 // An element's bits depend only on its own row of a and column of b, so on no cut into blocks.
 void multiply(const Product& product, float* scratch);
