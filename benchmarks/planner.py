@@ -4,7 +4,7 @@
     planner.py build/sortie gpt-small
 
 The layouts are the planner's own best, and a grid that does not depend on it. They run in turn, and
-each counts with its median over the rounds.
+each counts with its median over the rounds. The range of a layout's runs shows the host's noise.
 """
 
 import argparse
@@ -42,7 +42,7 @@ def main() -> int:
     )
     parser.add_argument("sortie", type=Path)
     parser.add_argument("workload", choices=["gpt-tiny", "gpt-small"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--micro-batches", type=int, nargs="*", default=[2, 8], help="of the grid")
     args = parser.parse_args()
     sortie = args.sortie.resolve()
@@ -58,10 +58,12 @@ def main() -> int:
         ]
     measured = {flags: statistics.median(times[flags] for times in rounds) for flags in predicted}
     errors = {flags: predicted[flags] / measured[flags] - 1 for flags in predicted}
-    print("| Layout | Predicted ms | Measured ms | Error |\n|---|---|---|---|")
+    print("| Layout | Predicted ms | Measured ms (range) | Error |\n|---|---|---|---|")
     for flags in sorted(measured, key=measured.__getitem__):
+        runs = [times[flags] for times in rounds]
         print(
-            f"| `{flags}` | {predicted[flags]:.1f} | {measured[flags]:.1f} | {errors[flags]:+.1%} |"
+            f"| `{flags}` | {predicted[flags]:.1f} | {measured[flags]:.1f} "
+            f"({min(runs):.0f} to {max(runs):.0f}) | {errors[flags]:+.1%} |"
         )
     worst = max(abs(error) for error in errors.values())
     regret = measured[pick] / min(measured.values()) - 1

@@ -78,6 +78,8 @@ void add_plan_options(CLI::App& app, PlanOptions& asked) {
   })->required();
   add_value(app, "--top", "K", fmt::format("How many layouts to print; default {}", asked.top),
             [&](const auto& text) { asked.top = parse_number<int>("--top", text); });
+  add_value(app, "--rounds", "N", fmt::format("How often to measure; default {}", asked.rounds),
+            [&](const auto& text) { asked.rounds = parse_number<int>("--rounds", text); });
   add_file("--costs", "Read the costs of tasks and links instead of measuring them", asked.costs);
   add_file("--save-costs", "Write them to a new file", asked.save_costs);
   app.add_flag_callback(

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <optional>
 #include <set>
+#include <utility>
 
 #include "base/temporary_folder.h"
 #include "base/text.h"
@@ -15,6 +16,7 @@
 #include "carrier/timing/json_file.h"
 #include "cli/plan/layout_flags.h"
 #include "cli/say.h"
+#include "graph/planner/median_costs.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -62,21 +64,28 @@ class Measurer {
         launcher_(launcher),
         at_hand_(std::min(request.ranks, ranks_at_hand(source.job))) {}
 
-  Costs measure() && {
+  Costs measure(int rounds) && {
     if (at_hand_ < request_.ranks) {
       say(
           fmt::format("this host has room for {} of the {} ranks. For a cluster's own links, edit "
                       "the file of --save-costs and pass it as --costs.",
                       at_hand_, request_.ranks));
     }
-    costs_.set_version(kTimingsVersion);
-    const std::vector<int64_t> sizes = measure_tasks(1);
-    measure_link({sizes.front(), sizes.back()});
-    for (int mp = 2; mp <= at_hand_ && outline_.splits_over_mp; ++mp) {
-      if (request_.ranks % mp != 0 || request_.mp.value_or(mp) != mp) continue;
-      attempt([&] { measure_tasks(mp); });
+    std::vector<Costs> all;
+    for (int round = 1; round <= rounds; ++round) {
+      say(fmt::format("round {} of {}.", round, rounds));
+      const std::vector<int64_t> sizes = measure_tasks(1);
+      // Its figures are medians already.
+      if (round == 1) measure_link({sizes.front(), sizes.back()});
+      for (int mp = 2; mp <= at_hand_ && outline_.splits_over_mp; ++mp) {
+        if (request_.ranks % mp != 0 || request_.mp.value_or(mp) != mp) continue;
+        attempt([&] { measure_tasks(mp); });
+      }
+      all.push_back(std::exchange(costs_, {}));
     }
-    return std::move(costs_);
+    Costs costs = median_costs(all);
+    costs.set_version(kTimingsVersion);
+    return costs;
   }
 
  private:
@@ -238,14 +247,15 @@ class Measurer {
   Launcher launcher_;
   SignalWatch signals_;  // before CUDA starts its threads, so that they leave signals to it
   int at_hand_;
-  Costs costs_;
+  Costs costs_;  // of this round
 };
 
 }  // namespace
 
 Costs measure_costs(const JobSource& source, const JobOutline& outline,
-                    const SearchRequest& request, const Operators& operators, Launcher launcher) {
-  return Measurer(source, outline, request, operators, launcher).measure();
+                    const SearchRequest& request, const Operators& operators, Launcher launcher,
+                    int rounds) {
+  return Measurer(source, outline, request, operators, launcher).measure(rounds);
 }
 
 }  // namespace sortie

@@ -28,6 +28,8 @@ void check_options(const PlanOptions& options) {
   }
   if (options.top < 1)
     throw InputError(fmt::format("--top: must be at least 1, not {}.", options.top));
+  if (options.rounds < 1)
+    throw InputError(fmt::format("--rounds: must be at least 1, not {}.", options.rounds));
   if (options.save_costs.empty()) return;
   // Before the measuring, which takes a while.
   std::error_code ignored;
@@ -143,7 +145,8 @@ std::string plan_job(const JobSource& source, const FlagValues& flags, const Pla
   request.build = [&](const JobLayout& layout) { return plan_with(all_flags(layout)); };
 
   timing::Costs costs;
-  if (options.costs.empty()) costs = measure_costs(flagged, outline, request, operators, launcher);
+  if (options.costs.empty())
+    costs = measure_costs(flagged, outline, request, operators, launcher, options.rounds);
   const CostModel model = options.costs.empty() ? CostModel(costs, outline.tasks)
                                                 : read_costs(options.costs, outline, costs);
   if (!options.save_costs.empty()) write_json_file(options.save_costs, costs);

@@ -290,5 +290,6 @@ def test_bad_costs_are_refused_by_name(tasks, fields, mention, job):
 def test_plan_refuses_ranks_that_cannot_be(job):
     sortie("plan", job.path).expect(2, "--ranks")
     sortie("plan", job.path, "--ranks", 0).expect(2, "--ranks")
+    sortie("plan", job.path, "--ranks", 2, "--rounds", 0).expect(2, "--rounds")
     flags = ["--ranks", 3, "--pp", 2, "--costs", costs_file(job, EVEN)]
     sortie("plan", job.path, *flags).expect(2, "no layout on 3 ranks")
