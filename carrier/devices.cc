@@ -7,6 +7,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -112,7 +113,7 @@ Precision precision_of(const Job& job) {
 }
 
 void check_fit(const plan::Plan& plan, int stage, const std::string& device, int64_t available) {
-  const StageBytes bytes = planned_bytes(plan, stage);
+  const StageBytes bytes = gpu_bytes(plan, stage);
   if (bytes.total() <= available) return;
   throw InputError(fmt::format(
       "a rank of stage {} needs {} (weights {}, gradients {}, optimizer state {}, activations {}), "

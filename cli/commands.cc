@@ -67,6 +67,7 @@ PreparedJob prepare_and_explain(const Invocation& asked, const Operators& operat
   if (const auto warning = schedule_warning(prepared.plan, prepared.job.schedule().name())) {
     say("warning: " + *warning);
   }
+  for (const std::string& warning : sparse_warnings(prepared.plan)) say("warning: " + warning);
   return prepared;
 }
 

@@ -5,6 +5,7 @@
 #include "graph/loops/loops.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
+#include "graph/passes/sparse_tables.h"
 #include "graph/schedules/verifier.h"
 
 namespace sortie {
@@ -74,6 +75,9 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
     add_graph(plan, program, settings, job.has_optimizer(), map);
     if (job.has_validation()) add_graph(plan, program, settings, false, map);
   }
+  find_holders(plan);
+  mark_sparse_tables(plan, job.program(), map);
+  plan_row_tables(plan);
   lay_out_parameters(plan);
   open_windows(plan);
   size_rings(plan);

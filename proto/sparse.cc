@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "proto/views.h"
-
 namespace sortie {
 namespace {
 
@@ -60,6 +58,15 @@ TableBytes table_bytes(const plan::Plan& plan, int stage) {
     if (averages || table.weight_decay() != 0) bytes.optimizer_state += shape[0] * kMarkBytes;
     bytes.exchange += exchange_bytes(plan, table);
   }
+  return bytes;
+}
+
+StageBytes gpu_bytes(const plan::Plan& plan, int stage) {
+  const TableBytes tables = table_bytes(plan, stage);
+  StageBytes bytes = planned_bytes(plan, stage);
+  bytes.weights -= tables.weights;
+  bytes.gradients -= tables.gradients;
+  bytes.optimizer_state -= tables.optimizer_state;
   return bytes;
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "sortie/plan.pb.h"
+#include "proto/views.h"
 
 namespace sortie {
 
@@ -29,9 +29,10 @@ struct TableBytes {
   int64_t gradients = 0;
   int64_t optimizer_state = 0;
   int64_t exchange = 0;  // on the device; all else is in host memory
-
-  int64_t on_host() const { return weights + gradients + optimizer_state; }
 };
 TableBytes table_bytes(const plan::Plan& plan, int stage);
+
+// What planned_bytes leaves for a GPU.
+StageBytes gpu_bytes(const plan::Plan& plan, int stage);
 
 }  // namespace sortie

@@ -5,6 +5,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "proto/optimizers.h"
+#include "proto/sparse.h"
 
 namespace sortie {
 
@@ -41,7 +43,7 @@ RankMesh mesh_of(const plan::Plan& plan) {
 }
 
 int state_per_element(const Optimizer& optimizer) {
-  if (optimizer.name() == "adamw") return 2;
+  if (is_adamw(optimizer)) return 2;
   return optimizer.name() == "sgd" && optimizer.momentum() == 0 ? 0 : 1;
 }
 
@@ -51,6 +53,11 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage) {
                    .gradients = plan.stages(stage).trained_elements() * kElement};
   bytes.optimizer_state =
       bytes.gradients * state_per_element(plan.optimizer()) / plan.mesh().sharding();
+  if (plan.optimizer().has_average()) bytes.optimizer_state += bytes.gradients;
+  const TableBytes tables = table_bytes(plan, stage);
+  bytes.weights += tables.weights;
+  bytes.gradients += tables.gradients + tables.exchange;
+  bytes.optimizer_state += tables.optimizer_state;
   for (const plan::Graph& graph : plan.graphs()) {
     bytes.activations = std::max(bytes.activations, graph.lanes(stage).arena_bytes());
   }

@@ -103,6 +103,7 @@ class Checkpoints::State {
     if (!site_ || !prepared_.plan.has_optimizer()) return false;
     await_save();
     if (!is_periodic()) prepare_saving();
+    rank_->parameters.catch_up();
     Device& device = rank_->device;
     const DeviceMemory staging = device.allocate_staging(kSavedChunkElements * sizeof(float));
     const std::string trouble = save(position, holdings_, [&](std::span<const float> chunk) {
@@ -198,9 +199,15 @@ class Checkpoints::State {
 
   void save_in_background(const RunPosition& position) {
     await_save();
+    rank_->parameters.catch_up();
     for (size_t i = 0; i < holdings_.size(); ++i) {
-      rank_->device.download(snapshot_[i].values, holdings_[i].values,
-                             holdings_[i].placement.elements * sizeof(float));
+      const Holding& holding = holdings_[i];
+      if (holding.on_host) {
+        std::copy_n(holding.values, holding.placement.elements, snapshot_[i].values);
+      } else {
+        rank_->device.download(snapshot_[i].values, holding.values,
+                               holding.placement.elements * sizeof(float));
+      }
     }
     synchronize(rank_->device);
     saved_ = position;

@@ -13,27 +13,30 @@ namespace {
 
 using Copies = Parameters::Copies;
 
-std::vector<Holding> weights_of(const RankState& rank, Copies copies) {
-  std::vector<Holding> holdings;
-  for (const Parameters::Held& held : rank.parameters.held()) {
-    if (held.elements.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
-    holdings.push_back({rank.plan.params(held.param).name(), kWeightSlot, Placement::of(held.shard),
-                        rank.parameters.weights_of(held.param)});
-  }
-  return holdings;
-}
+// By who has the same numbers.
+struct Holdings {
+  std::vector<Holding> of_all_replicas;
+  std::vector<Holding> along_dp;  // the state that sharding divides
+};
 
-std::vector<Holding> state_of(const RankState& rank, Copies copies) {
-  std::vector<Holding> holdings;
+Holdings find_holdings(const RankState& rank, Copies copies) {
+  Holdings found;
   const std::vector<std::string> slots = state_slots(rank.plan.optimizer());
   for (const Parameters::Held& held : rank.parameters.held()) {
-    if (held.updated.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
-    for (size_t i = 0; i < slots.size(); ++i) {
-      holdings.push_back({rank.plan.params(held.param).name(), slots[i],
-                          Placement::of(held.shard).part(held.updated), held.state.at(i)});
+    if (held.elements.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
+    const std::string& name = rank.plan.params(held.param).name();
+    const Placement shard = Placement::of(held.shard);
+    const bool is_table = held.table != nullptr;
+    found.of_all_replicas.push_back({name, kWeightSlot, shard, held.weights, is_table});
+    if (held.average != nullptr) {
+      found.of_all_replicas.push_back({name, kAverageSlot, shard, held.average, is_table});
+    }
+    for (size_t i = 0; i < slots.size() && held.updated.size > 0; ++i) {
+      (is_table ? found.of_all_replicas : found.along_dp)
+          .push_back({name, slots[i], shard.part(held.updated), held.state.at(i), is_table});
     }
   }
-  return holdings;
+  return found;
 }
 
 // Lays the holdings end to end, and takes one of `parts` equal lengths. That cuts few of them.
@@ -54,9 +57,9 @@ void add_share(std::vector<Holding> holdings, int parts, int index, std::vector<
 }  // namespace
 
 std::vector<Holding> holdings_of(const RankState& rank) {
-  std::vector<Holding> holdings = weights_of(rank, Copies::kAll);
-  std::ranges::move(state_of(rank, Copies::kAll), std::back_inserter(holdings));
-  return holdings;
+  Holdings found = find_holdings(rank, Copies::kAll);
+  std::ranges::move(found.along_dp, std::back_inserter(found.of_all_replicas));
+  return std::move(found.of_all_replicas);
 }
 
 std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<int>& keepers) {
@@ -64,7 +67,7 @@ std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<i
   const int own = mesh.rank_of(rank.at);
   // With several folders, the owner of a tied or replicated parameter may see another.
   const bool one_folder = std::ranges::count(keepers, keepers[own]) == mesh.size();
-  const Copies copies = one_folder ? Copies::kOwned : Copies::kAll;
+  Holdings found = find_holdings(rank, one_folder ? Copies::kOwned : Copies::kAll);
 
   std::vector<Holding> shares;
   const auto share_among = [&](std::vector<int> ranks, std::vector<Holding> holdings) {
@@ -76,8 +79,8 @@ std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<i
   for (const int other : mesh.group(own, Axis::kSharding)) {
     std::ranges::copy(mesh.group(other, Axis::kDp), std::back_inserter(replicas));
   }
-  share_among(replicas, weights_of(rank, copies));
-  share_among(mesh.group(own, Axis::kDp), state_of(rank, copies));
+  share_among(replicas, std::move(found.of_all_replicas));
+  share_among(mesh.group(own, Axis::kDp), std::move(found.along_dp));
   return shares;
 }
 

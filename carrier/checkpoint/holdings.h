@@ -16,9 +16,10 @@ struct Holding {
   std::string slot;
   Placement placement;
   float* values = nullptr;
+  bool on_host = false;  // else in device memory
 };
 
-// All that the rank needs to go on. The values are in device memory.
+// All that the rank needs to go on. To read the values, first call Parameters::catch_up.
 std::vector<Holding> holdings_of(const RankState& rank);
 
 // Its share of the saving. `keepers` tells for each rank which folder it sees. Ranks that see the

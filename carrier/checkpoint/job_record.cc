@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "carrier/checkpoint/manifest.h"
 #include "graph/loader/text_file.h"
+#include "proto/optimizers.h"
 #include "proto/views.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/file.h"
@@ -81,6 +82,7 @@ class Comparison {
                                saved_.step(), *prepared_.steps)));
     }
     compare_settings();
+    compare_averages();
     if (saved_.program_checksum() != now_.program_checksum() ||
         saved_.model().config() != now_.model().config()) {
       warnings_.push_back(
@@ -113,7 +115,10 @@ class Comparison {
       if (!was) refuse(fmt::format("parameter {} is new", quote(is.name())));
       same("parameter " + quote(is.name()), to_string(shape_from(was.mapped()->shape())),
            to_string(shape_from(is.shape())));
-      if (is.slots_size() > was.mapped()->slots_size()) stateless.push_back(quote(is.name()));
+      const auto is_new_state = [&](const std::string& slot) {
+        return slot != kAverageSlot && std::ranges::count(was.mapped()->slots(), slot) == 0;
+      };
+      if (std::ranges::any_of(is.slots(), is_new_state)) stateless.push_back(quote(is.name()));
     }
     if (!unmatched.empty()) {
       refuse(fmt::format("parameter {} is gone", quote(unmatched.begin()->first)));
@@ -145,6 +150,10 @@ class Comparison {
     for (int i = 0; i < fields.field_count(); ++i) {
       const google::protobuf::FieldDescriptor* field = fields.field(i);
       if (field->name() == "decay_steps" && now_.optimizer().decay() == "constant") continue;
+      if (field->name() == "average" &&
+          saved_.optimizer().has_average() != now_.optimizer().has_average()) {
+        continue;
+      }
       MessageDifferencer differencer;
       differencer.set_message_field_comparison(MessageDifferencer::EQUIVALENT);
       if (!differencer.CompareWithFields(saved_.optimizer(), now_.optimizer(), {field}, {field})) {
@@ -157,6 +166,19 @@ class Comparison {
     warnings_.push_back(fmt::format(
         "the optimizer has another {} than at the checkpoint, and uses that from here on.{}",
         join(changed), follows_steps ? " Unless the job sets it, decay_steps follows steps." : ""));
+  }
+
+  void compare_averages() {
+    const Optimizer& is = now_.optimizer();
+    if (saved_.optimizer().has_average() == is.has_average()) return;
+    if (!is.has_average()) {
+      warnings_.emplace_back("the job keeps no average any more, so the checkpoint's is dropped.");
+    } else if (is.average().start() <= saved_.step()) {
+      warnings_.push_back(fmt::format(
+          "the checkpoint has no average, so its weights stand for all earlier steps. To average "
+          "only the steps from here on, set optimizer.average.start to {}.",
+          saved_.step() + 1));
+    }
   }
 
   void note_unsaved_state() {
@@ -182,8 +204,16 @@ class Comparison {
 
 std::vector<std::string> state_slots(const Optimizer& optimizer) {
   if (state_per_element(optimizer) == 0) return {};
-  if (optimizer.name() == "adamw") return {"exp_avg", "exp_avg_sq"};
+  if (is_adamw(optimizer)) return {"exp_avg", "exp_avg_sq"};
   return {optimizer.name() == "sgd" ? "momentum_buffer" : "sum"};
+}
+
+std::vector<std::string> slots_of(const plan::Param& param, const Optimizer& optimizer) {
+  if (!param.trained()) return {kWeightSlot};
+  std::vector<std::string> slots = state_slots(optimizer);
+  slots.insert(slots.begin(), kWeightSlot);
+  if (optimizer.has_average()) slots.emplace_back(kAverageSlot);
+  return slots;
 }
 
 checkpoint::Manifest record_job(const PreparedJob& prepared) {
@@ -207,9 +237,7 @@ checkpoint::Manifest record_job(const PreparedJob& prepared) {
     checkpoint::Parameter& parameter = *manifest.add_parameters();
     parameter.set_name(param.name());
     *parameter.mutable_shape() = param.shape();
-    parameter.add_slots(kWeightSlot);
-    if (!param.trained()) continue;
-    for (const std::string& slot : state_slots(plan.optimizer())) parameter.add_slots(slot);
+    for (const std::string& slot : slots_of(param, plan.optimizer())) parameter.add_slots(slot);
   }
   return manifest;
 }

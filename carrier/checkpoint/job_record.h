@@ -12,6 +12,9 @@ namespace sortie {
 // The names of the optimizer's state, in the order of Parameters::Held::state.
 std::vector<std::string> state_slots(const Optimizer& optimizer);
 
+// All that a checkpoint has of a parameter.
+std::vector<std::string> slots_of(const plan::Param& param, const Optimizer& optimizer);
+
 // A manifest without a step or files. Reads a few rows of the data.
 checkpoint::Manifest record_job(const PreparedJob& prepared);
 

@@ -29,19 +29,23 @@ std::string all_read(Meeting& meeting, const std::function<void()>& read) {
 
 void load(StoredCheckpoint& stored, const RankState& rank, const Meeting& meeting) {
   Device& device = rank.device;
-  const bool direct = device.shares_host_memory();
-  const DeviceMemory staging = device.allocate_staging(direct ? 0 : kChunkElements * sizeof(float));
+  const DeviceMemory staging =
+      device.allocate_staging(device.shares_host_memory() ? 0 : kChunkElements * sizeof(float));
   for (const Holding& holding : holdings_of(rank)) {
     const int64_t elements = holding.placement.elements;
-    if (!stored.has(holding.parameter, holding.slot)) {
-      device.fill(holding.values, std::byte{0}, elements * sizeof(float));
+    const bool direct = holding.on_host || device.shares_host_memory();
+    std::string slot = holding.slot;
+    if (slot == kAverageSlot && !stored.has(holding.parameter, slot)) slot = kWeightSlot;
+    if (!stored.has(holding.parameter, slot)) {
+      if (direct) std::fill_n(holding.values, elements, 0.0F);
+      if (!direct) device.fill(holding.values, std::byte{0}, elements * sizeof(float));
       continue;
     }
     for (int64_t first = 0; first < elements; first += kChunkElements) {
       meeting.working();
       const Range chunk{first, std::min(kChunkElements, elements - first)};
       float* values = direct ? holding.values + first : reinterpret_cast<float*>(staging.get());
-      stored.read(holding.parameter, holding.slot, holding.placement.part(chunk), values);
+      stored.read(holding.parameter, slot, holding.placement.part(chunk), values);
       if (direct) continue;
       device.upload(holding.values + first, values, chunk.size * sizeof(float));
       synchronize(device);

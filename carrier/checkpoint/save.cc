@@ -33,8 +33,9 @@ checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Ho
     const int64_t elements = holding.placement.elements;
     for (int64_t first = 0; first < elements; first += kSavedChunkElements) {
       site.meeting.working();
-      const std::span bytes = std::as_bytes(
-          view(std::span(holding.values + first, std::min(kSavedChunkElements, elements - first))));
+      const std::span<const float> chunk(holding.values + first,
+                                         std::min(kSavedChunkElements, elements - first));
+      const std::span bytes = std::as_bytes(holding.on_host ? chunk : view(chunk));
       checksum.add(bytes);
       stream.append(bytes);
     }

@@ -124,6 +124,7 @@ class SampleWriter {
     kernel("swiglu", {x_, dy_}, {y_});
     kernel("swiglu_grad", {dy_, x_, floats(per_token(width_))}, {y_, y_});
     kernel("scale", {x_}, {y_}, {{"factor", -2.5}});
+    kernel("average", {x_, dy_}, {y_}, {{"decay", 0.9}});
     kernel("dropout", {x_}, {y_}, {{"p", 0.25}, {"key", int64_t{7}}});
     summing_kernel("sum_to", {x_}, gain_);
     kernel("greater", {x_, gain_}, {blank(per_token(width_), kBool)});

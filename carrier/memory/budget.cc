@@ -6,9 +6,11 @@
 #include <optional>
 
 #include "base/text.h"
+#include "carrier/checkpoint/job_record.h"
 #include "carrier/devices.h"
 #include "carrier/memory/advice.h"
 #include "carrier/memory/host_memory.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -22,7 +24,7 @@ int64_t snapshot_bytes(const PreparedJob& prepared, int stage) {
   int64_t elements = 0;
   for (const plan::Param& param : plan.params()) {
     if (param.stages(0) != stage) continue;
-    const int slots = 1 + (param.trained() ? state_per_element(plan.optimizer()) : 0);
+    const int64_t slots = std::ssize(slots_of(param, plan.optimizer()));
     elements += slots * shard_of(param, plan.mesh().mp(), 0).local().elements();
   }
   return divide_up(elements, replicas_of(plan)) * static_cast<int64_t>(sizeof(float));
@@ -52,7 +54,7 @@ struct Budget {
     if (scope != Scope::kGpu) return all_bytes(prepared, stage);
     return std::ranges::count(prepared.job.cpu_stages(), stage) > 0
                ? 0
-               : planned_bytes(prepared.plan, stage).total();
+               : gpu_bytes(prepared.plan, stage).total();
   }
 
   int fullest_stage(const PreparedJob& prepared) const {

@@ -34,8 +34,10 @@ int64_t marks_per_firing(const plan::Node& node) {
     const bool continues = before != nullptr && kind_of(*before) == kind_of(instruction) &&
                            before->task() == instruction.task() &&
                            before->has_task() == instruction.has_task();
-    // Anything but a kernel may have to wait, and then resumes.
-    marks += (continues ? 0 : 1) + (instruction.kind() == Instruction::KERNEL ? 0 : 2);
+    // Anything but a kernel of the device may have to wait, and then resumes.
+    const bool waits = instruction.kind() != Instruction::KERNEL || instruction.by_rows();
+    marks += (continues ? 0 : 1) + (waits ? 2 : 0);
+    if (instruction.kind() == Instruction::EXCHANGE_ROWS) marks += 6;  // it waits four times
     before = &instruction;
   }
   return marks;
@@ -57,6 +59,7 @@ TimedStep::Kind kind_of(const Instruction& instruction) {
   switch (instruction.kind()) {
     case Instruction::REDUCE_BUCKET:
     case Instruction::GATHER_WEIGHTS:
+    case Instruction::EXCHANGE_ROWS:
       return TimedStep::REDUCTION;
     case Instruction::ALL_REDUCE:
     case Instruction::ALL_GATHER:

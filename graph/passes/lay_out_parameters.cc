@@ -29,23 +29,6 @@ struct Reduction {
   int ring = 0;
 };
 
-void find_holders(plan::Plan& plan) {
-  std::vector<std::set<int>> stages(plan.params_size());
-  for (const plan::Graph& graph : plan.graphs()) {
-    for (const plan::Storage& storage : graph.storages()) {
-      if (!storage.has_param()) continue;
-      stages[storage.param()].insert(storage.stage());
-      if (storage.region() == plan::Storage::GRADIENTS) {
-        plan.mutable_params(storage.param())->set_trained(true);
-      }
-    }
-  }
-  for (int id = 0; id < plan.params_size(); ++id) {
-    if (stages[id].empty()) stages[id].insert(0);  // unused, but it is saved with the rest
-    plan.mutable_params(id)->mutable_stages()->Assign(stages[id].begin(), stages[id].end());
-  }
-}
-
 class StageLayout {
  public:
   StageLayout(plan::Plan& plan, int stage)
@@ -178,10 +161,27 @@ class StageLayout {
 
 }  // namespace
 
+void find_holders(plan::Plan& plan) {
+  std::vector<std::set<int>> stages(plan.params_size());
+  for (const plan::Graph& graph : plan.graphs()) {
+    for (const plan::Storage& storage : graph.storages()) {
+      if (!storage.has_param()) continue;
+      stages[storage.param()].insert(storage.stage());
+      if (storage.region() == plan::Storage::GRADIENTS) {
+        plan.mutable_params(storage.param())->set_trained(true);
+      }
+    }
+  }
+  for (int id = 0; id < plan.params_size(); ++id) {
+    if (stages[id].empty()) stages[id].insert(0);  // unused, but it is saved with the rest
+    plan.mutable_params(id)->mutable_stages()->Assign(stages[id].begin(), stages[id].end());
+  }
+}
+
 void lay_out_parameters(plan::Plan& plan) {
-  find_holders(plan);
   std::vector<std::vector<int>> held(plan.mesh().pp());
   for (int id = 0; id < plan.params_size(); ++id) {
+    if (plan.params(id).by_rows()) continue;
     for (const int stage : plan.params(id).stages()) held[stage].push_back(id);
   }
   for (int stage = 0; stage < std::ssize(held); ++stage) {

@@ -30,7 +30,11 @@ void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
 // Gives every storage of the last graph its size, its slots and its place in the arena.
 void plan_memory(plan::Plan& plan);
 
-// Lays out each stage's parameters, and has their gradients reduced in buckets.
+// Notes which stages hold each parameter, and whether it is trained.
+void find_holders(plan::Plan& plan);
+
+// Lays out each stage's parameters, but for those that go by rows, and has their gradients reduced
+// in buckets.
 void lay_out_parameters(plan::Plan& plan);
 
 // Says how early each W may run to fill a bubble.
@@ -45,6 +49,7 @@ int mp_ring(plan::Plan& plan, int stage);
 std::optional<int> dp_ring(plan::Plan& plan, const std::vector<int>& stages);
 std::optional<int> sharding_ring(plan::Plan& plan, int stage);
 std::optional<int> replica_ring(plan::Plan& plan, int stage);  // along both dp and sharding
+std::optional<int> copies_ring(plan::Plan& plan, const std::vector<int>& stages);  // likewise
 std::optional<int> world_ring(plan::Plan& plan);
 
 // Of the largest shard, with the most rows.

@@ -5,6 +5,7 @@
 
 #include "base/totals.h"
 #include "graph/passes/plan_passes.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -39,6 +40,8 @@ int64_t collective_bytes(const plan::Plan& plan, const plan::Graph& graph, const
       return plan.stages(node.stage()).buckets(instruction.index()).elements() *
              static_cast<int64_t>(sizeof(float)) /
              (plan.rings(instruction.ring()).spans_sharding() ? 1 : plan.mesh().sharding());
+    case plan::Instruction::EXCHANGE_ROWS:
+      return exchange_bytes(plan, plan.params(instruction.index()));
     case plan::Instruction::GATHER_WEIGHTS:  // the buckets that were scattered on this ring
       return 0;
     case plan::Instruction::GATHER_TOTALS:
@@ -82,6 +85,14 @@ std::optional<int> replica_ring(plan::Plan& plan, int stage) {
   if (plan.mesh().dp() == 1) return sharding_ring(plan, stage);
   return find_or_add(plan, fmt::format("replicas of stage {}", stage),
                      {.stages = {stage}, .spans_dp = true, .spans_sharding = true});
+}
+
+std::optional<int> copies_ring(plan::Plan& plan, const std::vector<int>& stages) {
+  if (plan.mesh().sharding() == 1) return dp_ring(plan, stages);
+  if (stages.size() == 1) return replica_ring(plan, stages[0]);
+  std::string name = "replicas of stages";
+  for (const int stage : stages) name += fmt::format(" {}", stage);
+  return find_or_add(plan, name, {.stages = stages, .spans_dp = true, .spans_sharding = true});
 }
 
 std::optional<int> world_ring(plan::Plan& plan) {

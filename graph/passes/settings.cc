@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "base/types.h"
 #include "graph/passes/read_schedule.h"
+#include "proto/optimizers.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
@@ -168,8 +169,8 @@ void refuse_foreign_settings(const Optimizer& given, const SourceMap& map) {
              fmt::format("{} has no setting {}. Remove it.", given.name(), setting));
   };
   refuse(given.momentum() != 0 && given.name() != "sgd", "momentum");
-  refuse(given.has_beta1() && given.name() != "adamw", "beta1");
-  refuse(given.has_beta2() && given.name() != "adamw", "beta2");
+  refuse(given.has_beta1() && !is_adamw(given), "beta1");
+  refuse(given.has_beta2() && !is_adamw(given), "beta2");
   refuse(given.has_eps() && given.name() == "sgd", "eps");
 }
 
@@ -210,14 +211,15 @@ Settings read_settings(const Job& job, const SourceMap& map) {
 Optimizer complete_optimizer(const Job& job, const SourceMap& map) {
   const Checker check(map);
   const Optimizer& given = job.optimizer();
-  check.one_of("optimizer.name", "optimizer", given.name(), {"sgd", "adamw", "adagrad"});
+  check.one_of("optimizer.name", "optimizer", given.name(),
+               {"sgd", "adamw", "adagrad", "lazy_adamw"});
   refuse_foreign_settings(given, map);
 
   Optimizer optimizer;
   optimizer.set_lr(given.name() == "adagrad" ? 1e-2 : 1e-3);
   optimizer.set_decay("constant");
   if (given.name() == "adagrad") optimizer.set_eps(1e-10);
-  if (given.name() == "adamw") {
+  if (is_adamw(given)) {
     optimizer.set_beta1(0.9);
     optimizer.set_beta2(0.999);
     optimizer.set_eps(1e-8);
@@ -235,6 +237,10 @@ Optimizer complete_optimizer(const Job& job, const SourceMap& map) {
   };
   check_beta("optimizer.beta1", optimizer.beta1());
   check_beta("optimizer.beta2", optimizer.beta2());
+  check_beta("optimizer.average.decay", optimizer.average().decay());
+  if (optimizer.average().has_start()) {
+    check.between("optimizer.average.start", optimizer.average().start(), 1, kMostSteps);
+  }
   check.that(!given.has_clip_norm() || given.clip_norm() > 0, "optimizer.clip_norm",
              given.clip_norm(), "above 0; leave it out for no clipping");
   check.that(optimizer.min_lr() >= 0 && optimizer.min_lr() <= optimizer.lr(), "optimizer.min_lr",

@@ -8,6 +8,7 @@
 
 #include "proto/bytes.h"
 #include "proto/firings.h"
+#include "proto/sparse.h"
 
 namespace sortie {
 namespace {
@@ -49,7 +50,8 @@ class Replay {
     double reduced = 0;
     double update = 0;
     for (int stage = 0; stage < graph_.lanes_size(); ++stage) {
-      reduced = std::max(reduced, free_[stage] + reduction_ms(plan_.stages(stage)));
+      reduced =
+          std::max(reduced, free_[stage] + reduction_ms(plan_.stages(stage)) + exchange_ms(stage));
       const auto trained = static_cast<double>(plan_.stages(stage).trained_elements());
       update = std::max(update, costs_.update(trained / plan_.mesh().sharding()));
     }
@@ -147,6 +149,16 @@ class Replay {
     double ms = 0;
     for (const auto& [ring, sum] : bytes)
       ms += costs_.all_reduce(sum, ring_size(plan_, plan_.rings(ring)));
+    return ms;
+  }
+
+  // Gathering costs half an all-reduce.
+  double exchange_ms(int stage) const {
+    double ms = 0;
+    for (const int id : tables_of(plan_, stage)) {
+      const auto bytes = static_cast<double>(exchange_bytes(plan_, plan_.params(id)));
+      if (bytes > 0) ms += costs_.all_reduce(bytes, copies_of(plan_, plan_.params(id))) / 2;
+    }
     return ms;
   }
 

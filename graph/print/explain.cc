@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "graph/print/print.h"
 #include "graph/print/words.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -72,8 +73,10 @@ std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
     const std::vector<int> members = ring_members(ring, mesh, rank);
     if (!members.empty()) lines.push_back(explain_ring(ring, members));
   }
-  for (const plan::Stage::Held& held : plan.stages(at.pp).params()) {
-    const plan::Param& param = plan.params(held.param());
+  std::vector<int> params = tables_of(plan, at.pp);
+  for (const plan::Stage::Held& held : plan.stages(at.pp).params()) params.push_back(held.param());
+  for (const int id : params) {
+    const plan::Param& param = plan.params(id);
     const Shard shard = shard_of(param, mesh.degrees().mp, at.mp);
     lines.push_back(fmt::format("param {} {}: holds {}", quote(param.name()),
                                 to_string(shard.whole()), describe_part(shard)));

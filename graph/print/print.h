@@ -15,6 +15,9 @@ std::string plan_summary(const plan::Plan& plan);
 // What to tell the user if the Plan does not follow the schedule that the job names.
 std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::string& named);
 
+// One for each sparse parameter that is updated densely.
+std::vector<std::string> sparse_warnings(const plan::Plan& plan);
+
 std::string plan_to_text(const plan::Plan& plan);
 std::string plan_to_dot(const plan::Plan& plan);
 std::string plan_to_json(const plan::Plan& plan);

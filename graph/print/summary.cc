@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "graph/print/print.h"
 #include "graph/print/words.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -17,7 +18,13 @@ std::string describe_bytes(const plan::Plan& plan, int stage) {
     text += fmt::format(", gradients {}, optimizer state {}", format_bytes(bytes.gradients),
                         format_bytes(bytes.optimizer_state));
   }
-  return text + ", activations " + format_bytes(bytes.activations);
+  text += ", activations " + format_bytes(bytes.activations);
+  for (const int id : tables_of(plan, stage)) {
+    const plan::Param& table = plan.params(id);
+    text += fmt::format("\n  sparse {}: in host memory, and a step updates at most {}",
+                        quote(table.name()), counted(summed_rows(plan, table), "row"));
+  }
+  return text;
 }
 
 }  // namespace
@@ -28,6 +35,16 @@ std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::s
       "the job's pins lead through the ranks in an order that {} does not have, so it runs as {}. "
       "Pin later tasks to later stages, or use the schedule auto, which follows any pins.",
       printable(named), plan.schedule());
+}
+
+std::vector<std::string> sparse_warnings(const plan::Plan& plan) {
+  std::vector<std::string> warnings;
+  for (const plan::Param& param : plan.params()) {
+    if (param.dense_because().empty()) continue;
+    warnings.push_back(fmt::format("the sparse parameter {} is updated densely, because {}.",
+                                   quote(param.name()), param.dense_because()));
+  }
+  return warnings;
 }
 
 std::string plan_summary(const plan::Plan& plan) {

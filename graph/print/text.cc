@@ -6,6 +6,7 @@
 
 #include "graph/print/print.h"
 #include "graph/print/words.h"
+#include "proto/sparse.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -42,13 +43,18 @@ std::string describe_ring(const plan::Ring& ring) {
 
 std::string print_layout(const plan::Plan& plan, int index) {
   const plan::Stage& stage = plan.stages(index);
-  if (stage.params().empty()) return "";
+  const std::vector<int> tables = tables_of(plan, index);
+  if (stage.params().empty() && tables.empty()) return "";
   std::string text = fmt::format("\nparameters of stage {}\n", index);
   for (const plan::Stage::Held& held : stage.params()) {
     const plan::Param& param = plan.params(held.param());
     text += fmt::format("  {} {}, offset {}{}{}\n", quote(param.name()), describe_shape(param),
                         held.offset(), param.trained() ? "" : ", not trained",
                         param.stages_size() > 1 ? ", tied across stages" : "");
+  }
+  for (const int id : tables) {
+    const plan::Param& table = plan.params(id);
+    text += fmt::format("  {} {}, by rows\n", quote(table.name()), describe_shape(table));
   }
   for (int i = 0; i < stage.buckets_size(); ++i) {
     const plan::Stage::Bucket& bucket = stage.buckets(i);
@@ -104,7 +110,9 @@ class GraphText {
     std::string kind = lower_case(Instruction::Kind_Name(instruction.kind()));
     switch (instruction.kind()) {
       case Instruction::KERNEL:
-        return printable(instruction.type());
+        return printable(instruction.type()) + (instruction.by_rows() ? " by rows" : "");
+      case Instruction::EXCHANGE_ROWS:
+        return fmt::format("{} {}", kind, quote(plan_.params(instruction.index()).name()));
       case Instruction::OPERATOR:
       case Instruction::OPERATOR_GRADIENT:
         return fmt::format("{} {}", kind, quote(instruction.type()));

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "graph/schedules/verifier_checks.h"
+#include "proto/sparse.h"
 
 namespace sortie::verifier {
 namespace {
@@ -59,6 +60,7 @@ class StageGradients {
     for (const plan::Stage::Held& held : layout_.params()) {
       if (subject_.plan.params(held.param()).trained()) check_param(held);
     }
+    for (const int table : tables_of(subject_.plan, stage_)) check_table(table);
   }
 
  private:
@@ -78,6 +80,11 @@ class StageGradients {
         const bool scatters =
             bucket.has_sharding_ring() && instruction.ring() == bucket.sharding_ring();
         (scatters ? scatters_ : sums_)[instruction.index()].add(1, moment);
+      }
+      if (instruction.kind() == Instruction::EXCHANGE_ROWS &&
+          joins_all_tables(subject_.plan.rings(instruction.ring()),
+                           subject_.plan.params(instruction.index()))) {
+        exchanges_[instruction.index()].add(firings.count, moment);
       }
       for (const int value : instruction.outputs()) {
         const plan::Storage& storage = subject_.graph.storages(subject_.storage_of(value));
@@ -119,14 +126,41 @@ class StageGradients {
     }
   }
 
-  void check_param(const plan::Stage::Held& held) const {
-    const plan::Param& param = subject_.plan.params(held.param());
-    const std::string name = quote(param.name());
+  static Occurrences of(const std::map<int, Occurrences>& by_param, int param) {
+    const auto found = by_param.find(param);
+    return found == by_param.end() ? Occurrences() : found->second;
+  }
+
+  // Returns when the gradient is complete on this rank.
+  Moment check_update(int param) const {
+    const std::string name = quote(subject_.plan.params(param).name());
     if (gather_.count != 1 || update_.count != 1 || update_.last < gather_.last) {
       fail(fmt::format("trains {}, but does not run GATHER_TOTALS and then UPDATE once", name));
     }
-    const auto writes = writes_.find(held.param());
-    const Moment complete = writes == writes_.end() ? Occurrences().last : writes->second.last;
+    const Moment complete = of(writes_, param).last;
+    if (gather_.last < complete) {
+      fail(fmt::format("runs GATHER_TOTALS before the gradient of {} is complete", name));
+    }
+    return complete;
+  }
+
+  void check_table(int id) const {
+    const plan::Param& table = subject_.plan.params(id);
+    const Moment complete = check_update(id);
+    if (copies_of(subject_.plan, table) == 1) return;
+    const Occurrences exchange = of(exchanges_, id);
+    if (exchange.count != 1 || exchange.last < complete || gather_.last < exchange.last) {
+      fail(
+          fmt::format("does not exchange the rows of {} once with all its copies, after its last "
+                      "gradient and before GATHER_TOTALS",
+                      quote(table.name())));
+    }
+  }
+
+  void check_param(const plan::Stage::Held& held) const {
+    const plan::Param& param = subject_.plan.params(held.param());
+    const std::string name = quote(param.name());
+    const Moment complete = check_update(held.param());
     const int64_t end = held.offset() + largest_shard(param, subject_.plan);
     int buckets = 0;
     for (int index = 0; index < layout_.buckets_size(); ++index) {
@@ -149,9 +183,12 @@ class StageGradients {
     if (shared && buckets != 1 && end > held.offset()) {
       fail(fmt::format("has {}, which other ranks share, in {}", name, counted(buckets, "bucket")));
     }
-    if (gather_.last < complete) {
-      fail(fmt::format("runs GATHER_TOTALS before the gradient of {} is complete", name));
-    }
+  }
+
+  bool joins_all_tables(const plan::Ring& ring, const plan::Param& table) const {
+    const Mesh& mesh = subject_.plan.mesh();
+    return (ring.spans_dp() || mesh.dp() == 1) && (ring.spans_sharding() || mesh.sharding() == 1) &&
+           !ring.spans_mp() && std::ranges::is_permutation(ring.stages(), table.stages());
   }
 
   static bool joins_shards(const plan::Ring& ring) {
@@ -173,7 +210,8 @@ class StageGradients {
   int stage_;
   const plan::Stage& layout_;
   std::map<int, Occurrences> writes_;  // by parameter
-  std::vector<Occurrences> sums_;      // by bucket
+  std::map<int, Occurrences> exchanges_;
+  std::vector<Occurrences> sums_;  // by bucket
   std::vector<Occurrences> scatters_;
   Occurrences gather_weights_;
   Occurrences gather_;

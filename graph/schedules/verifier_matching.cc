@@ -42,6 +42,9 @@ std::string signature(const Subject& subject, const plan::Instruction& instructi
     text +=
         fmt::format(" of {} bytes of {}", subject.bytes_of(value), ElementType_Name(value.dtype()));
   }
+  if (instruction.kind() == plan::Instruction::EXCHANGE_ROWS) {
+    return text + " of " + quote(subject.plan.params(instruction.index()).name());
+  }
   if (instruction.kind() != plan::Instruction::REDUCE_BUCKET) return text;
   const plan::Stage& layout = subject.plan.stages(stage);
   const plan::Stage::Bucket& bucket = layout.buckets(instruction.index());

@@ -59,7 +59,8 @@ std::set<int> check_stage(const plan::Plan& plan, int index) {
   std::set<int> held;
   for (const plan::Stage::Held& entry : stage.params()) {
     if (!within(entry.param(), plan.params_size()) || !held.insert(entry.param()).second ||
-        !contains(plan.params(entry.param()).stages(), index)) {
+        !contains(plan.params(entry.param()).stages(), index) ||
+        plan.params(entry.param()).by_rows()) {
       refuse(fmt::format("stage {} may not hold parameter {}.", index, entry.param()));
     }
     by_offset.emplace_back(entry.offset(), entry.param());
@@ -154,6 +155,12 @@ class StructureCheck {
            graph_.storages(subject_.storage_of(value)).stage() == stage;
   }
 
+  bool is_table(int value) const {
+    const plan::Storage& storage = graph_.storages(subject_.storage_of(value));
+    return storage.has_param() && within(storage.param(), plan_.params_size()) &&
+           plan_.params(storage.param()).by_rows();
+  }
+
   void check_node(int index) const {
     const plan::Node& node = graph_.nodes(index);
     if (!within(node.stage(), plan_.stages_size()) ||
@@ -175,7 +182,14 @@ class StructureCheck {
     for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
       for (const int value : *values) {
         if (!is_on_stage(value, stage)) return "uses a value that is not on its stage";
+        if (is_table(value) && !instruction.by_rows())
+          return "takes a whole table that goes by rows";
       }
+    }
+    if (instruction.kind() == plan::Instruction::EXCHANGE_ROWS &&
+        (!instruction.has_ring() || !within(instruction.index(), plan_.params_size()) ||
+         !plan_.params(instruction.index()).by_rows())) {
+      return "is for no table, or has no ring";
     }
     if (instruction.has_task() && !within(instruction.task(), plan_.tasks_size())) {
       return "belongs to no task";
@@ -332,7 +346,7 @@ void check_layout(const plan::Plan& plan) {
   for (int stage = 0; stage < plan.stages_size(); ++stage) held[stage] = check_stage(plan, stage);
   for (int param = 0; param < plan.params_size(); ++param) {
     for (const int stage : plan.params(param).stages()) {
-      if (!held[stage].contains(param)) {
+      if (!held[stage].contains(param) && !plan.params(param).by_rows()) {
         refuse(
             fmt::format("stage {} lacks its copy of {}.", stage, quote(plan.params(param).name())));
       }

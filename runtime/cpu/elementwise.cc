@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/average.h"
 #include "base/types.h"
 #include "runtime/broadcast.h"
 #include "runtime/cpu/kernels.h"
+#include "runtime/cpu/optimizers.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/elementwise.cc"
@@ -141,6 +143,20 @@ Kernel scale(const KernelSpec& spec, Workers& workers) {
   };
 }
 
+Kernel average(const KernelSpec& spec, Workers& workers) {
+  const Averaging averaging{spec.attributes.integer("start", 1),
+                            spec.attributes.number("decay", -1)};
+  return [&workers, averaging](const Launch& launch) {
+    const double share = averaging.share_of(launch.step);
+    workers.split(launch.outputs[0].shape.elements(), 2, [&](Part part) {
+      const std::span moved(output(launch) + part.begin, part.size);
+      const float* before = input(launch, 0) + part.begin;
+      if (before != moved.data()) std::copy_n(before, part.size, moved.begin());
+      mix(moved, 1 - share, input(launch, 1) + part.begin, share);
+    });
+  };
+}
+
 // `kFunction` must commute.
 template <auto kFunction>
 Kernel broadcast_floats(Workers& workers) {
@@ -254,6 +270,7 @@ KernelTable kernels() {
       {"mul", mul},
       {"sum_to", sum_to},
       {"scale", scale},
+      {"average", average},
       {"dropout", dropout},
       {"relu", mapping<relu, 0>},
       {"relu_grad", mapping<relu_grad, 0, 1>},

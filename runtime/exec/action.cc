@@ -8,6 +8,7 @@
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
 #include "runtime/exec/learning_rate.h"
+#include "runtime/exec/row_actions.h"
 
 namespace sortie {
 namespace {
@@ -91,6 +92,7 @@ Action gather_weights_action(const ActionSite& site) {
       }
     }
     started = !rank.communicator.wait_comm(ring);
+    if (!started) rank.parameters.finish_update();
     return !started;
   };
 }
@@ -141,6 +143,7 @@ Action make_action(const ActionSite& site) {
   RankState& rank = site.rank;
   switch (site.instruction.kind()) {
     case Instruction::KERNEL:
+      if (site.instruction.by_rows()) return row_kernel_action(site);
       return kernel_action(site, site.instruction.type());
     case Instruction::OPERATOR:
       return operator_action(site);
@@ -162,6 +165,8 @@ Action make_action(const ActionSite& site) {
       };
     case Instruction::REDUCE_BUCKET:
       return bucket_action(site);
+    case Instruction::EXCHANGE_ROWS:
+      return exchange_rows_action(site);
     case Instruction::GATHER_TOTALS:
       return gather_totals_action(site);
     case Instruction::UPDATE:

@@ -7,10 +7,12 @@
 namespace sortie {
 namespace {
 
-void* base_of(const plan::Storage& storage, const RankState& rank) {
+void* base_of(const plan::Storage& storage, const plan::Graph& graph, const RankState& rank) {
+  if (storage.has_param() && rank.plan.params(storage.param()).by_rows()) return nullptr;
   switch (storage.region()) {
     case plan::Storage::WEIGHTS:
-      return rank.parameters.weights_of(storage.param());
+      return graph.training() ? rank.parameters.weights_of(storage.param())
+                              : rank.parameters.final_weights_of(storage.param());
     case plan::Storage::GRADIENTS:
       return rank.parameters.gradients_of(storage.param());
     case plan::Storage::TOTALS:
@@ -48,7 +50,7 @@ Buffers::Buffers(const plan::Graph& graph, const RankState& rank)
   for (int id = 0; id < graph.storages_size(); ++id) {
     const plan::Storage& storage = graph.storages(id);
     if (storage.stage() != rank.at.pp) continue;
-    buffers_[id] = Buffer(base_of(storage, rank), storage.bytes(), storage.slots());
+    buffers_[id] = Buffer(base_of(storage, graph, rank), storage.bytes(), storage.slots());
   }
 }
 

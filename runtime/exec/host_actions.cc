@@ -203,6 +203,10 @@ Action operator_gradient_action(const ActionSite& site) {
 }
 
 Action inspection_action(const ActionSite& site) {
+  // Such a gradient is no tensor. What is added to it has been inspected.
+  if (site.instruction.by_rows() && site.instruction.weight_gradient()) {
+    return [](Call&) { return true; };
+  }
   RankState& rank = site.rank;
   rank.inspection_bytes =
       std::max(rank.inspection_bytes, room_for(site, site.instruction.outputs()));

@@ -84,8 +84,8 @@ bool NodeProgram::fire(int firing, bool run_ops) {
 
 Worker::Ahead NodeProgram::run_ahead(int firing) {
   // Host work waits for a GPU, and would hold the rank's staging meanwhile.
-  const bool on_host =
-      rank_.round.inspect || steps_[next_step_].instruction->kind() != Instruction::KERNEL;
+  const Instruction& next = *steps_[next_step_].instruction;
+  const bool on_host = rank_.round.inspect || next.kind() != Instruction::KERNEL || next.by_rows();
   if ((on_host && !rank_.device.shares_host_memory()) || (!has_begun() && !begin(firing)) ||
       !run_next_step()) {
     return Worker::Ahead::kNotNow;
@@ -225,6 +225,9 @@ std::string NodeProgram::awaited() const {
   if (instruction.kind() == Instruction::GATHER_TOTALS) return "the other ranks to end the step";
   if (instruction.kind() == Instruction::END_STEP) return "the step's last sends to finish";
   if (instruction.kind() == Instruction::REDUCE_BUCKET) return "room to stage a bucket";
+  if (instruction.kind() == Instruction::EXCHANGE_ROWS) {
+    return "the other copies' rows of " + quote(rank_.plan.params(instruction.index()).name());
+  }
   if (!instruction.has_ring()) return "the device";
   return fmt::format("a collective of {} on ring {}",
                      quote(graph_.values(instruction.inputs(0)).name()),

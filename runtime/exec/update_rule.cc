@@ -1,5 +1,7 @@
 #include "runtime/exec/update_rule.h"
 
+#include <array>
+
 #include "proto/optimizers.h"
 
 namespace sortie {
@@ -28,11 +30,12 @@ Averager make_averager(Device& device, const Averaging& averaging, float* weight
   const KernelSpec::Operand flat{DType::kF32, Shard(shape, {}, 1, 0)};
   const KernelSpec spec{.type = "average",
                         .attributes = {{"start", averaging.start}, {"decay", averaging.decay}},
-                        .inputs = {flat},
+                        .inputs = {flat, flat},
                         .outputs = {flat}};
-  return [kernel = device.make_kernel(spec), input = Tensor{weights, DType::kF32, shape},
-          output = Tensor{average, DType::kF32, shape}](int64_t step) {
-    kernel({.inputs = {&input, 1}, .outputs = {&output, 1}, .step = step});
+  const std::array operands{Tensor{average, DType::kF32, shape},
+                            Tensor{weights, DType::kF32, shape}};
+  return [kernel = device.make_kernel(spec), operands](int64_t step) {
+    kernel({.inputs = operands, .outputs = std::span(operands).first(1), .step = step});
   };
 }
 

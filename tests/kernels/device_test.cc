@@ -73,7 +73,7 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
     calls.push_back({type, {x}, {y}});
   }
   for (const char* type : {"add", "mul", "relu_grad", "tanh_grad", "sigmoid_grad", "gelu_grad",
-                           "silu_grad", "swiglu", "mse_sum_grad"}) {
+                           "silu_grad", "swiglu", "mse_sum_grad", "average"}) {
     calls.push_back({type, {dy, x}, {y}});
   }
   for (Call& call : calls) {

@@ -1,6 +1,7 @@
 // Activations, dropout, broadcast arithmetic and selection, and their gradients.
 #include <utility>
 
+#include "base/average.h"
 #include "runtime/broadcast.h"
 #include "runtime/cuda/kernels/axis_sums.cuh"
 #include "runtime/cuda/kernels/common.cuh"
@@ -78,6 +79,16 @@ struct Scale {
   __device__ float operator()(float x) const { return x * factor; }
 };
 
+struct Average {
+  float share;
+
+  // A small share would be lost in rounding 1 - share.
+  __device__ float operator()(float average, float weight) const {
+    return share < 0.5F ? average + fmaf(-share, average, share * weight)
+                        : fmaf(1 - share, average, share * weight);
+  }
+};
+
 struct Greater {
   template <typename T>
   __device__ uint8_t operator()(T a, T b) const {
@@ -145,6 +156,15 @@ Kernel scale(const KernelSpec& spec, KernelContext& context) {
   const Scale function{static_cast<float>(spec.attributes.number("factor"))};
   return [&context, function](const Launch& call) {
     launch_map("scale", context, function, output(call), input(call, 0));
+  };
+}
+
+Kernel average(const KernelSpec& spec, KernelContext& context) {
+  const Averaging averaging{spec.attributes.integer("start", 1),
+                            spec.attributes.number("decay", -1)};
+  return [&context, averaging](const Launch& call) {
+    const Average function{static_cast<float>(averaging.share_of(call.step))};
+    launch_map("average", context, function, output(call), input(call, 0), input(call, 1));
   };
 }
 
@@ -274,6 +294,7 @@ constexpr KernelType kKernels[] = {
     {"where_grad", where_grad},
     {"sum_to", sum_to},
     {"scale", scale},
+    {"average", average},
     {"dropout", dropout},
     {"relu", mapping<Relu, 0>},
     {"relu_grad", mapping<ReluGrad, 0, 1>},
