@@ -83,14 +83,17 @@ void export_one(const std::string& path, const ExportRequest& request, const War
   for (const checkpoint::Parameter& parameter : stored.manifest().parameters()) {
     parameters.push_back({parameter.name(), shape_from(parameter.shape())});
   }
+  const auto read = [&](int index, Range piece, float* out) {
+    const std::string& name = parameters[index].name;
+    stored.read(name, stored.has(name, kAverageSlot) ? kAverageSlot : kWeightSlot,
+                Placement::of(piece), out);
+  };
   // A stream cannot start over with an earlier checkpoint, so whatever is missing must show now.
-  for_each_piece(parameters, [&](int index, Range piece) {
-    stored.read(parameters[index].name, kWeightSlot, Placement::of(piece), nullptr);
-  });
+  for_each_piece(parameters, [&](int index, Range piece) { read(index, piece, nullptr); });
   const WeightSource weights = [&](const WeightSink& sink) {
     std::vector<float> buffer(kWeightPieceElements);
     for_each_piece(parameters, [&](int index, Range piece) {
-      stored.read(parameters[index].name, kWeightSlot, Placement::of(piece), buffer.data());
+      read(index, piece, buffer.data());
       sink(index, piece.begin, std::as_bytes(std::span(buffer).first(piece.size)));
     });
   };

@@ -200,6 +200,7 @@ void Reporter::start(int64_t steps_done) {
           schedule_warning(state.prepared.plan, state.prepared.job.schedule().name())) {
     warn(*warning);
   }
+  for (const std::string& warning : sparse_warnings(state.prepared.plan)) warn(warning);
   if (state.prepared.job.trace() && !can_time(state.prepared.plan)) {
     warn("a job with loops is not timed, so there will be no trace.");
   } else if (state.prepared.job.trace() && !state.folder) {
