@@ -7,6 +7,9 @@ namespace sortie::python {
 
 namespace nb = nanobind;
 
+void bind_arrays(nb::module_& module);
 void bind_errors(nb::module_& module);
+void bind_jobs(nb::module_& module);
+void bind_runs(nb::module_& module);
 
 }  // namespace sortie::python

@@ -5,4 +5,7 @@ NB_MODULE(_native, module) {
   using namespace sortie::python;
   module.attr("__version__") = SORTIE_VERSION;
   bind_errors(module);
+  bind_arrays(module);
+  bind_jobs(module);
+  bind_runs(module);
 }

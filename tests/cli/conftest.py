@@ -1,5 +1,4 @@
 import signal
-import socket
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,16 +86,10 @@ def out(tmp_path: Path) -> Path:
 
 @pytest.fixture
 def port() -> Iterator[int]:
-    """A port that is kept for a carrier to listen on. The one below it is busy."""
-    while True:
-        with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as kept:
-            kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                kept.bind(("127.0.0.1", busy.getsockname()[1] + 1))
-            except (OSError, OverflowError):
-                continue
-            yield kept.getsockname()[1]
-            return
+    from harness import kept_port
+
+    with kept_port() as kept:
+        yield kept
 
 
 @pytest.fixture

@@ -4,10 +4,11 @@ import contextlib
 import os
 import re
 import signal
+import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +35,20 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
     while not condition():
         assert time.monotonic() < deadline, f"timed out waiting until {what}"
         time.sleep(0.005)
+
+
+@contextlib.contextmanager
+def kept_port() -> Iterator[int]:
+    """A port that is kept for a carrier to listen on. The one below it is busy."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as busy, socket.socket() as kept:
+            kept.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                kept.bind(("127.0.0.1", busy.getsockname()[1] + 1))
+            except (OSError, OverflowError):
+                continue
+            yield kept.getsockname()[1]
+            return
 
 
 @dataclass

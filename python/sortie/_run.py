@@ -1,0 +1,198 @@
+"""Checks, runs, verifies and generates. Keyword options are the command's flags."""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sortie import _native, _worker
+from sortie._arrays import DTYPES, convert
+from sortie._child import COMMAND, run_child
+from sortie._errors import InputError, RunError, Stopped
+from sortie._files import PathLike
+from sortie._job import Job
+from sortie._message import SCHEMA
+from sortie._operator import current
+from sortie._result import Result
+from sortie._staging import Staged, stage
+
+
+def check(
+    job: Job | PathLike,
+    *,
+    data: Any = None,
+    validation: Any = None,
+    weights: Any = None,
+    **options: Any,
+) -> str:
+    """Validates, plans and verifies a job, and returns a summary. Raises InputError."""
+    with stage(job, data=data, validation=validation, weights=weights) as staged:
+        return _native.check_job(staged.words("run", options), staged.tasks)
+
+
+def run(
+    job: Job | PathLike,
+    *,
+    data: Any = None,
+    validation: Any = None,
+    weights: Any = None,
+    out: PathLike | None = None,
+    **options: Any,
+) -> Result:
+    """Runs a job on its mesh; or, where a launcher started this script, one rank of it.
+
+    Args:
+        data: Replaces the job's files: paths, arrays by input name, or one array of tokens.
+        validation: Likewise.
+        weights: A path, or arrays by parameter name.
+        out: A folder for the results, which checkpoints need.
+        options: Any flag of `sortie run`, as in `pp=2, micro_batches=8, quiet=True`.
+
+    Raises:
+        InputError: Nothing ran.
+        RunError: With the rank that failed first, and the traceback if a Python task did.
+    """
+    rank = _native.rank_among_several()
+    with stage(job, data=data, validation=validation, weights=weights) as staged:
+        if "generation" in staged.fields:
+            raise InputError("this job generates. Pass it to sortie.generate().")
+        if out is None and options.get("resume"):
+            raise InputError("resume=True needs out=, the folder of the earlier run.")
+        folder = staged.folder / "out" if out is None else Path(out).absolute()
+        options["out"] = folder
+        trains = "optimizer" in staged.fields
+        if rank is None:
+            finished = _run_all_ranks(staged, options, saves=trains and out is not None)
+        else:
+            staged.tasks.rank = rank
+            _native.run_launched_rank(staged.words("carrier", options), staged.tasks)
+            finished = staged.tasks.finish()
+        return Result(folder, trains, out is not None, finished, rank or 0)
+
+
+def _run_all_ranks(staged: Staged, options: dict[str, Any], saves: bool) -> dict[str, list[Any]]:
+    words = staged.words("run", options)
+    needs = _native.plan_job(words, staged.tasks)
+    if staged.tasks and needs.hosts:
+        raise InputError(
+            "Python tasks cannot be sent to other hosts. Start this script on each of them, with "
+            "torchrun, srun or mpirun."
+        )
+    if staged.tasks and needs.ranks == 1 and not needs.restarts:
+        _run_here(staged, words, saves)
+        return staged.tasks.finish()
+    _launch(staged, words, options, saves=saves)
+    return _worker.finished(staged.folder, needs.ranks) if staged.tasks else {}
+
+
+def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
+    interrupts = _native.Interrupts()
+    interrupted = False
+
+    def on_interrupt(*_: object) -> None:
+        nonlocal interrupted
+        if interrupts.abandoned() and not interrupted:
+            if current.call is not None:
+                raise TimeoutError("the job has given up on this task")
+            return
+        interrupted = True
+        if not saves or not interrupts.request_stop():
+            raise KeyboardInterrupt
+        print("sortie: stopping after this step. Press Ctrl-C again to stop now.", file=sys.stderr)
+
+    interrupts.handled = (
+        threading.current_thread() is threading.main_thread()
+        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    )
+    if interrupts.handled:
+        signal.signal(signal.SIGINT, on_interrupt)
+    try:
+        _native.run_only_rank(words, staged.tasks, interrupts)
+    except Stopped as stop:
+        print(f"sortie: {stop}", file=sys.stderr)
+        raise KeyboardInterrupt from None
+    finally:
+        if interrupts.handled:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted:
+        raise KeyboardInterrupt
+
+
+def _launch(staged: Staged, words: list[bytes], options: dict[str, Any], **how: Any) -> None:
+    program = _worker.prepare(staged.folder, staged.tasks) if staged.tasks else [bytes(COMMAND)]
+    # Each rank's NumPy or PyTorch would otherwise take all cores.
+    threads = options.get("threads") or staged.fields.get("threads", 1)
+    variables = {"OMP_NUM_THREADS": str(threads)} if staged.tasks else {}
+    try:
+        run_child([*program, *words], variables=variables, **how)
+    except RunError as error:
+        staged.tasks.traceback = _worker.traceback_for(staged.folder, str(error))
+        raise
+
+
+def _output_of(staged: Staged, command: str, options: dict[str, Any]) -> str:
+    words = staged.words(command, options)
+    _native.plan_job(words, staged.tasks)
+    with tempfile.TemporaryFile() as file:
+        _launch(staged, words, options, output=file.fileno())
+        file.seek(0)
+        return file.read().decode(errors="replace")
+
+
+def verify(
+    job: Job | PathLike,
+    *,
+    data: Any = None,
+    validation: Any = None,
+    weights: Any = None,
+    **options: Any,
+) -> str:
+    """Runs a job on its mesh and on one rank. RunError names the first tensor that differs."""
+    with stage(job, data=data, validation=validation, weights=weights) as staged:
+        return _output_of(staged, "verify", options).rstrip()
+
+
+def generate(
+    model: Job | PathLike, prompts: Iterable[Any] = (), *, quiet: bool = True, **options: Any
+) -> list[NDArray[np.int64]]:
+    """Continues each prompt, a sequence of token ids, and returns the new ids of each.
+
+    Args:
+        model: A Hugging Face folder, or a job with a `model`, whose own prompts come first.
+        options: Any flag of `sortie generate`, as in `max_new_tokens=64, temperature=0.8, pp=2`.
+    """
+    job = Job(**model.to_dict()) if isinstance(model, Job) else Job(model={"path": model})
+    if job.model.path is not None and not os.path.isdir(job.model.path):
+        raise InputError(
+            f"{job.model.path!r} is not a folder. For a model on the hub, use sortie.hf.model()."
+        )
+    for name in options.keys() & SCHEMA["Generation"].keys():
+        job.generation[name] = options.pop(name)
+    for prompt in job.generation.prompt:
+        if prompt.text is not None:
+            raise InputError("a prompt is text. Give its ids, or use sortie.hf.generate().")
+    for prompt in prompts:
+        job.generation.prompt.add(ids=_ids_of(prompt))
+    if not job.generation.prompt:
+        raise InputError("generate needs a prompt, as in prompts=[[1, 2, 3]].")
+    with stage(job) as staged:
+        lines = _output_of(staged, "run", options | {"quiet": quiet}).splitlines()
+    return [np.array([int(id_) for id_ in line.split(",") if id_], np.int64) for line in lines]
+
+
+def _ids_of(prompt: Any) -> list[int]:
+    if isinstance(prompt, str):
+        raise InputError("a prompt is text. Give its ids, or use sortie.hf.generate().")
+    if np.ndim(prompt) != 1:
+        raise InputError("each prompt is a sequence of ids. For one prompt, write [[1, 2, 3]].")
+    try:
+        return list(convert(prompt, DTYPES["I64"])) if len(prompt) else []
+    except InputError as error:
+        raise InputError(f"the prompt {prompt!r:.80}: {error}.") from None
