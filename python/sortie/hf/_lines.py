@@ -1,0 +1,31 @@
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sortie._errors import InputError
+from sortie._files import PathLike
+
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # UTF-16 has zeros; surrogates stand for bad bytes
+
+
+def input_files(files: PathLike | Sequence[PathLike], out: PathLike) -> list[Path]:
+    paths = [Path(files)] if isinstance(files, str | os.PathLike) else list(map(Path, files))
+    if not paths:
+        raise InputError("name at least one file to read.")
+    for path in paths:
+        if os.path.exists(path) and os.path.exists(out) and path.samefile(out):
+            raise InputError(f"{out} is one of the files to read. Write to another.")
+    return paths
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """Without a byte order mark, and with a line feed for any line end."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(file, 1):
+                if _NOT_TEXT.search(line):
+                    raise InputError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
+                yield line
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from None
