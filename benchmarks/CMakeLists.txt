@@ -11,3 +11,7 @@ endforeach()
 # Driven by schedules.py.
 add_executable(sleeping_sortie sleeping_sortie.cc)
 target_link_libraries(sleeping_sortie PRIVATE sortie::sortie)
+
+# Driven by table.py.
+add_executable(all_reduce all_reduce.cc)
+target_link_libraries(all_reduce PRIVATE sortie_runtime)

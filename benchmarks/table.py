@@ -1,0 +1,247 @@
+#!/usr/bin/env python3
+"""Run the whole comparison with PyTorch and Open MPI, and print it as Markdown and then as JSON.
+
+    table.py [--build build] [--python VENV/bin/python]
+
+It builds what it needs and, without --python, installs PyTorch into build/peer. Each side first
+tries all its layouts once, and keeps the two fastest. These then run in turn, and a round's ratio
+compares the fastest of each side. The figures are medians over the rounds.
+"""
+
+import argparse
+import json
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from compare import HERE, STEPS, Timing, run_ours, run_peer, write_job
+
+PEER = ["torch==2.14.1", "numpy"]
+GFLOP = {"gpt-tiny": 10.9, "gpt-small": 185}
+PLAIN = "--pp 2 --schedule 1f1b"
+OUR_PIPELINES = [PLAIN, "--pp 2 --schedule zb-h1", "--pp 2 --schedule zb-v"]
+OUR_OTHERS = [
+    f"{mesh} --micro-batches {count}"
+    for mesh in ("--dp 2", "--sharding 2", "--threads 2")
+    for count in (1, 2, 4)
+]
+PEER_PIPELINES = ["1f1b", "interleaved", "zbv"]
+PEER_OTHERS = [
+    "dp",
+    "dp --micro-batches 2",
+    "single --threads 2",
+    "single --threads 2 --micro-batches 1",
+]
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    workload: str
+    ours: list[str]
+    peers: list[str]
+    target: float
+    figure: str = "step_ms"  # a field of Timing
+    floor_target: float | None = None
+
+
+ROWS = [
+    Row("relay, pp 2", "relay", [PLAIN], ["1f1b"], 30),
+    Row("relay, pp 2, TCP", "relay", [f"{PLAIN} --transport tcp"], ["1f1b"], 3),
+    Row("gpt-tiny, pp 2", "gpt-tiny", OUR_PIPELINES, PEER_PIPELINES, 2, floor_target=0.7),
+    Row(
+        "gpt-tiny, best layout",
+        "gpt-tiny",
+        OUR_PIPELINES + OUR_OTHERS,
+        PEER_PIPELINES + PEER_OTHERS,
+        1.8,
+    ),
+    Row("gpt-tiny, mp 2", "gpt-tiny", ["--mp 2"], ["tp"], 10),
+    Row(
+        "gpt-small, best layout",
+        "gpt-small",
+        OUR_PIPELINES + OUR_OTHERS,
+        PEER_PIPELINES + PEER_OTHERS,
+        1.25,
+        floor_target=0.85,
+    ),
+    Row("gpt-tiny, start to step 1", "gpt-tiny", [PLAIN], ["1f1b"], 10, "first_step_s"),
+    Row("gpt-tiny, peak memory", "gpt-tiny", [PLAIN], ["1f1b"], 5, "peak_mib"),
+    Row("gpt-small, peak memory", "gpt-small", [PLAIN], ["1f1b"], 2, "peak_mib"),
+]
+ALL_REDUCE = "all-reduce of 16 MiB"
+UNITS = {"step_ms": "ms", "first_step_s": "s", "peak_mib": "MiB"}
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    unit: str
+    ours: float
+    our_layout: str
+    peer: float
+    peer_layout: str
+    ratios: list[float]  # by round
+    target: float
+    floor_share: float | None = None
+    floor_target: float | None = None
+
+    def is_met(self) -> bool:
+        near_floor = (self.floor_share or 0) >= (self.floor_target or 0)
+        return statistics.median(self.ratios) >= self.target and near_floor
+
+    def markdown(self) -> str:
+        ratio = f"{statistics.median(self.ratios):.3g}"
+        ratio += f" ({min(self.ratios):.3g} to {max(self.ratios):.3g})"
+        target = f"{self.target:g}"
+        if self.floor_target:
+            ratio += f"; {self.floor_share:.0%} of the floor's speed"
+            target += f"; {self.floor_target:.0%}"
+        ours = f"{self.ours:.4g} {self.unit}, `{self.our_layout}`"
+        peer = f"{self.peer:.4g} {self.unit}, `{self.peer_layout}`"
+        cells = [self.name, ours, peer, ratio, target, "yes" if self.is_met() else "no"]
+        return f"| {' | '.join(cells)} |"
+
+
+def output(*command: str | Path) -> str:
+    return subprocess.check_output(command, text=True, timeout=600).strip()
+
+
+class Side:
+    """Runs a layout at most once in a round, however many rows ask for it."""
+
+    def __init__(self, name: str, run: Callable[[str], Timing]) -> None:
+        self.name, self.run = name, run
+        self.rounds: dict[int, dict[str, Timing]] = defaultdict(dict)
+
+    def timing(self, round_: int, layout: str) -> Timing:
+        done = self.rounds[round_]
+        if layout not in done:
+            done[layout] = self.run(layout)
+            print(f"  {self.name} {layout}: {done[layout].step_ms:.2f} ms", file=sys.stderr)
+        return done[layout]
+
+    def best(self, round_: int, layouts: list[str], figure: str) -> tuple[float, str]:
+        if len(layouts) > 2:
+            layouts = sorted(layouts, key=lambda layout: self.timing(0, layout).step_ms)[:2]
+        return min((getattr(self.timing(round_, layout), figure), layout) for layout in layouts)
+
+
+def summarize(bests: list[tuple[float, str]]) -> tuple[float, str]:
+    figures, layouts = zip(*bests, strict=True)
+    return statistics.median(figures), statistics.mode(layouts)
+
+
+def compare_workload(args: argparse.Namespace, rows: list[Row], job: Path) -> list[Result]:
+    workload = rows[0].workload
+    steps = STEPS[workload]
+    us = Side("sortie", lambda flags: run_ours(args.build / "sortie", job, steps, flags))
+    them = Side("PyTorch", lambda layout: run_peer(args.python, workload, steps, layout))
+    ours, peers, floors_ms = defaultdict(list), defaultdict(list), []
+    for round_ in range(1, args.rounds + 1):
+        print(f"{workload}, round {round_}", file=sys.stderr)
+        if any(row.floor_target for row in rows):
+            rate = float(output(args.python, HERE / "peer_probes.py", "sgemm"))
+            floors_ms.append(GFLOP[workload] / rate * 1e3)
+        for row in rows:
+            compiles = args.compile and row.figure == "step_ms"
+            layouts = row.peers + [f"{layout} --compile" for layout in row.peers if compiles]
+            ours[row.name].append(us.best(round_, row.ours, row.figure))
+            peers[row.name].append(them.best(round_, layouts, row.figure))
+
+    def result(row: Row) -> Result:
+        own, peer = ours[row.name], peers[row.name]
+        ratios = [theirs / mine for (mine, _), (theirs, _) in zip(own, peer, strict=True)]
+        shares = [floor / mine for floor, (mine, _) in zip(floors_ms, own, strict=False)]
+        share = statistics.median(shares) if row.floor_target else None
+        return Result(
+            row.name,
+            UNITS[row.figure],
+            *summarize(own),
+            *summarize(peer),
+            ratios,
+            row.target,
+            share,
+            row.floor_target,
+        )
+
+    return [result(row) for row in rows]
+
+
+def compare_all_reduce(args: argparse.Namespace) -> Result:
+    probe = [args.python, HERE / "peer_probes.py"]
+    mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--mca", "btl", "self,vader", "-n", "2"]
+    ours, peers = [], []
+    for _ in range(args.rounds):
+        ours.append((float(output(args.build / "benchmarks/all_reduce")), "shared memory"))
+        mpi, gloo = output(*mpirun, *probe, "mpi"), output(*probe, "gloo")
+        peers.append(min((float(mpi), "Open MPI"), (float(gloo), "Gloo")))
+    ratios = [theirs / mine for (mine, _), (theirs, _) in zip(ours, peers, strict=True)]
+    return Result(ALL_REDUCE, "ms", *summarize(ours), *summarize(peers), ratios, 1)
+
+
+def set_up(args: argparse.Namespace) -> None:
+    script = """source "$1/../scripts/setup.sh"
+    need_packages "${build_packages[@]}" libbenchmark-dev openmpi-bin python3-venv
+    cmake -S "$root" -B "$2" -DSORTIE_BENCHMARKS=ON
+    cmake --build "$2" --parallel "$cores" --target sortie all_reduce"""
+    subprocess.run(["bash", "-ec", script, "-", HERE, args.build], check=True, stdout=sys.stderr)
+    if args.python is None:
+        venv = args.build / "peer"
+        args.python = str(venv / "bin/python")
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        subprocess.run([args.python, "-m", "pip", "install", "-q", *PEER], check=True)
+
+
+def describe_setting(args: argparse.Namespace) -> dict[str, str]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "Sortie": output(args.build / "sortie", "--version"),
+        "PyTorch": output(args.python, "-c", "import torch; print(torch.__version__)"),
+        "Open MPI": output("mpirun.openmpi", "--version").splitlines()[0].split()[-1],
+        "CPU": model[1] if model else platform.machine(),
+        "System": platform.freedesktop_os_release()["PRETTY_NAME"],
+        "Rounds": f"{args.rounds}, {'with' if args.compile else 'without'} torch.compile",
+    }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--build", type=Path, default=HERE.parent / "build")
+    parser.add_argument("--python", help="one that has torch")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--rows", default="", help="only those whose name matches this expression")
+    args = parser.parse_args()
+    args.build = args.build.resolve()
+    set_up(args)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    rows = [row for row in ROWS if re.search(args.rows, row.name)]
+    results = []
+    for workload in dict.fromkeys(row.workload for row in rows):
+        with tempfile.TemporaryDirectory() as folder:
+            its_rows = [row for row in rows if row.workload == workload]
+            results += compare_workload(args, its_rows, write_job(workload, Path(folder)))
+    if re.search(args.rows, ALL_REDUCE):
+        results.append(compare_all_reduce(args))
+
+    setting = describe_setting(args)
+    print("| Workload | Sortie | Peer | Ratio (range) | Target | Met |\n|---|---|---|---|---|---|")
+    print("\n".join(result.markdown() for result in results), end="\n\n")
+    print("\n".join(f"- {name}: {value}" for name, value in setting.items()), end="\n\n")
+    print(json.dumps({"setting": setting, "rows": [asdict(result) for result in results]}))
+    return 0 if all(result.is_met() for result in results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
