@@ -7,6 +7,7 @@
 #include "carrier/results.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/exec/graph_worker.h"
+#include "runtime/exec/opaque_work.h"
 
 namespace sortie {
 namespace {
@@ -17,6 +18,12 @@ using std::chrono::microseconds;
 constexpr microseconds kShortestNap{20};
 // Only a safeguard: whatever can happen rings the doorbell.
 constexpr std::chrono::milliseconds kLongestSleep{250};
+
+// Null unless the message announces a token of opaque tasks.
+int64_t* layout_told_by(const Message& message, const RankState& rank) {
+  if (rank.hooks.opaque == nullptr || message.kind != Message::Kind::kDataIsReady) return nullptr;
+  return &rank.hooks.opaque->layout_of(message.graph, message.edge, message.micro_batch);
+}
 
 }  // namespace
 
@@ -43,7 +50,10 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
         prepared.plan, graph, rank_, host_, *workers_.back(),
         [this](int rank, const Message& message) { route(rank, message); }));
   }
-  buses_ = links_.connect_buses(host_, [this](const Message& message) { route(rank_, message); });
+  buses_ = links_.connect_buses(host_, [this](const Message& message) {
+    if (int64_t* layout = layout_told_by(message, state_)) *layout = message.layout;
+    route(rank_, message);
+  });
   state_.totals.watch_stop_request([&control] { return control.stop_requested(); });
   if (!setup.options.resume) load_weights(prepared);
 }
@@ -100,6 +110,7 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
       .awaiting_input = [this](bool awaiting) { control_.set_awaiting_input(awaiting); },
       .poison = setup.poison,
       .entering = [this](const plan::Instruction& next) { whereabouts_.enter(next); },
+      .opaque = setup.opaque,
   };
 }
 
@@ -107,7 +118,9 @@ void Engine::route(int rank, const Message& message) {
   control_.note_progress();
   worked_ = true;
   if (rank == rank_) return sequencers_.at(message.graph)->deliver(message);
-  (links_.shares_memory_with(rank) ? buses_.local : buses_.remote)->send(rank, message);
+  Message leaving = message;
+  if (const int64_t* layout = layout_told_by(message, state_)) leaving.layout = *layout;
+  (links_.shares_memory_with(rank) ? buses_.local : buses_.remote)->send(rank, leaving);
 }
 
 bool Engine::poll_peers(Sequencer& sequencer) {
