@@ -11,10 +11,17 @@ build_packages=(
   libopenblas-pthread-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
   protobuf-compiler
 )
-test_packages=(libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-venv)
+test_packages=(
+  libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-dev python3-venv
+)
+shell_packages=(fish zsh)
+packaging_packages=(dpkg-dev file git python3-dev python3-venv)
 launcher_packages=(iproute2 libwrap0 mpich openmpi-bin openssh-client)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
 fuzz_packages=(libclang-rt-dev)
+
+# What build/ needs for the Python package.
+with_python=(-DSORTIE_PYTHON=ON "-DPython_EXECUTABLE=$venv/bin/python")
 
 # The options of build-asan/.
 sanitized=(
@@ -67,10 +74,12 @@ configure() {
   cmake -S "$root" -B "$folder" "${generator[@]}" --log-level=NOTICE "$@" >/dev/null
 }
 
-# build FOLDER [TARGET]
+# build FOLDER [TARGET...]
 build() {
-  say "Building ${2:-everything} in $1/"
-  cmake --build "$root/$1" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" --target "${2:-all}"
+  local folder=$1
+  shift
+  say "Building ${*:-everything} in $folder/"
+  cmake --build "$root/$folder" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$cores}" --target "${@:-all}"
 }
 
 # Installing the server's package would start a service, so it is only unpacked.
