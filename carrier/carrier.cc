@@ -11,6 +11,7 @@
 #include "carrier/network.h"
 #include "carrier/output/weight_collection.h"
 #include "carrier/steps.h"
+#include "carrier/tables/server.h"
 #include "graph/print/print.h"
 
 namespace sortie {
@@ -34,7 +35,7 @@ std::chrono::milliseconds rendezvous_timeout(const Job& job) {
 
 ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& setup) {
   ControlOptions options{.rank = setup.options.rank,
-                         .world_size = mesh_of(prepared.plan).size(),
+                         .world_size = ranks_of(prepared.plan),
                          .master = setup.options.master,
                          .listener = setup.listener,
                          .token = setup.token,
@@ -46,7 +47,8 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
                          .requests = setup.requests,
                          .abandon = setup.abandon};
   if (options.rank < 0 || options.rank >= options.world_size) {
-    throw InputError(fmt::format("there is no rank {}: the mesh has ranks 0 to {}.", options.rank,
+    throw InputError(fmt::format("there is no rank {}: the {} has ranks 0 to {}.", options.rank,
+                                 prepared.plan.tables().servers() > 0 ? "job" : "mesh",
                                  options.world_size - 1));
   }
   if (options.master.empty()) options.master = prepared.job.cluster().master();
@@ -72,7 +74,8 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
     }
   }
   if (prepared.job.has_generation()) return answer_prompts(prepared, setup);
-  const Hardware hardware = survey_hardware(prepared.job, rank);
+  const bool serves = is_server(prepared.plan, rank);
+  const Hardware hardware = serves ? Hardware() : survey_hardware(prepared.job, rank);
   Doorbell doorbell;
   options.wake = [&doorbell] { doorbell.ring(); };
   std::optional<Reporter> reporter;
@@ -86,22 +89,27 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
   const std::unique_ptr<Control> control = join_job(std::move(options));
   // Outside the try, so that peers hear why this rank failed before its links close.
   std::optional<Engine> engine;
+  std::optional<Server> server;
   std::optional<Checkpoints> checkpoints;
   std::optional<std::string> stopped;
   try {
     Reporter* const own_reporter = reporter ? &*reporter : nullptr;
     checkpoints.emplace(prepared, setup.options, *control, own_reporter);
-    engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
-    if (reporter) reporter->note(engine->describe_devices());
-    stopped = run_steps(prepared, *engine, *control, *checkpoints, own_reporter);
-    engine->finish_timing();
+    if (serves) {
+      stopped = server.emplace(prepared, setup, *control, doorbell).run(*checkpoints);
+    } else {
+      engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
+      if (reporter) reporter->note(engine->describe_devices());
+      stopped = run_steps(prepared, *engine, *control, *checkpoints, own_reporter);
+      engine->finish_timing();
+    }
     if (stopped) {
       control->finish([] {});
     } else {
-      if (setup.after_last_step) setup.after_last_step(engine->state().parameters);
+      if (engine && setup.after_last_step) setup.after_last_step(engine->state().parameters);
       if (prepared.plan.has_optimizer()) {
         finish_with_weights(*control, prepared.plan, rank, ranks_of(prepared.plan),
-                            weight_parts(engine->state()), own_reporter);
+                            serves ? server->weight_parts() : engine->weight_parts(), own_reporter);
       } else {
         control->finish([&reporter] { reporter->finish(); });
       }

@@ -91,7 +91,7 @@ DeviceChoice choose_devices(const Job& job, const plan::Plan& plan,
     if (std::ranges::count(job.cpu_stages(), mesh.coordinates_of(rank).pp) == 0)
       wanting.push_back(rank);
   }
-  DeviceChoice choice{.gpus = std::vector<std::optional<int>>(mesh.size())};
+  DeviceChoice choice{.gpus = std::vector<std::optional<int>>(ranks_of(plan))};
   choice.reason = assign_gpus(wanting, ranks, choice.gpus);
   if (!choice.reason.empty() && job.device() == "cuda") {
     throw InputError(fmt::format(

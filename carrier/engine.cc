@@ -5,9 +5,12 @@
 
 #include "base/text.h"
 #include "carrier/results.h"
+#include "carrier/tables/rank_tables.h"
+#include "carrier/tables/table_parts.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/exec/graph_worker.h"
 #include "runtime/exec/opaque_work.h"
+#include "runtime/remote/table_store.h"
 
 namespace sortie {
 namespace {
@@ -42,6 +45,11 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
   VLOG(1) << fmt::format("[rank {}] computes on {}", rank_, device_->description());
   const bool on_gpus = std::ranges::any_of(links_.devices().gpus,
                                            [](std::optional<int> gpu) { return gpu.has_value(); });
+  if (prepared.plan.has_tables()) {
+    tables_ = std::make_unique<RankTables>(
+        prepared, rank_, &state_,
+        RankTables::Carrier{control, doorbell, whereabouts_, links_, host_, buses_});
+  }
   timer_ = make_step_timer(prepared.job, state_, control, on_gpus);
   for (int graph = 0; graph < prepared.plan.graphs_size(); ++graph) {
     workers_.push_back(make_graph_worker(state_, graph));
@@ -50,20 +58,39 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
         prepared.plan, graph, rank_, host_, *workers_.back(),
         [this](int rank, const Message& message) { route(rank, message); }));
   }
-  buses_ = links_.connect_buses(host_, [this](const Message& message) {
-    if (int64_t* layout = layout_told_by(message, state_)) *layout = message.layout;
-    route(rank_, message);
-  });
+  buses_ = links_.connect_buses(
+      host_,
+      [this](const Message& message) {
+        if (int64_t* layout = layout_told_by(message, state_)) *layout = message.layout;
+        route(rank_, message);
+      },
+      tables_ ? tables_->parcel_options() : ParcelOptions());
   state_.totals.watch_stop_request([&control] { return control.stop_requested(); });
   if (!setup.options.resume) load_weights(prepared);
 }
 
 void Engine::load_weights(const PreparedJob& prepared) {
   state_.parameters.load(prepared.weights.get());
+  if (tables_ && tables_->store() != nullptr) tables_->store()->load(prepared.weights.get());
 }
 
-std::byte* Engine::allocate_staging(size_t bytes) {
-  return staging_.emplace_back(device_->allocate_staging(bytes)).get();
+Holder Engine::holder(const PreparedJob& prepared) {
+  return {.plan = prepared.plan,
+          .device = *device_,
+          .trainer = &state_,
+          .table = tables_ ? tables_->store() : nullptr,
+          .load_weights = [this, &prepared] { load_weights(prepared); },
+          .allocate_staging =
+              [this](size_t bytes) {
+                return staging_.emplace_back(device_->allocate_staging(bytes)).get();
+              }};
+}
+
+std::vector<WeightPart> Engine::weight_parts() const {
+  std::vector<WeightPart> parts = sortie::weight_parts(state_);
+  if (!tables_ || tables_->store() == nullptr) return parts;
+  std::ranges::move(table_weight_parts(state_.plan, *tables_->store()), std::back_inserter(parts));
+  return parts;
 }
 
 // Freeing GPU memory waits for the GPU, which may be waiting for a peer that is gone.
@@ -106,6 +133,7 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
           [this] {
             control_.check();
             transfers_moved_ |= state_.communicator.poll();
+            if (tables_) transfers_moved_ |= buses_.poll();
           },
       .awaiting_input = [this](bool awaiting) { control_.set_awaiting_input(awaiting); },
       .poison = setup.poison,
@@ -120,16 +148,17 @@ void Engine::route(int rank, const Message& message) {
   if (rank == rank_) return sequencers_.at(message.graph)->deliver(message);
   Message leaving = message;
   if (const int64_t* layout = layout_told_by(message, state_)) leaving.layout = *layout;
-  (links_.shares_memory_with(rank) ? buses_.local : buses_.remote)->send(rank, leaving);
+  links_.bus_to(rank, buses_).send(rank, leaving);
 }
 
 bool Engine::poll_peers(Sequencer& sequencer) {
   bool moved = state_.communicator.poll() || transfers_moved_;
   transfers_moved_ = false;
+  const bool heard = buses_.poll();
+  // An instruction may be waiting for a parcel, which no interceptor hears of.
+  if (tables_) moved |= tables_->take_news() || heard;
   if (moved) sequencer.retry();
-  if (buses_.local) moved |= buses_.local->poll();
-  if (buses_.remote) moved |= buses_.remote->poll();
-  return moved;
+  return moved || heard;
 }
 
 bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
@@ -139,6 +168,7 @@ bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
 const RoundTotals& Engine::run_round(int graph, const Round& round) {
   Sequencer& sequencer = *sequencers_[graph];
   state_.begin_round(round);
+  if (tables_) tables_->begin_round(state_.plan.graphs(graph).training());
   const bool timed = timer_ && graph == 0;
   if (timed) timer_->begin_step();
   sequencer.begin_round(round.step);

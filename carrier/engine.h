@@ -3,7 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "carrier/checkpoint/holdings.h"
 #include "carrier/links.h"
+#include "carrier/output/weight_parts.h"
 #include "carrier/timing/step_timer.h"
 #include "carrier/whereabouts.h"
 #include "interceptors/sequencer.h"
@@ -11,7 +13,9 @@
 
 namespace sortie {
 
-// One connected rank, and the loop of its issuing thread.
+class RankTables;
+
+// One connected rank of the mesh, and the loop of its issuing thread.
 class Engine {
  public:
   // Connects to the other ranks and loads the weights, unless it is to resume.
@@ -24,15 +28,16 @@ class Engine {
   // Sends rank 0 the timings that it lacks.
   void finish_timing();
 
-  void load_weights(const PreparedJob& prepared);
-  // Host memory for the device's copies. It is freed only once no transfer can hold that up.
-  std::byte* allocate_staging(size_t bytes);
+  Holder holder(const PreparedJob& prepared);
+  std::vector<WeightPart> weight_parts() const;
+  RankTables* tables() const { return tables_.get(); }  // null with the local updater
 
   const RankState& state() const { return state_; }
   std::string describe_devices() const;
 
  private:
   std::unique_ptr<Device> open_device(const PreparedJob& prepared, const CarrierSetup& setup) const;
+  void load_weights(const PreparedJob& prepared);
   RankHooks hooks(const CarrierSetup& setup);
   void route(int rank, const Message& message);
   bool poll_peers(Sequencer& sequencer);
@@ -46,8 +51,9 @@ class Engine {
   Links links_;
   std::chrono::microseconds spin_;
   std::unique_ptr<Device> device_;
-  std::vector<DeviceMemory> staging_;
+  std::vector<DeviceMemory> staging_;  // freed only once no transfer can hold that up
   RankState state_;
+  std::unique_ptr<RankTables> tables_;
   std::unique_ptr<StepTimer> timer_;  // null if the job cannot be timed
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::unique_ptr<Sequencer>> sequencers_;

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "carrier/network.h"
+#include "proto/tables.h"
 #include "proto/views.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/shared_memory.h"
@@ -27,7 +28,7 @@ int usable_cores() {
   return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
-std::set<int> message_peers(const plan::Plan& plan, int rank) {
+std::set<int> edge_peers(const plan::Plan& plan, int rank) {
   const InterceptorIds ids(plan);
   std::set<int> peers;
   for (const plan::Graph& graph : plan.graphs()) {
@@ -36,6 +37,16 @@ std::set<int> message_peers(const plan::Plan& plan, int rank) {
       const int to = ids.rank_of(graph.nodes(edge.to()), rank);
       if (from != to && (from == rank || to == rank)) peers.insert(from == rank ? to : from);
     }
+  }
+  return peers;
+}
+
+// Each table hears from all other ranks, and answers them.
+std::set<int> message_peers(const plan::Plan& plan, int rank) {
+  const bool has_table = table_on_rank(plan, rank).has_value();
+  std::set<int> peers = has_table ? std::set<int>() : edge_peers(plan, rank);
+  for (int other = has_table ? 0 : mesh_of(plan).size(); other < ranks_of(plan); ++other) {
+    if (other != rank) peers.insert(other);
   }
   return peers;
 }
@@ -49,7 +60,7 @@ Links::Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardw
       control_(control),
       doorbell_(doorbell),
       address_(agree_on_address(control, setup.options.rank, prepared.job.cluster().nic())),
-      neighbours_(mesh_of(prepared.plan).size()) {
+      neighbours_(ranks_of(prepared.plan)) {
   const int rank = setup.options.rank;
   wire::Hardware own = hardware.facts;
   own.set_host(SharedMemory::host_identity());
@@ -113,10 +124,16 @@ std::vector<std::unique_ptr<Ring>> Links::connect_rings(Device& device) {
   return rings;
 }
 
+bool Links::Buses::poll() const {
+  const bool moved = local && local->poll();
+  return (remote && remote->poll()) || moved;
+}
+
 Links::Buses Links::connect_buses(ActorHost& host,
-                                  const std::function<void(const Message&)>& receiver) {
+                                  const std::function<void(const Message&)>& receiver,
+                                  const ParcelOptions& parcels) {
   const auto options = [&](const std::vector<int>& peers) {
-    return BusOptions{setup_.options.rank, peers, control_, doorbell_, receiver};
+    return BusOptions{setup_.options.rank, peers, control_, doorbell_, receiver, parcels};
   };
   Buses buses;
   if (!local_peers_.empty()) buses.local = connect_shared_memory_bus(options(local_peers_));

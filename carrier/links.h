@@ -35,10 +35,17 @@ class Links {
   struct Buses {
     std::unique_ptr<MessageBus> local;  // each is null if it has no peer
     std::unique_ptr<MessageBus> remote;
-  };
-  Buses connect_buses(ActorHost& host, const std::function<void(const Message&)>& receiver);
 
-  bool shares_memory_with(int rank) const { return neighbours_[rank]; }
+    // See MessageBus.
+    bool poll() const;
+    bool flushed() const { return (!local || local->flushed()) && (!remote || remote->flushed()); }
+  };
+  Buses connect_buses(ActorHost& host, const std::function<void(const Message&)>& receiver,
+                      const ParcelOptions& parcels);
+
+  MessageBus& bus_to(int rank, const Buses& buses) const {
+    return *(neighbours_[rank] ? buses.local : buses.remote);
+  }
 
  private:
   RingLibrary& library_for(const std::vector<int>& members);

@@ -4,9 +4,13 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <deque>
 
 #include "base/text.h"
+#include "carrier/tables/rank_tables.h"
 #include "runtime/io/batching.h"
+#include "runtime/remote/table_client.h"
 
 namespace sortie {
 namespace {
@@ -46,6 +50,12 @@ RoundTotals run_phases(Engine& engine, const Round& round) {
   return all;
 }
 
+std::string describe_non_finite(int64_t step, double loss, double norm) {
+  return fmt::format(
+      "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.", step, loss,
+      norm);
+}
+
 class Steps {
  public:
   Steps(const PreparedJob& prepared, Engine& engine, Control& control, Checkpoints& checkpoints,
@@ -63,7 +73,8 @@ class Steps {
   }
 
   std::optional<std::string> run() {
-    RunPosition done = checkpoints_.begin(engine_);
+    RunPosition done = checkpoints_.begin(engine_.holder(prepared_));
+    if (engine_.tables() != nullptr) engine_.tables()->start(done.step);
     Clock::time_point previous_end = Clock::now();
     Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
     while (!is_last(done)) {
@@ -78,28 +89,67 @@ class Steps {
       done.rows += round.rows;
       const bool stops = totals.stop_requested && !is_last(done);
       StepMetrics metrics = metrics_of(round, totals);
+      const double normalization = totals.normalization(plan_);
       if (validates(round.step, is_last(done))) metrics.validation_loss = validate(round.step);
 
       const Clock::time_point end = Clock::now();
       metrics.step_ms = std::chrono::duration<double, std::milli>(end - previous_end).count();
       previous_end = end;
-      if (reporter_ != nullptr) reporter_->step_ended(metrics);
-      if (stops) return stop_after(done);
+      report(metrics, normalization);
+      if (stops) {
+        pause_tables({Pause::Reason::kStop, done});
+        return save_and_stop(checkpoints_, done);
+      }
+      if (checkpoints_.is_due(done)) pause_tables({Pause::Reason::kCheckpoint, done});
       checkpoints_.step_ended(done);
     }
+    pause_tables({Pause::Reason::kEnd, done});
     checkpoints_.run_ended(done);
     return std::nullopt;
   }
 
  private:
+  struct Unreported {
+    StepMetrics metrics;
+    double normalization = 1;
+  };
+
   bool is_last(const RunPosition& done) const {
     return done.stream_ended || done.step == prepared_.steps;
   }
 
-  std::string stop_after(const RunPosition& done) {
-    const bool saved = checkpoints_.save_before_stopping(done);
-    return fmt::format("stopped after step {}{}", done.step,
-                       saved ? ", which is saved. Continue with --resume." : ".");
+  int staleness() const { return plan_.tables().staleness(); }
+
+  // With staleness, a step's gradient norm comes so many steps late, and its line waits for it.
+  void report(const StepMetrics& metrics, double normalization) {
+    if (staleness() > 0) {
+      unreported_.push_back({metrics, normalization});
+      report_all_but(staleness());
+    } else if (reporter_ != nullptr) {
+      reporter_->step_ended(metrics);
+    }
+  }
+
+  void report_all_but(int newest) {
+    for (; std::ssize(unreported_) > newest; unreported_.pop_front()) {
+      StepMetrics& metrics = unreported_.front().metrics;
+      metrics.grad_norm = std::sqrt(engine_.tables()->client().take_squared_norm()) *
+                          unreported_.front().normalization;
+      if (!std::isfinite(*metrics.grad_norm)) {
+        checkpoints_.await_save();
+        fail_as(0, describe_non_finite(metrics.step, *metrics.loss, *metrics.grad_norm) +
+                       " Without staleness, the task that caused it is named.");
+      }
+      if (reporter_ != nullptr) reporter_->step_ended(metrics);
+    }
+  }
+
+  // Afterwards every table stands at this step, and serves no rank until the next one begins.
+  void pause_tables(const Pause& pause) {
+    if (engine_.tables() == nullptr) return;
+    engine_.tables()->settle();
+    report_all_but(0);
+    engine_.tables()->pause_servers(pause);
   }
 
   const RoundTotals& run_step(const Round& round) {
@@ -151,20 +201,27 @@ class Steps {
 
   // No rank has updated, and a step is repeatable. So it runs again, looking at every output, and
   // healthy steps pay nothing for that.
-  [[noreturn]] void stop_at_non_finite(Round round, const RoundTotals& totals) {
+  [[noreturn]] void stop_at_non_finite(Round round, RoundTotals totals) {
+    if (staleness() > 0) {
+      engine_.tables()->settle();
+      report_all_but(0);
+      totals.squared_norm = engine_.tables()->client().take_squared_norm();
+    }
     checkpoints_.await_save();
-    std::string cause = fmt::format(
-        "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.",
-        round.step, totals.loss(plan_), totals.gradient_norm(plan_));
+    const std::string cause =
+        describe_non_finite(round.step, totals.loss(plan_), totals.gradient_norm(plan_));
     const plan::Graph& graph = plan_.graphs(kMainGraph);
     round.inspect = true;
     const std::optional<RoundTotals::Culprit> culprit =
         engine_.run_round(kMainGraph, round).first_non_finite;
-    // The others wait to hear it, so that the failure names the right rank.
-    if (mesh_of(plan_).rank_of(engine_.state().at) != (culprit ? culprit->rank : 0)) {
-      control_.finish([] {});
-    }
-    throw RunError(cause + (culprit ? describe_origin(graph, culprit->sequence) : ""));
+    fail_as(culprit ? culprit->rank : 0,
+            cause + (culprit ? describe_origin(graph, culprit->sequence) : ""));
+  }
+
+  // The others wait to hear it, so that the failure names the right rank.
+  [[noreturn]] void fail_as(int rank, const std::string& cause) {
+    if (mesh_of(plan_).rank_of(engine_.state().at) != rank) control_.finish([] {});
+    throw RunError(cause);
   }
 
   std::string describe_origin(const plan::Graph& graph, int sequence) const {
@@ -189,9 +246,16 @@ class Steps {
   Reporter* reporter_;
   std::optional<Batching> batching_;
   RoundTotals over_phases_;
+  std::deque<Unreported> unreported_;
 };
 
 }  // namespace
+
+std::string save_and_stop(Checkpoints& checkpoints, const RunPosition& done) {
+  const bool saved = checkpoints.save_before_stopping(done);
+  return fmt::format("stopped after step {}{}", done.step,
+                     saved ? ", which is saved. Continue with --resume." : ".");
+}
 
 std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
                                      Checkpoints& checkpoints, Reporter* reporter) {

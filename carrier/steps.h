@@ -14,4 +14,7 @@ namespace sortie {
 std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
                                      Checkpoints& checkpoints, Reporter* reporter);
 
+// Each rank's end after a request to stop. Returns what to tell the user.
+std::string save_and_stop(Checkpoints& checkpoints, const RunPosition& done);
+
 }  // namespace sortie

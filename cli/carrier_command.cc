@@ -27,9 +27,9 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
   }
   const PreparedJob prepared = prepare_job(std::move(source), operators);
   const Cluster& cluster = prepared.job.cluster();
-  const RankPlace place = supervised ? RankPlace{asked.rank.value_or(0), asked.master}
-                                     : locate_rank(asked.rank, asked.master, prepared.job,
-                                                   mesh_of(prepared.plan).size());
+  const RankPlace place =
+      supervised ? RankPlace{asked.rank.value_or(0), asked.master}
+                 : locate_rank(asked.rank, asked.master, prepared.job, ranks_of(prepared.plan));
   if (!supervised && place.rank == 0 && cluster.max_restarts() > 0) {
     say("warning: cluster.max_restarts counts only under `run`, which did not start this rank.");
   }

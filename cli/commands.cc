@@ -53,7 +53,7 @@ JobSource job_of(const Invocation& asked) {
 
 void explain_ranks(const plan::Plan& plan) {
   if (!VLOG_IS_ON(3)) return;
-  const int ranks = mesh_of(plan).size();
+  const int ranks = ranks_of(plan);
   for (int rank = 0; rank < std::min(ranks, kMostRanksExplained); ++rank) {
     for (const std::string& line : explain_rank(plan, rank)) VLOG(3) << line;
   }

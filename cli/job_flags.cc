@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <filesystem>
 #include <optional>
 #include <stdexcept>
@@ -42,7 +43,7 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
     {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
     {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
     {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
-    {"--updater", "updater", "NAME", "local, or remote for parameter servers"},
+    {"--updater", "updater", "NAME", "local or remote"},
     {"--servers", "servers", "N", "Dedicated ranks for the remote updater; default 0"},
     {"--staleness", "staleness", "STEPS", "Let remote updates overlap this many later steps"},
     {"--memory", "memory", "BYTES", "What a rank may use, as in 16G"},
@@ -185,6 +186,20 @@ void change_schedule(Schedule& schedule, const std::string& own_name, const Flag
   }
 }
 
+// An updater that is made local drops the job's settings that were meant for a remote one.
+void change_updater(JobSource& source, const FlagValues& values) {
+  Job& job = source.job;
+  if (!values.contains("--updater")) {
+    const char* const variable = std::getenv(kUpdaterVariable);
+    if (variable == nullptr || *variable == '\0' || !job.has_optimizer()) return;
+    job.set_updater(variable);
+    source.map.set_origin("updater", kUpdaterVariable);
+  }
+  if (job.updater() != "local") return;
+  if (!values.contains("--servers")) job.clear_servers();
+  if (!values.contains("--staleness")) job.clear_staleness();
+}
+
 // Writes what the schedule's file fixes into the job, and returns its virtual stages.
 int64_t follow_file(JobSource& source, const FlagValues& values) {
   Job& job = source.job;
@@ -247,6 +262,7 @@ JobSource apply_flags(JobSource source, const FlagValues& values) {
     source.map.set_origin(flag.field, flag.name);
   }
 
+  change_updater(source, values);
   if (values.contains("--schedule")) change_schedule(*job.mutable_schedule(), own_schedule, values);
   const int64_t stages =
       is_schedule_file(job.schedule().name()) ? follow_file(source, values) : virtual_stages(job);

@@ -19,6 +19,9 @@ struct JobFlag {
 
 std::span<const JobFlag> job_flags();
 
+// Counts like --updater, where that is not given.
+inline constexpr const char* kUpdaterVariable = "SORTIE_UPDATER";
+
 // By flag name, as typed, so that the launcher can hand them on unchanged.
 using FlagValues = std::map<std::string, std::string>;
 

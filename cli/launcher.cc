@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "carrier/carrier.h"
+#include "cli/job_flags.h"
 #include "cli/rank_environment.h"
 #include "cli/rank_signals.h"
 #include "cli/supervisor.h"
@@ -29,6 +30,7 @@ void supervise(LocalRanks ranks, SignalWatch& signals) {
                           {"carrier", job.starts_with('-') ? "./" + job : job});
   // Never an argument, which any user of the host can read.
   common.set_variable(kTokenVariable, ranks.token);
+  common.set_variable(kUpdaterVariable, ranks.updater);
   common.hand_down(kLastWordsVariable, supervisor.last_words_pipe());
   common.held_signals.assign(kRankSignals.begin(), kRankSignals.end());
 
@@ -54,12 +56,13 @@ void launch(const PreparedJob& prepared, const std::string& job_path,
 void launch_program(std::vector<std::string> program, const PreparedJob& prepared,
                     const std::string& job_path, const std::vector<std::string>& flags,
                     SignalWatch& signals) {
-  LocalRanks ranks{.count = mesh_of(prepared.plan).size(),
+  LocalRanks ranks{.count = ranks_of(prepared.plan),
                    .job_path = job_path,
                    .flags = flags,
                    .token = fresh_token(),
                    .heartbeat_timeout = heartbeat_timeout(prepared.job),
-                   .program = std::move(program)};
+                   .program = std::move(program),
+                   .updater = prepared.job.updater()};
   if (ranks.count > 1) {
     // Listening before any rank starts: no other job can take the port, and no rank has to retry.
     ranks.listener = listen_on_loopback();

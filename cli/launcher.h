@@ -26,6 +26,8 @@ struct LocalRanks {
   std::string token;
   std::chrono::milliseconds heartbeat_timeout{};
   std::vector<std::string> program;  // the words before `carrier`; default: this binary
+  // The job's, so that no rank heeds a variable that the launcher has overruled. May be empty.
+  std::string updater;
 };
 
 // Runs `<this binary> carrier JOB --rank R --master ADDRESS FLAGS...` for each, and waits for them.

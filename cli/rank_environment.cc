@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "carrier/control/socket.h"
 #include "cli/number.h"
+#include "graph/passes/add_tables.h"
 
 namespace sortie {
 namespace {
@@ -141,8 +142,10 @@ Launch find_launch(std::optional<int> rank_flag) {
   return {.world_size = number_in({"WORLD_SIZE"})};
 }
 
-int find_rank(std::optional<int> flag, const Launch& launch, int world_size) {
-  const std::string has_ranks = "the job's mesh has " + counted(world_size, "rank");
+int find_rank(std::optional<int> flag, const Launch& launch, int world_size, int servers) {
+  const std::string has_ranks =
+      (servers > 0 ? "the job's mesh and servers have " : "the job's mesh has ") +
+      counted(world_size, "rank");
   if (!flag && launch.world_size && launch.world_size->value != world_size) {
     throw InputError(fmt::format(
         "{} is {}, but {}. Start that many, or change the mesh with --dp, --pp and --mp.",
@@ -210,14 +213,18 @@ void fit_to_world(JobSource& source, std::optional<int> rank_flag) {
   if (!world || mesh.has_dp()) return;
   double replica = 1;  // the builder judges the degrees, which may be absurd
   for (const int degree : {mesh.pp(), mesh.sharding(), mesh.mp()}) replica *= std::max(degree, 1);
-  if (world->value < replica || world->value % static_cast<int>(replica) != 0) {
-    throw InputError(fmt::format(
-        "{} is {}, but a replica (pp x sharding x mp) has {:.0f} ranks. Start a multiple of that, "
-        "or change the mesh.",
-        world->name, world->value, replica));
+  const int servers = servers_of(source.job);
+  const int trainers = std::max(world->value, 0) - servers;
+  if (trainers < replica || trainers % static_cast<int>(replica) != 0) {
+    throw InputError(
+        fmt::format("{} is {}, but a replica (pp x sharding x mp) has {:.0f} ranks. Start a "
+                    "multiple of that{}, "
+                    "or change the mesh.",
+                    world->name, world->value, replica,
+                    servers > 0 ? " and " + counted(servers, "server") : ""));
   }
-  if (world->value == replica) return;
-  source.job.mutable_mesh()->set_dp(world->value / static_cast<int>(replica));
+  if (trainers == replica) return;
+  source.job.mutable_mesh()->set_dp(trainers / static_cast<int>(replica));
   source.map.set_origin("mesh.dp", world->name);
 }
 
@@ -225,8 +232,8 @@ RankPlace locate_rank(std::optional<int> rank_flag, const std::string& master_fl
                       int world_size) {
   // `run` gives both, and whatever launcher it runs under is not this rank's.
   const Launch launch = rank_flag && !master_flag.empty() ? Launch() : find_launch(rank_flag);
-  RankPlace place{find_rank(rank_flag, launch, world_size), master_flag, rank_flag ? "" : launch.id,
-                  launch.spans_hosts, launch.name_may_be_late};
+  RankPlace place{find_rank(rank_flag, launch, world_size, servers_of(job)), master_flag,
+                  rank_flag ? "" : launch.id, launch.spans_hosts, launch.name_may_be_late};
   if (place.master.empty() && world_size > 1) {
     place.master = find_master(launch, job.cluster().master());
   }

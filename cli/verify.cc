@@ -54,6 +54,8 @@ Job on_one_rank(Job job, const plan::Plan& plan) {
     }
   }
   job.clear_mesh();
+  job.clear_servers();
+  if (job.staleness() == 0) job.clear_updater();  // staleness changes the result
   job.clear_schedule();
   job.mutable_schedule()->set_micro_batches(
       counts_firings ? replicas_of(plan) * plan.micro_batches() : 1);

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "graph/loops/loops.h"
+#include "graph/passes/add_tables.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
 #include "graph/passes/sparse_tables.h"
@@ -58,6 +59,7 @@ void check_program(const Job& job, const SourceMap& map, const Operators& operat
 plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& operators) {
   plan::Plan plan;
   Settings settings = read_settings(job, map);
+  declare_tables(plan, job, map);
   const OpRegistry registry(operators);
   auto [program, loops] = analyze(job, registry, map);
   if (job.has_optimizer()) {
@@ -79,6 +81,7 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
   mark_sparse_tables(plan, job.program(), map);
   plan_row_tables(plan);
   lay_out_parameters(plan);
+  if (plan.has_tables()) add_tables(plan, map);
   open_windows(plan);
   size_rings(plan);
   verify_plan(plan);

@@ -54,6 +54,7 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage) {
   bytes.optimizer_state =
       bytes.gradients * state_per_element(plan.optimizer()) / plan.mesh().sharding();
   if (plan.optimizer().has_average()) bytes.optimizer_state += bytes.gradients;
+  if (plan.has_tables()) bytes.optimizer_state = 0;
   const TableBytes tables = table_bytes(plan, stage);
   bytes.weights += tables.weights;
   bytes.gradients += tables.gradients + tables.exchange;

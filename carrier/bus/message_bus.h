@@ -9,6 +9,7 @@
 #include "interceptors/message.h"
 #include "runtime/comm/doorbell.h"
 #include "runtime/comm/store.h"
+#include "runtime/remote/parcel.h"
 
 namespace sortie {
 
@@ -21,10 +22,21 @@ class MessageBus {
 
   // The message is on its way when this returns: the caller may compute for long afterwards.
   virtual void send(int rank, const Message& message) = 0;
+  // Parcels keep their order among themselves. A large one may need later polls to leave.
+  virtual void send(int rank, Parcel parcel) = 0;
+  // Whether none does.
+  virtual bool flushed() const = 0;
 
   // Hands arrived messages to the receiver, and returns whether anything moved. When more can, the
   // doorbell rings.
   virtual bool poll() = 0;
+};
+
+// All empty in a job without tables.
+struct ParcelOptions {
+  ParcelPool* pool = nullptr;  // must outlive the bus
+  size_t queue_bytes = 0;      // in shared memory, from each peer
+  std::function<void(Parcel)> receiver;
 };
 
 struct BusOptions {
@@ -34,6 +46,7 @@ struct BusOptions {
   Doorbell& doorbell;
   // Called on the issuing thread, from poll() or from ActorHost::run().
   std::function<void(const Message&)> receiver;
+  ParcelOptions parcels = {};
 };
 
 // Both block until the peers have connected, with a deadline.

@@ -1,12 +1,15 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
+#include <optional>
 #include <span>
 #include <type_traits>
 #include <utility>
 
 #include "carrier/bus/message_bus.h"
+#include "carrier/bus/parcel_queues.h"
 #include "runtime/comm/byte_queue.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/shared_memory.h"
@@ -27,15 +30,22 @@ std::string mapped_key(int from, int to) {
   return queue_key(from, to) + "/mapped";
 }
 
-// The two queues between this rank and one peer. Each lies in its reader's memory.
+// The queues between this rank and one peer. Each lies in its reader's memory. Parcels have queues
+// of their own, so that no message waits behind one.
 class PeerQueues {
  public:
-  PeerQueues(SharedMemory incoming, SharedMemory outgoing, Doorbell& bell)
+  PeerQueues(SharedMemory incoming, SharedMemory outgoing, Doorbell& bell, ParcelPool* pool)
       : incoming_(std::move(incoming)),
         outgoing_(std::move(outgoing)),
-        reader_(incoming_.bytes()),
-        writer_(outgoing_.bytes()),
-        bell_(bell) {}
+        reader_(incoming_.bytes().first(kQueueMemory)),
+        writer_(outgoing_.bytes().first(kQueueMemory)),
+        bell_(bell) {
+    if (pool == nullptr) return;
+    parcels.emplace(incoming_.bytes().subspan(kQueueMemory),
+                    outgoing_.bytes().subspan(kQueueMemory), bell, *pool);
+  }
+
+  std::optional<ParcelQueues> parcels;
 
   void send(const Message& message) {
     if (overflow_.empty() && write(message)) return announce();
@@ -84,16 +94,21 @@ class PeerQueues {
 class SharedMemoryBus final : public MessageBus {
  public:
   explicit SharedMemoryBus(const BusOptions& options)
-      : receiver_(options.receiver), bells_(options.store) {
+      : receiver_(options.receiver),
+        parcel_receiver_(options.parcels.receiver),
+        bells_(options.store) {
     Store& store = options.store;
+    ParcelPool* const pool = options.parcels.pool;
+    const size_t bytes =
+        kQueueMemory + (pool != nullptr ? ByteQueue::memory_for(options.parcels.queue_bytes) : 0);
     std::vector<SharedMemory> incoming;
     for (const int peer : options.peers) {
-      store.set(queue_key(peer, options.rank), incoming.emplace_back(kQueueMemory).address());
+      store.set(queue_key(peer, options.rank), incoming.emplace_back(bytes).address());
     }
     for (size_t i = 0; i < incoming.size(); ++i) {
       const int peer = options.peers[i];
       SharedMemory outgoing(store.get(queue_key(options.rank, peer)));
-      peers_.try_emplace(peer, std::move(incoming[i]), std::move(outgoing), bells_.of(peer));
+      peers_.try_emplace(peer, std::move(incoming[i]), std::move(outgoing), bells_.of(peer), pool);
       store.set(mapped_key(options.rank, peer), "");
     }
     // Memory can be mapped only while its creator holds it.
@@ -101,18 +116,29 @@ class SharedMemoryBus final : public MessageBus {
   }
 
   void send(int rank, const Message& message) override { peers_.at(rank).send(message); }
+  void send(int rank, Parcel parcel) override { peers_.at(rank).parcels->send(std::move(parcel)); }
+
+  bool flushed() const override {
+    return std::ranges::all_of(peers_, [](const auto& peer) {
+      return !peer.second.parcels || peer.second.parcels->flushed();
+    });
+  }
 
   bool poll() override {
     bool moved = false;
     for (auto& [rank, queues] : peers_) {
       moved |= queues.send_overflow();
       moved |= queues.receive(receiver_);
+      if (!queues.parcels) continue;
+      moved |= queues.parcels->send_more();
+      moved |= queues.parcels->receive(parcel_receiver_);
     }
     return moved;
   }
 
  private:
   std::function<void(const Message&)> receiver_;
+  std::function<void(Parcel)> parcel_receiver_;
   PeerDoorbells bells_;
   std::map<int, PeerQueues> peers_;
 };

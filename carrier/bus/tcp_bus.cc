@@ -35,6 +35,8 @@ constexpr auto kSlice = 50ms;  // how soon a wait notices that the job has faile
 // BASP files a published actor under a port number. Nothing listens on it.
 constexpr uint16_t kNominalPort = 1;
 
+using ParcelAtom = caf::atom_constant<caf::atom("parcel")>;
+
 std::string address_key(int rank) {
   return fmt::format("bus/tcp/{}", rank);
 }
@@ -66,30 +68,41 @@ Message decode(const wire::InterceptorMessage& encoded) {
 // does not pass through CAF.
 class Gateway {
  public:
-  Gateway(caf::actor_system& system, Doorbell& doorbell)
-      : inbox_(std::make_shared<Inbox>()),
-        actor_(system.spawn<BehaviorActor, caf::hidden + caf::lazy_init>(
-            caf::behavior([weak_inbox = std::weak_ptr(inbox_), &doorbell](std::string& payload) {
-              const std::shared_ptr<Inbox> inbox = weak_inbox.lock();
-              if (!inbox) return;  // the bus is gone
-              inbox->push_back(std::move(payload));
-              doorbell.ring();
-            }))) {}
+  struct Mail {
+    std::string payload;
+    bool is_parcel = false;  // else it has messages
+  };
+
+  Gateway(caf::actor_system& system, Doorbell& doorbell) : inbox_(std::make_shared<Inbox>()) {
+    const auto collect = [weak_inbox = std::weak_ptr(inbox_), &doorbell](Mail mail) {
+      const std::shared_ptr<Inbox> inbox = weak_inbox.lock();
+      if (!inbox) return;  // the bus is gone
+      inbox->push_back(std::move(mail));
+      doorbell.ring();
+    };
+    actor_ = system.spawn<BehaviorActor, caf::hidden + caf::lazy_init>(caf::behavior(
+        [collect](std::string& payload) {
+          collect({std::move(payload), false});
+        },
+        [collect](ParcelAtom, std::string& payload) {
+          collect({std::move(payload), true});
+        }));
+  }
   Gateway(const Gateway&) = delete;
   Gateway& operator=(const Gateway&) = delete;
   ~Gateway() { caf::anon_send_exit(actor_, caf::exit_reason::user_shutdown); }
 
   const caf::actor& actor() const { return actor_; }
 
-  std::optional<std::string> take() {
+  std::optional<Mail> take() {
     if (inbox_->empty()) return std::nullopt;
-    std::string payload = std::move(inbox_->front());
+    Mail mail = std::move(inbox_->front());
     inbox_->pop_front();
-    return payload;
+    return mail;
   }
 
  private:
-  using Inbox = std::deque<std::string>;
+  using Inbox = std::deque<Mail>;
   std::shared_ptr<Inbox> inbox_;
   caf::actor actor_;
 };
@@ -241,6 +254,7 @@ class TcpBus final : public MessageBus {
   TcpBus(const BusOptions& options, caf::actor_system& system, const std::string& address,
          const std::string& token)
       : receiver_(options.receiver),
+        parcel_receiver_(options.parcels.receiver),
         gateway_(system, options.doorbell),
         peers_(Connector(options, system, gateway_.actor(), connections_, token).connect(address)) {
   }
@@ -249,19 +263,33 @@ class TcpBus final : public MessageBus {
     caf::anon_send(peers_.at(rank), encode(message));
   }
 
+  void send(int rank, Parcel parcel) override {
+    const std::span bytes = parcel.bytes();
+    caf::anon_send(peers_.at(rank), ParcelAtom::value,
+                   std::string(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+  }
+
+  // The middleman has a thread of its own.
+  bool flushed() const override { return true; }
+
   bool poll() override {
     bool moved = false;
-    while (const std::optional<std::string> payload = gateway_.take()) {
-      wire::InterceptorMessages batch;
-      if (!batch.ParseFromString(*payload)) throw RunError("a peer sent a damaged message");
-      for (const wire::InterceptorMessage& encoded : batch.messages()) receiver_(decode(encoded));
+    while (std::optional<Gateway::Mail> mail = gateway_.take()) {
       moved = true;
+      if (mail->is_parcel) {
+        parcel_receiver_(Parcel(std::move(mail->payload)));
+        continue;
+      }
+      wire::InterceptorMessages batch;
+      if (!batch.ParseFromString(mail->payload)) throw RunError("a peer sent a damaged message");
+      for (const wire::InterceptorMessage& encoded : batch.messages()) receiver_(decode(encoded));
     }
     return moved;
   }
 
  private:
   std::function<void(const Message&)> receiver_;
+  std::function<void(Parcel)> parcel_receiver_;
   Gateway gateway_;
   Connections connections_;
   std::map<int, caf::actor> peers_;

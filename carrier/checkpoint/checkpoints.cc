@@ -12,10 +12,10 @@
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/restore.h"
 #include "carrier/checkpoint/save.h"
-#include "carrier/engine.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/output/reporter.h"
 #include "proto/views.h"
+#include "runtime/exec/parameters.h"
 
 namespace sortie {
 namespace {
@@ -44,7 +44,7 @@ class Checkpoints::State {
         settings_(prepared.job.checkpoint()),
         weights_loaded_(!options.resume) {
     if (reporter != nullptr) reporter->claim();
-    Meeting meeting(control, options.rank, mesh_of(prepared.plan).size(),
+    Meeting meeting(control, options.rank, ranks_of(prepared.plan),
                     std::max(kLeastPatience, stall_timeout(prepared.job)));
     resuming_ = !meeting.broadcast(options.resume ? "resume" : "").empty();
     const std::string run = meeting.broadcast(fresh_run_word());
@@ -59,26 +59,29 @@ class Checkpoints::State {
     reporter->start();
   }
 
-  RunPosition begin(Engine& engine) {
-    rank_ = &engine.state();
+  RunPosition begin(const Holder& rank) {
+    rank_.emplace(rank);
     if (resuming_) resume();
-    if (saved_.step == 0 && !weights_loaded_) engine.load_weights(prepared_);
+    if (saved_.step == 0 && !weights_loaded_) rank.load_weights();
     if (!site_ && settings_.has_every())
       warn("no checkpoints will be saved, as there is no --out.");
     if (!is_periodic()) return saved_;
     prepare_saving();
     int64_t elements = 0;
     for (const Holding& holding : holdings_) elements += holding.placement.elements;
-    auto* memory = reinterpret_cast<float*>(engine.allocate_staging(elements * sizeof(float)));
+    auto* memory = reinterpret_cast<float*>(rank.allocate_staging(elements * sizeof(float)));
     snapshot_ = holdings_;
     for (Holding& copy : snapshot_)
       copy.values = std::exchange(memory, memory + copy.placement.elements);
     return saved_;
   }
 
+  bool is_due(const RunPosition& position) const {
+    return is_periodic() && position.step % settings_.every() == 0;
+  }
+
   void step_ended(const RunPosition& position) {
-    if (!is_periodic()) return;
-    if (position.step % settings_.every() == 0) return save_in_background(position);
+    if (is_due(position)) return save_in_background(position);
     if (saving_.valid() && saving_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) {
       await_save();
     }
@@ -103,7 +106,7 @@ class Checkpoints::State {
     if (!site_ || !prepared_.plan.has_optimizer()) return false;
     await_save();
     if (!is_periodic()) prepare_saving();
-    rank_->parameters.catch_up();
+    rank_->catch_up();
     Device& device = rank_->device;
     const DeviceMemory staging = device.allocate_staging(kSavedChunkElements * sizeof(float));
     const std::string trouble = save(position, holdings_, [&](std::span<const float> chunk) {
@@ -199,7 +202,7 @@ class Checkpoints::State {
 
   void save_in_background(const RunPosition& position) {
     await_save();
-    rank_->parameters.catch_up();
+    rank_->catch_up();
     for (size_t i = 0; i < holdings_.size(); ++i) {
       const Holding& holding = holdings_[i];
       if (holding.on_host) {
@@ -224,7 +227,7 @@ class Checkpoints::State {
   bool weights_loaded_;
   bool resuming_ = false;
   std::optional<Site> site_;  // absent without an output folder
-  const RankState* rank_ = nullptr;
+  std::optional<Holder> rank_;
   checkpoint::Manifest record_;  // on rank 0
   std::vector<Holding> holdings_;
   std::vector<Holding> snapshot_;
@@ -239,8 +242,12 @@ Checkpoints::Checkpoints(const PreparedJob& prepared, const CarrierOptions& opti
 
 Checkpoints::~Checkpoints() = default;
 
-RunPosition Checkpoints::begin(Engine& engine) {
-  return state_->begin(engine);
+RunPosition Checkpoints::begin(const Holder& rank) {
+  return state_->begin(rank);
+}
+
+bool Checkpoints::is_due(const RunPosition& position) const {
+  return state_->is_due(position);
 }
 
 void Checkpoints::step_ended(const RunPosition& position) {

@@ -8,7 +8,7 @@
 namespace sortie {
 
 class Control;
-class Engine;
+struct Holder;
 class Reporter;
 
 // How far a run has come.
@@ -29,9 +29,10 @@ class Checkpoints {
   // Waits for a save under way, which gives up once the job has failed.
   ~Checkpoints();
 
-  // Resumes if asked to, and starts the reporter. `engine` must outlive this.
-  RunPosition begin(Engine& engine);
+  // Resumes if asked to, and starts the reporter.
+  RunPosition begin(const Holder& rank);
 
+  bool is_due(const RunPosition& position) const;
   // Takes a snapshot if one is due, and saves it in the background.
   void step_ended(const RunPosition& position);
   void await_save();

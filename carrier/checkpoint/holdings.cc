@@ -5,8 +5,10 @@
 #include "base/ranges.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/manifest.h"
+#include "carrier/tables/table_parts.h"
 #include "proto/views.h"
 #include "runtime/exec/rank_state.h"
+#include "runtime/remote/table_store.h"
 
 namespace sortie {
 namespace {
@@ -24,6 +26,7 @@ Holdings find_holdings(const RankState& rank, Copies copies) {
   const std::vector<std::string> slots = state_slots(rank.plan.optimizer());
   for (const Parameters::Held& held : rank.parameters.held()) {
     if (held.elements.size == 0 || (!held.owned && copies == Copies::kOwned)) continue;
+    if (rank.plan.has_tables() && rank.plan.params(held.param).trained()) continue;
     const std::string& name = rank.plan.params(held.param).name();
     const Placement shard = Placement::of(held.shard);
     const bool is_table = held.table != nullptr;
@@ -54,19 +57,18 @@ void add_share(std::vector<Holding> holdings, int parts, int index, std::vector<
   }
 }
 
-}  // namespace
-
-std::vector<Holding> holdings_of(const RankState& rank) {
+std::vector<Holding> trainer_holdings(const RankState& rank) {
   Holdings found = find_holdings(rank, Copies::kAll);
   std::ranges::move(found.along_dp, std::back_inserter(found.of_all_replicas));
   return std::move(found.of_all_replicas);
 }
 
-std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<int>& keepers) {
+std::vector<Holding> trainer_share(const RankState& rank, const std::vector<int>& keepers) {
   const RankMesh mesh = mesh_of(rank.plan);
   const int own = mesh.rank_of(rank.at);
   // With several folders, the owner of a tied or replicated parameter may see another.
-  const bool one_folder = std::ranges::count(keepers, keepers[own]) == mesh.size();
+  const bool one_folder =
+      std::count(keepers.begin(), keepers.begin() + mesh.size(), keepers[own]) == mesh.size();
   Holdings found = find_holdings(rank, one_folder ? Copies::kOwned : Copies::kAll);
 
   std::vector<Holding> shares;
@@ -82,6 +84,30 @@ std::vector<Holding> holdings_to_save(const RankState& rank, const std::vector<i
   share_among(replicas, std::move(found.of_all_replicas));
   share_among(mesh.group(own, Axis::kDp), std::move(found.along_dp));
   return shares;
+}
+
+// Nobody else has a table's numbers, so its rank needs them all and saves them all.
+std::vector<Holding> with_table(const Holder& rank, std::vector<Holding> holdings) {
+  if (rank.table == nullptr) return holdings;
+  std::ranges::move(table_holdings(rank.plan, *rank.table), std::back_inserter(holdings));
+  return holdings;
+}
+
+}  // namespace
+
+void Holder::catch_up() const {
+  if (trainer != nullptr) trainer->parameters.catch_up();
+  if (table != nullptr) table->catch_up();
+}
+
+std::vector<Holding> holdings_of(const Holder& rank) {
+  return with_table(
+      rank, rank.trainer != nullptr ? trainer_holdings(*rank.trainer) : std::vector<Holding>());
+}
+
+std::vector<Holding> holdings_to_save(const Holder& rank, const std::vector<int>& keepers) {
+  return with_table(rank, rank.trainer != nullptr ? trainer_share(*rank.trainer, keepers)
+                                                  : std::vector<Holding>());
 }
 
 }  // namespace sortie

@@ -8,7 +8,7 @@
 #include "carrier/checkpoint/holdings.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
-#include "runtime/exec/rank_state.h"
+#include "runtime/exec/parameters.h"
 
 namespace sortie {
 namespace {
@@ -27,7 +27,7 @@ std::string all_read(Meeting& meeting, const std::function<void()>& read) {
   return meeting.first_complaint(damage);
 }
 
-void load(StoredCheckpoint& stored, const RankState& rank, const Meeting& meeting) {
+void load(StoredCheckpoint& stored, const Holder& rank, const Meeting& meeting) {
   Device& device = rank.device;
   const DeviceMemory staging =
       device.allocate_staging(device.shares_host_memory() ? 0 : kChunkElements * sizeof(float));
@@ -54,7 +54,7 @@ void load(StoredCheckpoint& stored, const RankState& rank, const Meeting& meetin
 }
 
 // Returns what is damaged, or nothing.
-std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, const RankState& rank,
+std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, const Holder& rank,
                      std::optional<StoredCheckpoint>& stored, std::vector<std::string>& warnings) {
   Meeting& meeting = site.meeting;
   const std::string path = checkpoint_path(site.folder.path(), step);
@@ -82,8 +82,7 @@ std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, cons
 
 }  // namespace
 
-checkpoint::Manifest restore_checkpoint(Site& site, const PreparedJob& prepared,
-                                        const RankState& rank,
+checkpoint::Manifest restore_checkpoint(Site& site, const PreparedJob& prepared, const Holder& rank,
                                         const std::function<void(const std::string&)>& warn) {
   std::vector<int64_t> steps;
   if (site.rank() == 0) steps = checkpoint_steps(site.folder.path());

@@ -11,6 +11,7 @@
 #include "carrier/memory/advice.h"
 #include "carrier/memory/host_memory.h"
 #include "proto/sparse.h"
+#include "proto/tables.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -24,6 +25,7 @@ int64_t snapshot_bytes(const PreparedJob& prepared, int stage) {
   int64_t elements = 0;
   for (const plan::Param& param : plan.params()) {
     if (param.stages(0) != stage) continue;
+    if (plan.has_tables() && (param.trained() || param.sparse())) continue;
     const int64_t slots = std::ssize(slots_of(param, plan.optimizer()));
     elements += slots * shard_of(param, plan.mesh().mp(), 0).local().elements();
   }
@@ -39,9 +41,27 @@ int64_t shelf_bytes(const plan::Plan& plan, int stage) {
   return bytes;
 }
 
+// What a table takes, with its snapshot. Also in host memory.
+int64_t bytes_of(const PreparedJob& prepared, const plan::Tables::Table& table) {
+  const ServedBytes bytes = served_bytes(prepared.plan, table);
+  return bytes.working + bytes.saved * (prepared.job.checkpoint().has_every() ? 2 : 1);
+}
+
+// Of the largest table on a rank of the stage, or else on a server.
+int64_t largest_table(const PreparedJob& prepared, std::optional<int> stage) {
+  const RankMesh mesh = mesh_of(prepared.plan);
+  int64_t most = 0;
+  for (const plan::Tables::Table& table : prepared.plan.tables().tables()) {
+    const bool counts =
+        table.rank() < mesh.size() ? stage == mesh.coordinates_of(table.rank()).pp : !stage;
+    if (counts) most = std::max(most, bytes_of(prepared, table));
+  }
+  return most;
+}
+
 int64_t all_bytes(const PreparedJob& prepared, int stage) {
   return planned_bytes(prepared.plan, stage).total() + shelf_bytes(prepared.plan, stage) +
-         snapshot_bytes(prepared, stage);
+         snapshot_bytes(prepared, stage) + largest_table(prepared, stage);
 }
 
 struct Budget {
@@ -64,29 +84,46 @@ struct Budget {
     return static_cast<int>(std::ranges::max_element(needs) - needs.begin());
   }
 
+  int64_t of_server(const PreparedJob& prepared) const {
+    return scope == Scope::kGpu ? 0 : largest_table(prepared, std::nullopt);
+  }
+
+  bool server_needs_most(const PreparedJob& prepared) const {
+    return of_server(prepared) > of_stage(prepared, fullest_stage(prepared));
+  }
+
   int64_t need(const PreparedJob& prepared) const {
-    if (scope != Scope::kHost) return of_stage(prepared, fullest_stage(prepared));
+    if (scope != Scope::kHost) {
+      return std::max(of_stage(prepared, fullest_stage(prepared)), of_server(prepared));
+    }
     double sum = 0;  // a huge mesh of huge ranks overflows an integer
     for (int stage = 0; stage < prepared.plan.stages_size(); ++stage) {
       sum += static_cast<double>(of_stage(prepared, stage));
     }
     sum *= replicas_of(prepared.plan) * prepared.plan.mesh().mp();
+    sum += static_cast<double>(of_server(prepared)) * prepared.plan.tables().servers();
     return static_cast<int64_t>(std::min(sum, 0x1p62));
   }
 
   bool holds(const PreparedJob& prepared) const { return need(prepared) <= bytes; }
 
   std::string compare(const PreparedJob& prepared) const {
-    const int ranks = mesh_of(prepared.plan).size();
+    const int ranks = ranks_of(prepared.plan);
     const std::string who = ranks == 1 ? "the rank needs"
                             : scope == Scope::kHost
                                 ? fmt::format("the {} ranks together need", ranks)
+                            : server_needs_most(prepared)
+                                ? "a server needs"
                                 : fmt::format("a rank of stage {} needs", fullest_stage(prepared));
     return fmt::format("{} {}, and {} {}", who, format_bytes(need(prepared)), giver,
                        format_bytes(bytes));
   }
 
   std::string shortfall(const PreparedJob& prepared, const Operators& operators) const {
+    if (server_needs_most(prepared)) {
+      return fmt::format("the job does not fit: {}. Use more --servers{}.", compare(prepared),
+                         scope == Scope::kHost ? ", on more --hosts" : "");
+    }
     const auto need_of = [this](const PreparedJob& changed) { return need(changed); };
     return fmt::format("the job does not fit: {}. {}", compare(prepared),
                        advise_on_memory(prepared, operators, need_of, bytes));
@@ -131,6 +168,9 @@ std::string describe_memory(const PreparedJob& prepared, const Operators& operat
         "  stage {}: {}{}\n", stage, format_bytes(all_bytes(prepared, stage)),
         snapshot > 0 ? fmt::format(", with {} for a checkpoint's snapshot", format_bytes(snapshot))
                      : "");
+  }
+  if (prepared.plan.tables().servers() > 0) {
+    text += fmt::format("  a server: {}\n", format_bytes(largest_table(prepared, std::nullopt)));
   }
   const bool stated = prepared.job.has_memory();
   const std::optional<Budget> budget =

@@ -47,15 +47,24 @@ void print(const std::string& text) {
   if (!text.empty()) std::fwrite(text.data(), 1, text.size(), stderr);
 }
 
+std::string describe_updater(const plan::Plan& plan) {
+  if (!plan.has_tables()) return "";
+  const plan::Tables& tables = plan.tables();
+  return (tables.servers() > 0 ? " and " + counted(tables.servers(), "server")
+                               : " with remote updates") +
+         (tables.staleness() > 0 ? fmt::format(" at staleness {}", tables.staleness()) : "");
+}
+
 std::string opening_line(const PreparedJob& prepared) {
   const plan::Plan& plan = prepared.plan;
   const Mesh& mesh = plan.mesh();
   return fmt::format(
-      "{} {} on {} (dp {}, pp {}, {}mp {}), {}{}.",
+      "{} {} on {} (dp {}, pp {}, {}mp {}){}, {}{}.",
       plan.has_optimizer() ? "Training for" : "Running",
       prepared.steps ? counted(*prepared.steps, "step") : "a stream",
       counted(mesh_of(plan).size(), "rank"), mesh.dp(), mesh.pp(),
       mesh.sharding() > 1 ? fmt::format("sharding {}, ", mesh.sharding()) : "", mesh.mp(),
+      describe_updater(plan),
       plan.has_optimizer() ? printable(plan.schedule()) + " with " : "forward only, with ",
       counted(plan.micro_batches(), "micro-batch"));
 }

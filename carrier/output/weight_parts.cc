@@ -25,6 +25,7 @@ std::vector<WeightPart> weight_parts(const RankState& rank) {
   if (replica_of(rank.plan, rank.at) != 0) return parts;
   for (const Parameters::Held& held : rank.parameters.held()) {
     if (!held.owned || held.elements.size == 0) continue;
+    if (rank.plan.has_tables() && rank.plan.params(held.param).trained()) continue;
     const Placement placement = Placement::of(held.shard);
     if (!held.table) {
       parts.push_back(part_on_device(rank, held.param, placement,

@@ -29,7 +29,7 @@ struct WeightPart {
 WeightPart part_on_device(const RankState& rank, int param, const Placement& placement,
                           const float* values);
 
-// Those of a rank of the mesh.
+// Those of a rank of the mesh, without what the remote updater's tables own.
 std::vector<WeightPart> weight_parts(const RankState& rank);
 
 // Takes F32 values, from element `first` of a whole parameter on.

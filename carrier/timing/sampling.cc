@@ -59,6 +59,8 @@ TimedStep::Kind kind_of(const Instruction& instruction) {
   switch (instruction.kind()) {
     case Instruction::REDUCE_BUCKET:
     case Instruction::GATHER_WEIGHTS:
+    case Instruction::PUSH_GRADIENTS:
+    case Instruction::PULL_VALUES:
     case Instruction::EXCHANGE_ROWS:
       return TimedStep::REDUCTION;
     case Instruction::ALL_REDUCE:

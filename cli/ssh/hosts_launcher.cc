@@ -69,7 +69,7 @@ wire::HostOffer offer_of(const PreparedJob& prepared, const std::string& out,
     (*offer.mutable_variables())[variable.substr(0, equals)] = variable.substr(equals + 1);
   }
   offer.set_token(fresh_token());
-  offer.set_world_size(mesh_of(prepared.plan).size());
+  offer.set_world_size(ranks_of(prepared.plan));
   offer.set_working_folder(fs::current_path());
   if (!out.empty()) offer.set_out(fs::absolute(out));
   return offer;
@@ -212,7 +212,7 @@ void check_hosts(const Cluster& cluster, int ranks) {
 
 void launch_on_hosts(const PreparedJob& prepared, const Invocation& asked,
                      const std::vector<std::string>& flags, SignalWatch& signals) {
-  check_hosts(prepared.job.cluster(), mesh_of(prepared.plan).size());
+  check_hosts(prepared.job.cluster(), ranks_of(prepared.plan));
   HostsLaunch(prepared.job.cluster(),
               {.program = ProgramFiles::of_this_process(),
                .offer = offer_of(prepared, asked.out, flags),

@@ -52,7 +52,7 @@ class StageLayout {
     for (const auto& [stages, group] : tied) {
       const int64_t begin = layout_.elements();
       for (const int id : group) place(id);
-      add_bucket(begin, dp_ring(plan_, stages), update_);
+      if (!plan_.has_tables()) add_bucket(begin, dp_ring(plan_, stages), update_);
     }
     layout_.set_trained_elements(layout_.elements());
     for (const int id : untrained) place(id);
@@ -101,6 +101,7 @@ class StageLayout {
     int64_t begin = 0;
     for (const int id : params) {
       place(id);
+      if (plan_.has_tables()) continue;  // they sum the gradients
       if (layout_.elements() - begin < target && id != params.back()) continue;
       add_bucket(begin, dp_ring(plan_, {stage_}), completed_.at(id));
       begin = layout_.elements();

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "graph/print/print.h"
+#include "graph/print/tables.h"
 #include "graph/print/words.h"
 
 namespace sortie {
@@ -68,7 +69,7 @@ std::string print_graph(const plan::Plan& plan, int id) {
 std::string plan_to_dot(const plan::Plan& plan) {
   std::string text = "digraph plan {\n";
   for (int graph = 0; graph < plan.graphs_size(); ++graph) text += print_graph(plan, graph);
-  return text + "}\n";
+  return text + tables_to_dot(plan) + "}\n";
 }
 
 }  // namespace sortie

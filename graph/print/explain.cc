@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "graph/print/print.h"
+#include "graph/print/tables.h"
 #include "graph/print/words.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
@@ -63,6 +64,11 @@ void explain_graph(const plan::Plan& plan, const plan::Graph& graph, int rank,
 
 std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
   const RankMesh mesh = mesh_of(plan);
+  if (is_server(plan, rank)) {
+    std::vector<std::string> lines{fmt::format("rank {} = server {}", rank, rank - mesh.size())};
+    explain_tables(plan, rank, lines);
+    return lines;
+  }
   const Coordinates at = mesh.coordinates_of(rank);
   std::vector<std::string> lines{fmt::format("rank {} = {}", rank, to_string(at))};
   for (const Axis axis : kAxes) {
@@ -85,6 +91,7 @@ std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
     if (plan.graphs_size() > 1) lines.push_back("graph " + quote(graph.name()));
     explain_graph(plan, graph, rank, lines);
   }
+  explain_tables(plan, rank, lines);
   return lines;
 }
 

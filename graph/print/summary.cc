@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "graph/print/print.h"
+#include "graph/print/tables.h"
 #include "graph/print/words.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
@@ -57,6 +58,7 @@ std::string plan_summary(const plan::Plan& plan) {
       fmt::format("schedule: {}, batches of {}, {} of at most {} on each replica\n",
                   printable(plan.schedule()), plan.batch_size(),
                   counted(plan.micro_batches(), "micro-batch"), counted(plan.max_rows(), "row"));
+  text += summarize_tables(plan);
   for (const plan::Graph& graph : plan.graphs()) {
     if (!graph.has_loop()) continue;
     const plan::Loop& loop = graph.loop();

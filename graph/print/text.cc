@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "graph/print/print.h"
+#include "graph/print/tables.h"
 #include "graph/print/words.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
@@ -207,7 +208,7 @@ std::string plan_to_text(const plan::Plan& plan) {
   }
   for (int stage = 0; stage < plan.stages_size(); ++stage) text += print_layout(plan, stage);
   for (const plan::Graph& graph : plan.graphs()) text += GraphText(plan, graph).print();
-  return text;
+  return text + tables_to_text(plan);
 }
 
 }  // namespace sortie

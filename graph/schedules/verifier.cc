@@ -34,6 +34,7 @@ void verify_plan(const plan::Plan& plan) {
   verifier::check_layout(plan);
   for (const plan::Graph& graph : plan.graphs()) verify_graph(plan, graph);
   verifier::check_loops(plan);
+  verifier::check_tables(plan);
 }
 
 }  // namespace sortie

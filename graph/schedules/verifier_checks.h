@@ -74,5 +74,7 @@ void check_gradients(const Subject& subject);
 void check_windows(const Subject& subject);
 // All stages repeat a loop equally often, slots never mix, and shelves are filled before use.
 void check_loops(const plan::Plan& plan);
+// Tables own each part of a parameter once, and no rank can wait for one for ever.
+void check_tables(const plan::Plan& plan);
 
 }  // namespace sortie::verifier

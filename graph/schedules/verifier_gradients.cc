@@ -61,6 +61,9 @@ class StageGradients {
       if (subject_.plan.params(held.param()).trained()) check_param(held);
     }
     for (const int table : tables_of(subject_.plan, stage_)) check_table(table);
+    if (!subject_.plan.has_tables()) return;
+    // The push comes just before GATHER_TOTALS, and takes sparse parameters' rows too.
+    for (const auto& written : writes_) check_update(written.first);
   }
 
  private:
@@ -180,7 +183,7 @@ class StageGradients {
     }
     const Mesh& mesh = subject_.plan.mesh();
     const bool shared = mesh.dp() > 1 || mesh.sharding() > 1 || param.stages_size() > 1;
-    if (shared && buckets != 1 && end > held.offset()) {
+    if (shared && !subject_.plan.has_tables() && buckets != 1 && end > held.offset()) {
       fail(fmt::format("has {}, which other ranks share, in {}", name, counted(buckets, "bucket")));
     }
   }

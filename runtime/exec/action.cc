@@ -2,13 +2,13 @@
 
 #include <fmt/core.h>
 
-#include <cmath>
-
 #include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
 #include "runtime/exec/learning_rate.h"
 #include "runtime/exec/row_actions.h"
+#include "runtime/exec/update_rule.h"
+#include "runtime/remote/table_actions.h"
 
 namespace sortie {
 namespace {
@@ -101,8 +101,9 @@ Action gather_totals_action(const ActionSite& site) {
   std::optional<int> ring;
   if (site.instruction.has_ring()) ring = site.instruction.ring();
   return
-      [&rank = site.rank, ring, training = site.graph.training(), started = false](Call&) mutable {
-        if (!started && training) {
+      [&rank = site.rank, ring, sums_norm = site.graph.training() && !site.rank.plan.has_tables(),
+       started = false](Call&) mutable {
+        if (!started && sums_norm) {
           if (!rank.reducer.wait()) return false;
           rank.parameters.add_squared_norm();
         }
@@ -122,12 +123,8 @@ void update(RankState& rank) {
   if (rank.round.inspect || !totals.finite(rank.plan) || totals.ran_dry()) {
     return rank.parameters.discard_gradients();
   }
-  const Optimizer& optimizer = rank.plan.optimizer();
-  double scale = totals.normalization(rank.plan);
-  if (optimizer.has_clip_norm()) {
-    constexpr double kGuard = 1e-6;  // as in clip_grad_norm_
-    scale *= std::min(1.0, optimizer.clip_norm() / (totals.gradient_norm(rank.plan) + kGuard));
-  }
+  const double scale =
+      gradient_scale(rank.plan.optimizer(), totals.normalization(rank.plan), totals.squared_norm);
   rank.parameters.update({rank.round.step, rank.learning_rate, scale});
 }
 
@@ -141,6 +138,7 @@ size_t ActionSite::most_bytes(int value) const {
 
 Action make_action(const ActionSite& site) {
   RankState& rank = site.rank;
+  if (Action action = table_action(site)) return action;
   switch (site.instruction.kind()) {
     case Instruction::KERNEL:
       if (site.instruction.by_rows()) return row_kernel_action(site);

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "proto/views.h"
+#include "runtime/remote/table_client.h"
 
 namespace sortie {
 namespace {
@@ -223,6 +224,10 @@ std::string NodeProgram::awaited() const {
   }
   const Instruction& instruction = *steps_[next_step_].instruction;
   if (instruction.kind() == Instruction::GATHER_TOTALS) return "the other ranks to end the step";
+  if (instruction.kind() == Instruction::PULL_VALUES ||
+      (rank_.tables != nullptr && rank_.tables->awaits_answer())) {
+    return rank_.tables->awaited();
+  }
   if (instruction.kind() == Instruction::END_STEP) return "the step's last sends to finish";
   if (instruction.kind() == Instruction::REDUCE_BUCKET) return "room to stage a bucket";
   if (instruction.kind() == Instruction::EXCHANGE_ROWS) {

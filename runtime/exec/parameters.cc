@@ -35,7 +35,7 @@ Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& de
   for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
     hold(entry.param(), entry.offset());
   }
-  if (!plan.has_optimizer()) return;
+  if (!plan.has_optimizer() || plan.has_tables()) return;  // then nothing is updated here
   prepare_update();
   prepare_average();
   for (const int param : tables_of(plan, at.pp)) hold_table(param);

@@ -1,6 +1,8 @@
 #include "runtime/exec/update_rule.h"
 
+#include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "proto/optimizers.h"
 
@@ -14,6 +16,13 @@ Update update_rule_of(const Optimizer& optimizer) {
           .beta1 = optimizer.beta1(),
           .beta2 = optimizer.beta2(),
           .eps = optimizer.eps()};
+}
+
+double gradient_scale(const Optimizer& optimizer, double normalization, double squared_norm) {
+  if (!optimizer.has_clip_norm()) return normalization;
+  constexpr double kGuard = 1e-6;  // as in clip_grad_norm_
+  const double norm = std::sqrt(squared_norm) * normalization;
+  return normalization * std::min(1.0, optimizer.clip_norm() / (norm + kGuard));
 }
 
 std::optional<Averaging> averaging_of(const Optimizer& optimizer) {

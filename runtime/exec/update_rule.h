@@ -13,6 +13,9 @@ class Optimizer;
 // The rule and its settings, without memory or segments.
 Update update_rule_of(const Optimizer& optimizer);
 
+// What turns summed gradients of this squared norm into those of the loss, and clips them.
+double gradient_scale(const Optimizer& optimizer, double normalization, double squared_norm);
+
 std::optional<Averaging> averaging_of(const Optimizer& optimizer);
 
 // Enqueues one step of the running average of `elements` weights. Both are in device memory.

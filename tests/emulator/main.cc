@@ -129,7 +129,7 @@ void launch_threads(const PreparedJob& prepared, const std::string& /*job_path*/
   for (const std::string& flag : flags) arguments.push_back(flag.c_str());
   const Invocation asked = parse_command_line(static_cast<int>(arguments.size()), arguments.data());
 
-  const int world_size = mesh_of(prepared.plan).size();
+  const int world_size = ranks_of(prepared.plan);
   Socket listener = world_size > 1 ? listen_on_loopback() : Socket();
   const std::string master = listener ? listener.local_endpoint().text() : "";
   const std::string token = fresh_token();

@@ -86,7 +86,7 @@ Outcome run_job(const Job& job, const Operators& operators,
   std::vector<PreparedJob> prepared;
   do {
     prepared.push_back(prepare_job({job, SourceMap()}, operators));
-  } while (std::ssize(prepared) < mesh_of(prepared[0].plan).size());
+  } while (std::ssize(prepared) < ranks_of(prepared[0].plan));
 
   const TemporaryFolder out;
   Socket listener = Socket::listen({"127.0.0.1", 0});
