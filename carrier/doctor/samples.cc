@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/random.h"
+#include "carrier/doctor/lstm_sample.h"
 #include "carrier/doctor/workbench.h"
 #include "runtime/cpu/cpu_device.h"
 
@@ -44,6 +45,7 @@ class SampleWriter {
     embedding();
     attention();
     rope();
+    sequences();
     decoding();
     losses();
     square_sum();
@@ -204,6 +206,22 @@ class SampleWriter {
   Array counting(int64_t run, int64_t limit) {
     int64_t row = 0;
     return random(blank({kBatch}, kI64), [&](double) { return row++ / run % limit; });
+  }
+
+  void sequences() {
+    const Array lengths = random(blank({kBatch}, kI64), [&](double unit) {
+      return static_cast<int64_t>(unit * static_cast<double>(layout_.length + 1));
+    });
+    kernel("pad", {x_, lengths}, {y_});
+    const int64_t hidden = layout_.head_dim;
+    const auto small = [&](const Shape& shape) { return floats(shape, -0.2, 0.25); };
+    const LstmOperands operands{x_,
+                                lengths,
+                                small({4 * hidden, width_}),
+                                small({4 * hidden, hidden}),
+                                small({4 * hidden}),
+                                floats(per_token(hidden))};
+    std::ranges::move(lstm_samples(layout_, operands), std::back_inserter(samples_));
   }
 
   void decoding() {

@@ -24,8 +24,8 @@ std::vector<KernelType> all_kernels() {
   std::vector<KernelType> all;
   for (const KernelTable family :
        {attention_kernels(), cache_kernels(), cast_kernels(), copy_kernels(), elementwise_kernels(),
-        embedding_kernels(), layer_norm_kernels(), linear_kernels(), loss_kernels(), rope_kernels(),
-        sampling_kernels(), selection_kernels()}) {
+        embedding_kernels(), layer_norm_kernels(), linear_kernels(), loss_kernels(), lstm_kernels(),
+        rope_kernels(), sampling_kernels(), selection_kernels(), sequence_kernels()}) {
     all.insert(all.end(), family.begin(), family.end());
   }
   return all;

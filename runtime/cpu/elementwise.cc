@@ -12,8 +12,7 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/elementwise.cc"
 #include "runtime/cpu/targets.h"
 
-#include <hwy/contrib/math/math-inl.h>
-
+#include "runtime/cpu/activations-inl.h"
 #include "runtime/cpu/dropout-inl.h"
 #include "runtime/cpu/vectors-inl.h"
 
@@ -27,26 +26,6 @@ HWY_INLINE Floats relu(Floats x) {
 
 HWY_INLINE Floats relu_grad(Floats dy, Floats y) {
   return hn::IfThenZeroElse(y <= all(0), dy);
-}
-
-HWY_INLINE Floats tanh(Floats x) {
-  // Highway's Tanh is not defined for NaN, nor for infinities. It is 1 long before 20.
-  const auto is_nan = hn::IsNaN(x);
-  const Floats bounded = hn::Clamp(hn::IfThenZeroElse(is_nan, x), all(-20), all(20));
-  return hn::IfThenElse(is_nan, x, hn::Tanh(kF32, bounded));
-}
-
-HWY_INLINE Floats tanh_grad(Floats dy, Floats y) {
-  return dy * hn::NegMulAdd(y, y, all(1));
-}
-
-HWY_INLINE Floats sigmoid(Floats x) {
-  const Floats small = exp_nonpositive(hn::Or(x, hn::SignBit(kF32)));
-  return hn::IfThenElse(x < all(0), small, all(1)) / (all(1) + small);
-}
-
-HWY_INLINE Floats sigmoid_grad(Floats dy, Floats y) {
-  return dy * hn::NegMulAdd(y, y, y);
 }
 
 // gelu(x) = x (1 + tanh(u)) / 2 = x sigmoid(2u), where 2u = kLinear x + kCubic x^3.

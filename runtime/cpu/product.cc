@@ -268,8 +268,9 @@ void multiply_block(Product block, float* scratch) {
     copy_strided(block.a.transposed(), block.depth, block.rows, packed_a, stride);
     block.a = {packed_a, 1, stride};
   }
-  const bool pack_b = block.b.column_stride != 1 ||
-                      (block.rows > kTileRows && block.depth * block.b.row_stride > kCompactFloats);
+  const bool pack_b =
+      block.b.column_stride != 1 || (block.rows > kTileRows && block.b.row_stride > kPanelWidth &&
+                                     block.depth * block.b.row_stride > kCompactFloats);
   const auto width_from = [&](int64_t first) {
     return std::min(kPanelWidth, block.columns - first);
   };
@@ -312,6 +313,10 @@ int64_t target() {
   return HWY_TARGET;
 }
 
+int64_t columns_of_panel() {
+  return kPanelWidth;
+}
+
 int64_t lanes() {
   return kLanes;
 }
@@ -326,10 +331,15 @@ namespace sortie::cpu {
 HWY_EXPORT(multiply);
 HWY_EXPORT(copy_strided);
 HWY_EXPORT(target);
+HWY_EXPORT(columns_of_panel);
 HWY_EXPORT(lanes);
 
 void multiply(const Product& product, float* scratch) {
   HWY_DYNAMIC_DISPATCH(multiply)(product, scratch);
+}
+
+int64_t panel_width() {
+  return HWY_DYNAMIC_DISPATCH(columns_of_panel)();
 }
 
 void copy_matrix(const Matrix& source, int64_t rows, int64_t columns, float* target,

@@ -58,6 +58,9 @@ inline constexpr int64_t kProductScratch = 256 * 1024;
 // An element's bits depend only on its own row of a and column of b, so on no cut into blocks.
 void multiply(const Product& product, float* scratch);
 
+// `multiply` copies b into panels of so many columns, unless its rows are that close already.
+int64_t panel_width();
+
 // Copies `source` [rows, columns] into rows that are `stride` apart.
 void copy_matrix(const Matrix& source, int64_t rows, int64_t columns, float* target,
                  int64_t stride);

@@ -56,8 +56,10 @@ KernelTable embedding_kernels();
 KernelTable layer_norm_kernels();
 KernelTable linear_kernels();
 KernelTable loss_kernels();
+KernelTable lstm_kernels();
 KernelTable rope_kernels();
 KernelTable sampling_kernels();
+KernelTable sequence_kernels();
 
 // Each does its set-up, such as putting its table on the device, and gives what enqueues the work.
 Device::SquareSum make_square_sum(const float* values, std::span<const Range> ranges, double* sum,

@@ -54,6 +54,7 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
       {"sample", {tokens, per_row, per_row}, {chosen}},
       {"embedding", {ids, w}, {y}},
       {"embedding_grad", {dy, ids}, {{w.shape}}, {}, kAdds},
+      {"pad", {floats({rows, 37, 3}), per_row}, {{{rows, 40, 3}}}},
       {"positions", {ids}, {{ids.shape, {}, kI64}}},
       {"causal_attention", {x, dy, x}, {y, {lse.shape}}},
       {"causal_attention_grad", {dy, x, lse, x, dy, x}, {y, y, y}},
@@ -89,6 +90,8 @@ TEST_P(Kernels, EveryTypeFollowsTheRulesWithManyRowsOrNone) {
   };
   for (const int64_t rows : {0, 1, 131}) {
     std::set<std::string> covered{"cache_store"};  // which keeps what its output held
+    // These pass one another memory of which they write only a part: see lstm_test.cc.
+    covered.insert({"lstm", "lstm_grad_gates", "lstm_grad_input", "lstm_grad_weight"});
     for (Call call : sample_calls(rows, floats, integers)) {
       SCOPED_TRACE(call.type + " with " + std::to_string(rows) + " rows");
       covered.insert(call.type);

@@ -345,14 +345,16 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
     const int64_t heads = call.inputs[0].shape[0] * tile.heads_per_sequence;
     const int64_t groups = divide_up(heads, most);
     Tile mine = tile;
+    mine.length = call.inputs[0].shape[1];  // a sequence may be cut
     mine.step = call.step;
     mine.first_row = call.first_row;
+    const int64_t queries = std::min(block, padded(mine.length));
     for (int64_t index = 0; index < groups; ++index) {
       const Range kv_heads = share(heads / tile.sharing, groups, index);
       mine.heads = {kv_heads.begin * tile.sharing, kv_heads.size * tile.sharing};
-      const Room room{Carver(context.scratch()), mine.heads.size, tile.length, tile.head_dim,
-                      block};
-      Group<T>(mine, block, products, context.stream()).run(call, Pass<T>{room});
+      const Room room{Carver(context.scratch()), mine.heads.size, mine.length, tile.head_dim,
+                      queries};
+      Group<T>(mine, queries, products, context.stream()).run(call, Pass<T>{room});
     }
   };
 }

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "runtime/cpu/blas.h"
+#include "runtime/cpu/product.h"
+#include "runtime/cpu/workers.h"
+#include "runtime/device.h"
+
+namespace sortie::cpu {
+
+// Multiplies for one layer, on all threads. Any dimension may be 0.
+class Multiplier {
+ public:
+  // Where OpenBLAS overtakes Sortie's own product: docs/kernels.md has the measurements.
+  static constexpr int64_t kLargestOwnWeight = 1 << 20;
+  static constexpr int64_t kLargestOwnGradient = 1 << 18;
+
+  Multiplier(const KernelSpec::Operand& weight, int64_t largest_own, Workers& workers);
+
+  void operator()(const Product& product) const;
+
+ private:
+  Workers* workers_;
+  const Blas* blas_ = nullptr;
+};
+
+}  // namespace sortie::cpu
