@@ -15,8 +15,8 @@
 namespace sortie {
 namespace {
 
-enum class Format { kSafetensors, kText, kLlmc, kUint16, kUint32 };
-constexpr std::array kFormatNames{"safetensors", "text", "llmc", "uint16", "uint32"};
+enum class Format { kSafetensors, kText, kLlmc, kUint16, kUint32, kCsv };
+constexpr std::array kFormatNames{"safetensors", "text", "llmc", "uint16", "uint32", "csv"};
 
 struct LlmcVersion {
   int32_t magic;
@@ -78,26 +78,35 @@ bool looks_like_uint32(const InputFile& file) {
   return high <= kLargestHighHalf && above >= std::max(kFewestTokens, std::ssize(sample) / 16);
 }
 
-Format detect_format(const InputFile& file) {
-  if (has_extension(file.path(), ".txt")) return Format::kText;
+bool has_sequences(const DataRequest& request) {
+  return std::ranges::any_of(request.columns,
+                             [](const auto& column) { return column.lengths.has_value(); });
+}
+
+// Bytes and tokens have no lengths, so a program with sequences takes any text for delimited.
+Format detect_format(const InputFile& file, const DataRequest& request) {
+  if (has_extension(file.path(), ".txt") && !has_sequences(request)) return Format::kText;
   if (has_extension(file.path(), ".safetensors") || starts_like_safetensors(file)) {
     return Format::kSafetensors;
   }
   if (starts_like_llmc(file)) return Format::kLlmc;
   if (const std::string_view format = foreign_format(file.head()); !format.empty()) {
     refuse(file, fmt::format("this is {}, which Sortie does not read. Convert it to safetensors, "
-                             "tokens or text.",
+                             "tokens, CSV or text.",
                              format));
   }
+  if (has_extension(file.path(), ".csv") || has_extension(file.path(), ".tsv")) return Format::kCsv;
   if (has_extension(file.path(), ".bin")) {
     if (!looks_like_uint32(file)) return Format::kUint16;
     refuse(file,
            "read as uint16, every other token is 0 or tiny, so these look like 32-bit tokens. Set "
            "data.format to \"uint32\", or to \"uint16\" if they are as they seem.");
   }
-  refuse(file, fmt::format("cannot tell its format, as its name does not end in .safetensors, .txt "
-                           "or .bin. Set data.format to one of {}.",
-                           join({kFormatNames.begin(), kFormatNames.end()})));
+  if (has_sequences(request)) return Format::kCsv;
+  refuse(file,
+         fmt::format("cannot tell its format, as its name does not end in .safetensors, .csv, "
+                     ".txt or .bin. Set data.format to one of {}.",
+                     join({kFormatNames.begin(), kFormatNames.end()})));
 }
 
 StoredArray llmc_tokens(const InputFile& file) {
@@ -152,6 +161,11 @@ void check_token_inputs(const InputFile& file, const DataRequest& request, Encod
 }
 
 DataFile open_tokens(InputFile file, Format format, const DataRequest& request) {
+  if (has_sequences(request)) {
+    refuse(file,
+           "bytes and tokens come in rows of one length, but an input has lengths. Use "
+           "delimited text or safetensors.");
+  }
   const StoredArray tokens = tokens_of(file, format);
   const bool text = format == Format::kText;
   if (!request.sequence_length) {
@@ -241,11 +255,23 @@ DataFile open_sequences(SafetensorsReader reader, const DataRequest& request) {
           labels != nullptr};
 }
 
+DataFile open_delimited(InputFile file, const DataRequest& request) {
+  if (request.language_model) {
+    refuse(file, "delimited text feeds a program's inputs. Give a model tokens, or safetensors.");
+  }
+  auto delimited = std::make_unique<DelimitedFile>(file, request.columns);
+  DataFile opened{std::move(file), DataFile::Kind::kDelimited, delimited->rows(), {}};
+  opened.delimited = std::move(delimited);
+  return opened;
+}
+
 }  // namespace
 
 DataFile open_data_file(const std::string& path, const DataRequest& request) {
   InputFile file(path);
-  const Format format = request.format.empty() ? detect_format(file) : format_named(request.format);
+  const Format format =
+      request.format.empty() ? detect_format(file, request) : format_named(request.format);
+  if (format == Format::kCsv) return open_delimited(std::move(file), request);
   if (format != Format::kSafetensors) return open_tokens(std::move(file), format, request);
   SafetensorsReader reader(std::move(file));
   return request.language_model ? open_sequences(std::move(reader), request)

@@ -1,12 +1,14 @@
 // One file of a dataset, whatever its format, as arrays of rows.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "runtime/io/array_reader.h"
 #include "runtime/io/dataset.h"
+#include "runtime/io/delimited_file.h"
 
 namespace sortie {
 
@@ -15,7 +17,7 @@ inline constexpr int kIdsColumn = 0;
 inline constexpr int kTargetsColumn = 1;
 
 struct DataFile {
-  enum class Kind { kTensors, kTokens, kText };
+  enum class Kind { kTensors, kTokens, kText, kDelimited };
 
   InputFile file;
   Kind kind = Kind::kTensors;
@@ -24,6 +26,7 @@ struct DataFile {
   int64_t sequence_length = 0;      // of tokens, text, and a language model's tensors
   std::optional<StoredArray> mask;  // a language model's attention_mask: 0 marks padding
   bool has_labels = false;          // else a language model's targets are its ids
+  std::unique_ptr<DelimitedFile> delimited = nullptr;  // instead of `columns`
 };
 
 // Finds the file's format and checks it against the request. Throws InputError.

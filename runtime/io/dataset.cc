@@ -16,8 +16,8 @@ namespace {
 
 constexpr int64_t kWindowBytes = 64 << 10;
 constexpr int64_t kLargestHeldColumn = 4 << 20;
-// How much of a dataset's masks is checked on opening. The rest is checked as it is read.
-constexpr int64_t kMaskElementsChecked = 1 << 18;
+// How much of a dataset's masks and lengths is checked on opening. The rest is, as it is read.
+constexpr int64_t kElementsChecked = 1 << 18;
 
 void check_request(const DataRequest& request) {
   if (request.paths.empty()) throw InputError("the data has no path. Add path: \"FILE\".");
@@ -51,6 +51,12 @@ class FileDataset final : public Dataset {
       mask_row_.resize(files_[0].sequence_length);
       check_first_masks();
     }
+    longest_.resize(columns_.size());
+    for (const DataRequest::Column& column : columns_) {
+      if (!column.lengths) continue;
+      longest_[*column.lengths] = column.type.shape[1];
+      check_first_lengths(*column.lengths);
+    }
   }
 
   int64_t rows() const override { return starts_.back(); }
@@ -62,20 +68,47 @@ class FileDataset final : public Dataset {
 
   void read(int column, std::span<const int64_t> rows, std::byte* out) const override {
     const TensorType& type = columns_.at(column).type;
+    if (columns_[column].lengths) return read_cut(column, rows, type.shape[1], out);
     const int64_t width = type.shape.elements(1);
     while (!rows.empty()) {
       const auto [file, first] = locate(rows[0]);
       const int64_t most = std::min(std::ssize(rows), file.rows - first);
       int64_t count = 1;
-      while (count < most && rows[count] == rows[0] + count) ++count;
-
-      readers_[column].read(file.file, file.columns[column], {first * width, count * width},
-                            type.dtype, out);
+      if (file.delimited) {
+        file.delimited->read(file.file, readers_[column], first, column, type.dtype, width, out);
+      } else if (longest_[column] > 0) {
+        const int64_t length = stored_length<RunError>(file, first, column);
+        std::memcpy(out, &length, sizeof length);
+      } else {
+        while (count < most && rows[count] == rows[0] + count) ++count;
+        readers_[column].read(file.file, file.columns[column], {first * width, count * width},
+                              type.dtype, out);
+      }
       if (language_model_ && file.kind == DataFile::Kind::kTensors && column == kTargetsColumn) {
         labels_to_targets(file, {first, count}, out);
       }
       out += count * width * size_of(type.dtype);
       rows = rows.subspan(count);
+    }
+  }
+
+  // A file's own padding is never read: it may be no id at all.
+  void read_cut(int column, std::span<const int64_t> rows, int64_t length,
+                std::byte* out) const override {
+    const TensorType& type = columns_.at(column).type;
+    const int64_t room = length * type.shape.elements(2);
+    for (const int64_t chosen : rows) {
+      const auto [file, row] = locate(chosen);
+      if (file.delimited) {
+        file.delimited->read(file.file, readers_[column], row, column, type.dtype, room, out);
+      } else {
+        const int64_t stored = stored_length<RunError>(file, row, columns_[column].lengths.value());
+        const int64_t real = std::min(stored, length) * type.shape.elements(2);
+        readers_[column].read(file.file, file.columns[column], {row * type.shape.elements(1), real},
+                              type.dtype, out);
+        std::memset(out + real * size_of(type.dtype), 0, (room - real) * size_of(type.dtype));
+      }
+      out += room * size_of(type.dtype);
     }
   }
 
@@ -91,6 +124,10 @@ class FileDataset final : public Dataset {
   };
 
   static std::string describe(const DataFile& file, int64_t row) {
+    if (file.delimited) {
+      return fmt::format("line {} of {}", file.delimited->line_of(row),
+                         printable(file.file.path()));
+    }
     std::string text = fmt::format("row {} of {}", row, printable(file.file.path()));
     if (file.kind != DataFile::Kind::kTensors) {
       text += fmt::format(" ({} {} to {})", file.kind == DataFile::Kind::kText ? "bytes" : "tokens",
@@ -114,8 +151,10 @@ class FileDataset final : public Dataset {
 
   // A small column fits its window whole, so that even shuffled rows cost no system calls.
   int64_t window_bytes(size_t column) const {
-    const StoredArray& array = files_[0].columns[column];
-    const int64_t bytes = array.elements * size_of(array.encoding);
+    const DataFile& file = files_[0];
+    const int64_t bytes =
+        file.delimited ? file.file.size()
+                       : file.columns[column].elements * size_of(file.columns[column].encoding);
     return files_.size() == 1 && bytes <= kLargestHeldColumn ? bytes : kWindowBytes;
   }
 
@@ -161,7 +200,7 @@ class FileDataset final : public Dataset {
   }
 
   void check_first_masks() const {
-    int64_t budget = kMaskElementsChecked;
+    int64_t budget = kElementsChecked;
     for (const DataFile& file : files_) {
       for (int64_t row = 0; file.mask && row < file.rows && budget > 0; ++row) {
         unpadded_length<InputError>(file, row);
@@ -170,7 +209,27 @@ class FileDataset final : public Dataset {
     }
   }
 
+  template <typename Error>
+  int64_t stored_length(const DataFile& file, int64_t row, int column) const {
+    int64_t length = 0;
+    readers_[column].read(file.file, file.columns[column], {row, 1}, DType::kI64,
+                          reinterpret_cast<std::byte*>(&length));
+    if (length >= 0 && length <= longest_[column]) return length;
+    throw Error(fmt::format("{}: {} is {}, but a row has 0 to {} positions.", describe(file, row),
+                            quote(columns_[column].name), length, longest_[column]));
+  }
+
+  void check_first_lengths(int column) const {
+    int64_t budget = kElementsChecked;
+    for (const DataFile& file : files_) {
+      for (int64_t row = 0; !file.delimited && row < file.rows && budget > 0; ++row, --budget) {
+        stored_length<InputError>(file, row, column);
+      }
+    }
+  }
+
   std::vector<DataRequest::Column> columns_;
+  std::vector<int64_t> longest_;  // by column: the most that one of lengths may say; else 0
   bool language_model_;
   std::vector<DataFile> files_;
   std::vector<int64_t> starts_{0};  // each file's first row, then the total

@@ -128,6 +128,25 @@ void tokens(std::string_view bytes, const Folder& folder) {
   read_sequences(path, "");
 }
 
+// Every row that opens must read, whichever input comes first.
+void delimited(std::string_view bytes, const Folder& folder) {
+  constexpr int64_t kLongest = 6;
+  const DataRequest::Column ids{"ids", {DType::kI64, {kBatch, kLongest}}, 2};
+  const DataRequest::Column label{"y",
+                                  {bytes.size() % 3 == 0 ? DType::kF32 : DType::kI64, {kBatch}}};
+  DataRequest request{.paths = {folder.write("rows.csv", bytes)},
+                      .columns = {ids, label, {"n", {DType::kI64, {kBatch}}}}};
+  if (bytes.size() % 2 == 0) std::swap(request.columns[0], request.columns[1]);
+  const auto data = open_dataset(request);
+  std::array<int64_t, kLongest> numbers{};
+  for (int64_t row = 0; row < data->rows(); ++row) {
+    for (const int column : {0, 1, 2}) {
+      data->read(column, {&row, 1}, reinterpret_cast<std::byte*>(numbers.data()));
+    }
+    require(numbers[0] >= 0 && numbers[0] <= kLongest, "a length is out of range");
+  }
+}
+
 // A first line of JSON stands for a header of that length, so that changes to it stay readable.
 void safetensors(std::string_view bytes, const Folder& folder) {
   std::string file(bytes);
@@ -227,6 +246,7 @@ std::span<const Target> targets() {
       {"config", config},
       {"schedule", schedule},
       {"tokens", tokens},
+      {"delimited", delimited},
       {"safetensors", safetensors},
       {"index", weights_index},
       {"manifest", manifest},

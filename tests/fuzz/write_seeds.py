@@ -91,6 +91,12 @@ def seeds(scratch: Path) -> dict[str, list]:
         "config": files("tests/cases/*/model/config.json") + files("examples/*/model/config.json"),
         "schedule": files("tests/schedules/*.csv"),
         "tokens": [(CASES / "gpt2/tokens.bin").read_bytes(), ids.astype("<u2").tobytes()],
+        "delimited": [
+            "4,8,15,1\n16,0\n",
+            '\ufeffy;ids\r\n1;"4 8 15"\r\n\r\n0,0;\r\n',
+            ',ids,label\n0,"[4, 8]",1\n1,[],0\n',
+            "w1\tw2\ty\n4\t8.0\t1\n16\t\t0\n".encode("utf-16"),
+        ],
         "safetensors": [stored, stored[8:header_end] + b"\n" + stored[header_end:]],
         "index": [json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}})],
         "manifest": [manifest, re.sub(json.loads(manifest)["checksum"], "0" * 16, manifest)],

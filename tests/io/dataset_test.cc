@@ -206,7 +206,8 @@ TEST_F(Data, BadTokenFilesAreNamedWithTheirCause) {
   EXPECT_TRUE(bad("a.txt", "abcd", "too short: it has 4 bytes"));
   EXPECT_TRUE(bad("a.txt", "", "empty"));
   EXPECT_TRUE(bad("a.txt", kLfsPointer, "Git LFS pointer"));
-  EXPECT_TRUE(bad("a.csv", "1,2,3,4,5,6", "Set data.format"));
+  EXPECT_TRUE(bad("a.dat", "1,2,3,4,5,6", "Set data.format"));
+  EXPECT_TRUE(bad("a.csv", "1,2,3,4,5,6", "Give a model tokens"));
   EXPECT_TRUE(bad("a.bin", tokens + 'x', "not a whole number of 2-byte tokens"));
   EXPECT_TRUE(bad("a.bin", "\x93NUMPY" + tokens, "NumPy"));
   EXPECT_TRUE(bad("a.bin", tokens, "not an llm.c token file", "llmc"));
