@@ -8,6 +8,7 @@
 #include "graph/builder.h"
 #include "graph/models/generation.h"
 #include "graph/models/model.h"
+#include "graph/passes/sequences.h"
 #include "proto/views.h"
 #include "runtime/io/batching.h"
 #include "sortie/errors.h"
@@ -62,9 +63,14 @@ class Preparer {
                         .format = data.format(),
                         .language_model = job_.has_model()};
     if (data.has_sequence_length()) request.sequence_length = data.sequence_length();
-    for (const Input& input : job_.program().input()) {
+    const std::vector<Input> inputs = inputs_of(job_.program());
+    for (const Input& input : inputs) {
       const DType dtype = input.has_dtype() ? dtype_of(input.dtype()) : DType::kF32;
       request.columns.push_back({input.name(), {dtype, shape_from(input.shape())}});
+      if (!input.has_lengths()) continue;
+      const auto is_named = [&](const Input& other) { return other.name() == input.lengths(); };
+      request.columns.back().lengths =
+          static_cast<int>(std::ranges::find_if(inputs, is_named) - inputs.begin());
     }
     return request;
   }

@@ -6,6 +6,7 @@
 #include "graph/passes/add_tables.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
+#include "graph/passes/sequences.h"
 #include "graph/passes/sparse_tables.h"
 #include "graph/schedules/verifier.h"
 
@@ -30,6 +31,7 @@ Analysis analyze(const Job& job, const OpRegistry& registry, const SourceMap& ma
   sort_tasks(program, map);
   infer_types(program, map);
   resolve_losses(program, map);
+  trace_sequences(program, job.program(), !job.has_optimizer(), map);
   return {std::move(program), std::move(loops)};
 }
 

@@ -206,6 +206,12 @@ class PhaseCutter {
         const int task = producers.at(id);
         if (phase_of_[task] == phase) continue;
         ir::Task& producer = phases_[phase_of_[task]].at(task);
+        if (program_.values[id].lengths) {
+          map_.fail(producer.field,
+                    fmt::format("the length of {} varies, so it cannot wait for a loop. Pass it "
+                                "through the operator \"pad\" in task {}.",
+                                quote(program_.values[id].name), quote(producer.name)));
+        }
         if (!shelves.contains(id)) {
           producer.ops.push_back({.kind = Kind::kKeep, .inputs = {id}, .task = task});
           shelves[id] = shelve(producer.ops.back(), producer.stage, plan_.micro_batches());

@@ -7,11 +7,16 @@ bool Gradient::is_param(int index) const {
 }
 
 ir::ValueId Gradient::like(ir::ValueId id) {
+  return like(id, {DType::kF32, (*this)[id].type.shape});
+}
+
+ir::ValueId Gradient::like(ir::ValueId id, const TensorType& type) {
   const ir::Value& value = (*this)[id];
   return program_.add({.name = "grad(" + value.name + ")",
-                       .type = {DType::kF32, value.type.shape},
+                       .type = type,
                        .split = value.split,
-                       .variable_rows = value.variable_rows});
+                       .variable_rows = has_rows(type.shape) && value.variable_rows,
+                       .lengths = has_rows(type.shape) ? value.lengths : std::nullopt});
 }
 
 void Gradient::give(int index, ir::ValueId gradient) {

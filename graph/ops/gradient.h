@@ -29,6 +29,8 @@ class Gradient : public Emitter {
 
   // A new value that can hold the gradient of `id`.
   ir::ValueId like(ir::ValueId id);
+  // The same with another type. If that has rows, they and their lengths are those of `id`.
+  ir::ValueId like(ir::ValueId id, const TensorType& type);
 
   // Each of these adds to the gradient of input `index`, and does nothing if that is not wanted.
   void give(int index, ir::ValueId gradient);

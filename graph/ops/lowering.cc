@@ -43,10 +43,16 @@ ir::ValueId Lowering::output(const Split& split, int index) {
 
 ir::ValueId Lowering::temporary(std::string_view what, const TensorType& type, const Split& split) {
   const auto is_variable = [&](ir::ValueId id) { return (*this)[id].variable_rows; };
+  // What an op on sequences makes for each row, it makes for each position.
+  std::optional<int> lengths;
+  for (const ir::ValueId id : origin_.inputs) {
+    if (!lengths && has_rows(type.shape)) lengths = (*this)[id].lengths;
+  }
   return program_.add({.name = fmt::format("{}({})", what, (*this)[origin_.outputs[0]].name),
                        .type = type,
                        .split = canonical_split(split, type.shape, mp()),
-                       .variable_rows = std::ranges::any_of(origin_.inputs, is_variable)});
+                       .variable_rows = std::ranges::any_of(origin_.inputs, is_variable),
+                       .lengths = lengths});
 }
 
 ir::ValueId Lowering::state(std::string_view what, const TensorType& type, const Split& split) {
@@ -62,7 +68,8 @@ ir::ValueId Lowering::relayout(ir::ValueId id, const Split& split, std::string_v
   const ir::ValueId to = program_.add({.name = fmt::format("{}({})", what, from.name),
                                        .type = from.type,
                                        .split = split,
-                                       .variable_rows = from.variable_rows});
+                                       .variable_rows = from.variable_rows,
+                                       .lengths = from.lengths});
   op.inputs = {id};
   op.outputs = {to};
   emit(std::move(op));

@@ -118,11 +118,14 @@ void GraphWriter::add_gather(int node, const ir::Op& op) {
   const int mp = plan_.mesh().mp();
   const Shape largest = with_rows(Shard(shard.type.shape, shard.split, mp, 0).local(), 1);
   const int64_t bytes = mp * largest.elements() * static_cast<int64_t>(size_of(shard.type.dtype));
-  const Shape shape = has_rows(shard.type.shape) ? Shape{kBatch, bytes} : Shape{bytes};
+  Shape shape = has_rows(shard.type.shape) ? Shape{kBatch, bytes} : Shape{bytes};
+  if (shard.lengths) shape = {kBatch, largest[1], bytes / largest[1]};
   const int storage = add_storage(plan::Storage::SCRATCH, stage_of(node));
   graph_.mutable_storages(storage)->set_writer(node);
-  const int staging =
-      add_value({.name = "staging(" + shard.name + ")", .type = {DType::kU8, shape}}, storage);
+  const int staging = add_value({.name = "staging(" + shard.name + ")",
+                                 .type = {DType::kU8, shape},
+                                 .lengths = shard.lengths},
+                                storage);
 
   const auto add = [&](plan::Instruction::Kind kind, const char* type, int input, int output) {
     plan::Instruction& instruction = add_step(node, kind, op);
@@ -238,6 +241,7 @@ int GraphWriter::add_value(const ir::Value& value, int storage) {
   added.set_dtype(element_type_of(value.type.dtype));
   set_layout(added, value.type.shape, value.split);
   added.set_storage(storage);
+  if (value.lengths) added.set_lengths(*value.lengths);
   return graph_.values_size() - 1;
 }
 

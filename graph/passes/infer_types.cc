@@ -42,7 +42,7 @@ void check_input_count(const ir::Op& op, const ir::Task& task) {
   }
 }
 
-void infer(const ir::Op& op, ir::Program& program) {
+void infer(ir::Op& op, ir::Program& program) {
   const OpDefinition& definition = *op.definition;
   const ir::Task& task = program.tasks[op.task];
   check_input_count(op, task);
@@ -55,11 +55,16 @@ void infer(const ir::Op& op, ir::Program& program) {
     variable |= program.values[id].variable_rows;
   }
   const std::vector<TensorType> outputs = definition.shapes(inputs, op.attributes);
-  if (outputs.size() != op.outputs.size()) {
+  const auto unnamed = std::ssize(outputs) - std::ssize(op.outputs);
+  if (unnamed < 0 || unnamed > definition.optional_outputs) {
     throw InputError(fmt::format("it makes {}, but the job names {}",
                                  counted(std::ssize(outputs), "output"), op.outputs.size()));
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
+    if (i == op.outputs.size()) {
+      const std::string& first = program.values[op.outputs[0]].name;
+      op.outputs.push_back(program.add({.name = fmt::format("output{}({})", i, first)}));
+    }
     ir::Value& value = program.values[op.outputs[i]];
     value.type = outputs[i];
     value.variable_rows = has_rows(value.type.shape) && (variable || !reads_rows);
@@ -96,7 +101,7 @@ void infer_types(ir::Program& program, const SourceMap& map) {
     }
   }
   for (const int task : program.order) {
-    for (const ir::Op& op : program.tasks[task].ops) {
+    for (ir::Op& op : program.tasks[task].ops) {
       try {
         infer(op, program);
       } catch (const std::exception& error) {  // a user's shape rule may throw anything

@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "graph/loops/loop_ops.h"
 #include "graph/passes/program_passes.h"
+#include "graph/passes/sequences.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -59,7 +60,7 @@ class Reader {
 
   ir::Program read(const Program& given) && {
     if (given.task().empty()) map_.fail("program", "the program has no task. Add one.");
-    for (const Input& input : given.input()) read_input(input);
+    for (const Input& input : inputs_of(given)) read_input(input);
     for (const Param& param : given.param()) read_param(param);
     for (const Task& task : given.task()) read_task(task);
     // Tasks may come in any order, so inputs are resolved once all outputs are known.
@@ -101,6 +102,9 @@ class Reader {
   void read_input(const Input& input) {
     const auto index = static_cast<int>(program_.inputs.size());
     const std::string field = item("program.input", index);
+    if (input.has_lengths() && input.lengths().empty()) {
+      map_.fail(field + ".lengths", "lengths needs a name, for the tensor that holds them.");
+    }
     program_.inputs.push_back(declare({.name = input.name(),
                                        .type = read_type(input, true, field),
                                        .kind = ir::Value::Kind::kInput,

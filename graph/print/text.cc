@@ -20,7 +20,10 @@ constexpr size_t kLineWidth = 100;
 // Of a plan::Param or a plan::Value.
 template <typename Tensor>
 std::string describe_shape(const Tensor& tensor) {
-  const std::string shape = to_string(shape_from(tensor.shape()));
+  std::string shape = to_string(shape_from(tensor.shape()));
+  if constexpr (requires { tensor.has_lengths(); }) {
+    if (tensor.has_lengths()) shape.insert(shape.find(' ') + 1, "up to ");
+  }
   return tensor.has_split() ? shape + ' ' + describe_split(tensor.split()) : shape;
 }
 

@@ -57,8 +57,14 @@ Buffers::Buffers(const plan::Graph& graph, const RankState& rank)
 BufferView Buffers::view(int value) {
   const plan::Value& planned = graph_.values(value);
   const Shape shape = shard_of(planned, rank_.plan.mesh().mp(), rank_.at.mp).local();
-  return {
-      &buffers_[planned.storage()], {nullptr, dtype_of(planned.dtype()), shape}, has_rows(shape)};
+  SequenceCut* cut = nullptr;
+  if (planned.has_lengths()) {
+    cut = &cuts_.try_emplace(planned.lengths(), rank_, planned.lengths()).first->second;
+  }
+  return {&buffers_[planned.storage()],
+          {nullptr, dtype_of(planned.dtype()), shape},
+          has_rows(shape),
+          cut};
 }
 
 bool Buffers::end_round() {

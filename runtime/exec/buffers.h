@@ -1,8 +1,10 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "runtime/exec/rank_state.h"
+#include "runtime/exec/sequence_cut.h"
 
 namespace sortie {
 
@@ -42,12 +44,14 @@ struct BufferView {
   Buffer* buffer = nullptr;
   Tensor tensor;  // this rank's shard, without data and rows
   bool has_rows = false;
+  SequenceCut* cut = nullptr;  // of a sequence, whose tokens are the micro-batches
 
   Tensor at(int token) const {
     const Buffer::Slot& slot = buffer->slot(token);
     Tensor placed = tensor;
     placed.data = slot.data;
     if (has_rows) placed.shape[0] = slot.rows;
+    if (cut != nullptr) placed.shape[1] = cut->of(token);
     return placed;
   }
 };
@@ -69,6 +73,7 @@ class Buffers {
   const plan::Graph& graph_;
   const RankState& rank_;
   std::vector<Buffer> buffers_;
+  std::map<int, SequenceCut> cuts_;  // by the column of lengths
   std::vector<std::function<void()>> at_round_end_;
 };
 

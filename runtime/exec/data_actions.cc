@@ -50,11 +50,14 @@ std::shared_ptr<RoundStaging> stage(const ActionSite& site, int value,
 Action load_action(const ActionSite& site) {
   RankState& rank = site.rank;
   auto read = [&rank, column = site.instruction.index(),
+               is_sequence = site.graph.values(site.instruction.outputs(0)).has_lengths(),
                rows = std::vector<int64_t>(rank.plan.max_rows())](const Call& call,
                                                                   const Tensor& to) mutable {
     const std::span chosen = std::span(rows).first(call.rows);
     rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
-    rank.round.data->read(column, chosen, static_cast<std::byte*>(to.data));
+    auto* out = static_cast<std::byte*>(to.data);
+    if (is_sequence) return rank.round.data->read_cut(column, chosen, to.shape[1], out);
+    rank.round.data->read(column, chosen, out);
   };
   if (rank.device.shares_host_memory()) {
     return [&rank, read](Call& call) mutable {

@@ -63,7 +63,7 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
     for (const int value : *values) {
       const BufferView view = buffers.view(value);
       const plan::Storage& storage = graph_.storages(graph_.values(value).storage());
-      step.operands.push_back({view.buffer, view.has_rows, written_by(storage, id)});
+      step.operands.push_back({view.buffer, view.has_rows, written_by(storage, id), view.cut});
       step.tensors.push_back(view.tensor);
     }
   }
@@ -157,6 +157,7 @@ void NodeProgram::bind(Step& step) {
         operand.buffer->slot(operand.own ? outgoing_token_ : incoming_token_);
     step.tensors[i].data = slot.data;
     if (!operand.has_rows) continue;
+    if (operand.cut != nullptr) step.tensors[i].shape[1] = operand.cut->of(incoming_token_);
     if (i < step.first_paired) {
       step.tensors[i].shape[0] = slot.rows;
       continue;

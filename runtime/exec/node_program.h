@@ -29,6 +29,7 @@ class NodeProgram {
     Buffer* buffer;
     bool has_rows;
     bool own;  // this node writes it, so it goes by the outgoing token
+    SequenceCut* cut = nullptr;
   };
   struct Step {
     const plan::Instruction* instruction;

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/exec/rank_state.h"
+
+namespace sortie {
+
+// How much of axis 1 each micro-batch keeps, for the sequences that share one column of lengths.
+// Like a micro-batch's rows, every rank finds that in the data, so no receive waits to be told.
+class SequenceCut {
+ public:
+  SequenceCut(const RankState& rank, int lengths_column);
+
+  // The length of its longest row, and at least 1. Allocates nothing. Throws RunError.
+  int64_t of(int micro_batch);
+
+ private:
+  struct Known {
+    const Dataset* data = nullptr;
+    int64_t batch = 0;
+    int64_t length = 0;
+  };
+
+  const RankState& rank_;
+  int column_;
+  std::vector<Known> known_;  // by micro-batch
+  std::vector<int64_t> rows_;
+  std::vector<int64_t> lengths_;
+};
+
+}  // namespace sortie
