@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "proto/views.h"
+#include "runtime/exec/opaque_work.h"
 #include "runtime/remote/table_client.h"
 
 namespace sortie {
@@ -54,7 +55,8 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
                                        Buffers& buffers) const {
   const ActionSite site{graph_, node_, instruction, rank_, buffers};
   Step step{.instruction = &instruction,
-            .action = make_action(site),
+            .action = rank_.hooks.opaque != nullptr ? rank_.hooks.opaque->action_for(site)
+                                                    : make_action(site),
             .inspection = inspection_action(site)};
   if (instruction.kind() == Instruction::KERNEL && instruction.type() == "take_rows") {
     step.first_paired = 1;
@@ -107,6 +109,7 @@ bool NodeProgram::begin(int firing) {
       if (rank_.hooks.poison) buffer->poison(outgoing_token_, rank_.device);
     }
   }
+  call_.token = incoming_token_;
   call_.micro_batch = rank_.micro_batch(
       static_cast<int>(int64_t{firing} * rank_.plan.micro_batches() / node_.firings()));
   phase_ = Phase::kBinding;
