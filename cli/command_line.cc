@@ -13,6 +13,7 @@
 #include "base/text.h"
 #include "cli/completion.h"
 #include "cli/number.h"
+#include "cli/script_launcher.h"
 
 namespace sortie {
 namespace {
@@ -213,7 +214,9 @@ void add_command(CLI::App& parent, const CommandEntry& entry, Invocation& asked)
     add_verbosity(app, asked);
     return add_generate_options(app, asked);
   }
-  add_value(app, "JOB", "", "A sortie.Job in text, JSON or binary form", [&](const auto& text) {
+  std::string job_help = "A sortie.Job in text, JSON or binary form";
+  if (entry.command == Command::kRun) job_help += "; or SCRIPT.py, with its own arguments after it";
+  add_value(app, "JOB", "", job_help, [&](const auto& text) {
     asked.job = text;
   })->required(entry.command != Command::kSimulate);
   add_own_options(app, entry.command, asked);
@@ -285,6 +288,11 @@ Invocation parse_command_line(int argc, const char* const* argv) {
   for (const CommandEntry& entry : kCommands) add_command(app, entry, asked);
 
   const CommandEntry* const entry = find_command(app, argc, argv);
+  if (entry != nullptr && entry->command == Command::kRun) {
+    const auto* const script = std::find_if(argv + 2, argv + argc, is_script);
+    if (script != argv + argc) asked.script_arguments.assign(script + 1, argv + argc);
+    argc -= static_cast<int>(asked.script_arguments.size());
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {

@@ -31,6 +31,7 @@ struct Invocation {
 
   std::string
       job;  // or the checkpoint to export, or the model's folder, or the folder to report on
+  std::vector<std::string> script_arguments;  // all that follows a script, which `job` then names
   FlagValues flags;
   std::optional<int> verbosity;
 

@@ -12,6 +12,7 @@
 #include "carrier/network.h"
 #include "carrier/output/reporter.h"
 #include "cli/restarts.h"
+#include "cli/script_launcher.h"
 #include "cli/ssh/hosts_launcher.h"
 #include "cli/standard_output.h"
 
@@ -49,6 +50,7 @@ void check_this_host(const Invocation& asked, const PreparedJob& prepared) {
 }  // namespace
 
 void run_job_command(const Invocation& asked, const Operators& operators, Launcher launcher) {
+  if (is_script(asked.job)) return run_script_command(asked);
   // First, before any operator can print.
   auto output = asked.to_stdout ? std::make_unique<StandardOutput>() : nullptr;
   if (output) output->check();

@@ -8,6 +8,7 @@ namespace sortie::python {
 namespace nb = nanobind;
 
 void bind_arrays(nb::module_& module);
+void bind_chain(nb::module_& module);
 void bind_errors(nb::module_& module);
 void bind_jobs(nb::module_& module);
 void bind_runs(nb::module_& module);

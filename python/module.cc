@@ -6,6 +6,7 @@ NB_MODULE(_native, module) {
   module.attr("__version__") = SORTIE_VERSION;
   bind_errors(module);
   bind_arrays(module);
+  bind_chain(module);
   bind_jobs(module);
   bind_runs(module);
 }

@@ -1,0 +1,58 @@
+// What a Python script learns from the launcher that started it as a rank.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "carrier/carrier.h"
+#include "cli/farewell.h"
+#include "cli/job_flags.h"
+#include "cli/last_words.h"
+
+namespace sortie {
+
+inline constexpr const char* kScriptFlagsVariable = "SORTIE_SCRIPT_FLAGS";
+
+// The flags that mean something to a Pipeline. Beside job flags, they are those of `run` itself.
+const std::vector<std::string>& pipeline_flags();
+
+std::string encode_script_flags(const FlagValues& flags);
+// Set if `sortie run` started this script.
+std::optional<FlagValues> script_flags();
+
+// What one Pipeline is asked to do.
+struct ScriptJob {
+  JobSource source;
+  std::string out;
+  bool overwrite = false;
+  bool quiet = false;
+};
+
+// It takes the descriptors that `run` hands down, so a process has one.
+class ScriptRank {
+ public:
+  ScriptRank();
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+
+  // `stated` is the script's own settings, which the launcher's flags override. Whichever of dp and
+  // pp is left open takes the remaining ranks. Throws InputError.
+  ScriptJob job_for(FlagValues stated) const;
+
+  // For joining the other ranks, which a process with any does once.
+  ControlOptions control_options(const Job& job);
+
+  // Tells `run` why the script is about to end. It has printed that itself.
+  void send_last_words(Ending::Reason reason, const std::string& text) const;
+
+ private:
+  int world_size_;
+  int rank_;
+  int listener_;
+  int last_words_;
+  Farewell farewell_;
+};
+
+}  // namespace sortie
