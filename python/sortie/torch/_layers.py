@@ -1,0 +1,156 @@
+"""The user's layers: building a rank's own, and calling them."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from sortie._errors import InputError
+
+Recipe = nn.Module | Callable[..., Any]
+Recipes = Iterable[Recipe] | Mapping[str, Recipe] | nn.ModuleDict
+
+ANY_KEYWORD = "**"
+
+
+class Callee:
+    """A layer or the loss, with what its signature says about how to call it."""
+
+    def __init__(self, name: str, function: Callable[..., Any], given: int = 1) -> None:
+        """`given` is how many arguments it always gets by position."""
+        self.name, self.function = name, function
+        parameters = _parameters_of(function)
+        kinds = {one.kind for one in parameters}
+        self._variadic = inspect.Parameter.VAR_POSITIONAL in kinds
+        self._positional = [one.name for one in parameters if one.kind <= one.POSITIONAL_OR_KEYWORD]
+        self._given = self._positional[:given]
+        named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        self.keywords = {one.name for one in parameters if one.kind in named} - {*self._given}
+        if inspect.Parameter.VAR_KEYWORD in kinds:
+            self.keywords.add(ANY_KEYWORD)
+
+    def takes(self, keyword: str) -> bool:
+        return keyword in self.keywords or (
+            ANY_KEYWORD in self.keywords and keyword not in self._given
+        )
+
+    def apply(self, value: Any, keywords: Mapping[str, Any]) -> Any:
+        """A tuple is spread over the parameters, unless only one is open to take it."""
+        if isinstance(value, tuple | list):
+            room = sum(name not in keywords for name in self._positional)
+            if self._variadic or (room > 1 and len(value) <= room) or _is_single(value):
+                return self.function(*value, **keywords)
+        return self.function(value, **keywords)
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def name_layers(layers: Recipes) -> dict[str, Recipe]:
+    named: dict[str, Any]
+    if isinstance(layers, nn.Sequential | nn.ModuleList):
+        named = dict(layers._modules)  # named_children() would drop a layer that is used twice
+    elif isinstance(layers, Mapping | nn.ModuleDict):
+        named = {str(name): layer for name, layer in layers.items()}
+    elif isinstance(layers, Iterable):
+        named = {str(index): layer for index, layer in enumerate(layers)}
+    else:
+        raise InputError(
+            f"layers is a {type(layers).__qualname__}. Give the model's parts in the order in "
+            "which they run, as a list, a dict or an nn.Sequential."
+        )
+    for name, layer in named.items():
+        if not callable(layer):
+            raise InputError(
+                f'layer "{name}" is a {type(layer).__qualname__}. Give an nn.Module, or a function '
+                "without arguments that builds one."
+            )
+    return named
+
+
+def is_factory(recipe: Recipe) -> bool:
+    if isinstance(recipe, nn.Module | type):
+        return isinstance(recipe, type)
+    try:
+        inspect.signature(recipe).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def build(name: str, recipe: Recipe, seed: int, device: torch.device) -> nn.Module:
+    """A factory has a seed of its own, so its weights do not depend on what else a rank builds."""
+    if not is_factory(recipe):
+        return (recipe if isinstance(recipe, nn.Module) else _Function(recipe)).to(device)
+    with own_randomness(device):
+        torch.manual_seed(seed)
+        module = recipe()
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f'the factory of layer "{name}" returned a {type(module).__qualname__}, which is no '
+            "nn.Module."
+        )
+    return module.to(device)
+
+
+def own_randomness(device: torch.device) -> Any:
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+def existing_parameters(recipes: Iterable[Recipe]) -> dict[nn.Parameter, int]:
+    """Numbers those that every rank has before it builds anything, alike on all of them."""
+    seen: dict[int, object] = {}
+    found = dict.fromkeys(one for recipe in recipes for one in _reachable(recipe, seen))
+    return {parameter: number for number, parameter in enumerate(found)}
+
+
+def _reachable(value: Any, seen: dict[int, object], depth: int = 6) -> Iterator[nn.Parameter]:
+    if id(value) in seen or depth == 0:
+        return
+    seen[id(value)] = value
+    if isinstance(value, nn.Parameter):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from value.parameters()
+    else:
+        for part in _captured_by(value):
+            if not isinstance(part, int | float | str):
+                yield from _reachable(part, seen, depth - 1)
+
+
+def _captured_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, tuple | list | dict):
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if inspect.ismethod(value):
+        owner = value.__self__
+        return [owner, *getattr(owner, "__dict__", {}).values(), value.__func__]
+    if not inspect.isfunction(value):
+        return []
+    captured = [value.__globals__.get(name) for name in value.__code__.co_names]
+    for cell in value.__closure__ or ():
+        try:
+            captured.append(cell.cell_contents)
+        except ValueError:  # not assigned yet
+            continue
+    return [*captured, value.__defaults__, value.__kwdefaults__]
+
+
+def _is_single(value: tuple[Any, ...] | list[Any]) -> bool:
+    return type(value) is tuple and len(value) == 1
+
+
+def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    if isinstance(function, nn.Module):
+        function = getattr(function, "_orig_mod", function).forward  # within torch.compile
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # built in
+        return []

@@ -1,0 +1,151 @@
+"""A Pipeline's carrier: connecting it once the first batch has shown the shapes, and its rounds."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sortie import _native
+from sortie.torch._batch import Batch, Limit
+from sortie.torch._placement import Placement
+from sortie.torch._stage import Stage, Update
+from sortie.torch._trees import put_together, take_apart
+from sortie.torch._world import Carrier, World
+
+
+class Runner:
+    """Its methods are parts of a call of the World."""
+
+    def __init__(
+        self,
+        world: World,
+        number: int,
+        outline: _native.ChainOutline,
+        placement: Placement,
+        stage: Stage,
+        update: Update,
+        max_shape: Sequence[int | None],
+        device: torch.device,
+    ) -> None:
+        self._world, self._number, self._outline = world, number, outline
+        self._placement, self._stage, self._update = placement, stage, update
+        self._max_shape, self._device = max_shape, device
+        self._stream: Any = None
+        self.limit: Limit | None = None  # once it is connected
+
+    def run(self, batch: Batch, step: int, training: bool) -> tuple[float, float, float, list[Any]]:
+        """Returns the totals of all ranks, and the outputs that this one kept."""
+        when = f"step {step}" if training else "eval()"
+        with torch.inference_mode(False):
+            limit = self.limit or self._connect(batch, when)
+            carrier = self._world.carriers[self._number].native
+            with torch.set_grad_enabled(training), self._on_stream(), _own_casts():
+                self._stage.begin_round(batch, when, self._update if training else None)
+                try:
+                    totals = carrier.run(self._stage, training, step, batch.rows or limit.first[0])
+                finally:
+                    outputs = self._stage.end_round()
+        return *totals, outputs
+
+    def record(self, step: int, loss: float, norm: float) -> None:
+        if self._world.rank == 0 and self._outline.out:
+            rate = self._update.optimizer.param_groups[0].get("lr")
+            carrier = self._world.carriers[self._number].native
+            carrier.record(step, loss, norm, None if rate is None else float(rate))
+
+    def gather_outputs(self, own: list[Any]) -> Any:
+        """The outputs of all micro-batches as one, in the order of the batch's rows."""
+        parts = []
+        for output in own:
+            tensors: list[Tensor] = []
+            skeleton = take_apart(output, tensors)
+            parts.append((skeleton, [tensor.to("cpu", copy=True) for tensor in tensors]))
+        by_rank = self._world.all_gather(parts)
+        ranks = sorted(range(self._world.size), key=self._placement.places.__getitem__)
+        skeletons, columns = zip(*(part for rank in ranks for part in by_rank[rank]), strict=True)
+        joined = [
+            (torch.cat if pieces[0].ndim else torch.stack)(pieces).to(self._device)
+            for pieces in zip(*columns, strict=True)
+        ]
+        return put_together(skeletons[0], iter(joined))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.synchronize()
+        self._world.close_carriers([self._number])
+
+    def _connect(self, batch: Batch, when: str) -> Limit:
+        limit = self._learn_limit(batch)
+        autocast = torch.is_autocast_enabled(self._device.type)
+        with _own_casts():
+            layouts = self._stage.probe(batch, when)
+        found = self._world.all_gather(
+            {
+                chunk: (layout.size, limit.room_for(layout, self._placement, autocast))
+                for chunk, layout in layouts.items()
+            }
+        )
+        sizes, rooms = (
+            [
+                max(of_rank[chunk][which] for of_rank in found if chunk in of_rank)
+                for chunk in range(len(self._placement.chunks) - 1)
+            ]
+            for which in (0, 1)
+        )
+        carrier = self._world.native.connect(
+            self._outline, limit.most[0], rooms, rooms != sizes, self._update.gradients.sizes
+        )
+        self._world.carriers[self._number] = Carrier(carrier, weakref.ref(self), self._outline.quiet)
+        if carrier.warning is not None and self._world.rank == 0:
+            warnings.warn(carrier.warning, stacklevel=4)
+        on_gpu = self._device.type == "cuda"
+        self._stage.connect(*carrier.memory(self._device.index if on_gpu else None), rooms)
+        if on_gpu:
+            self._stream = torch.cuda.ExternalStream(carrier.stream, self._device)
+        self.limit = limit
+        return limit
+
+    def _learn_limit(self, batch: Batch) -> Limit:
+        world = self._world
+        batches = world.all_gather((batch.shape, batch.digests() if world.size > 1 else {}))
+        seen: dict[str, tuple[int, list[str]]] = {}
+        for rank, (_, digests) in enumerate(batches):
+            for name, digest in digests.items():
+                other, expected = seen.setdefault(name, (rank, digest))
+                if digest != expected:
+                    raise world.refusal(
+                        f"ranks {other} and {rank} differ in the first batch's {name}. Give every "
+                        "rank the same global batch: the Pipeline shares it out among the "
+                        "replicas. Use no DistributedSampler, and seed what is random."
+                    )
+        shape = next(shape for shape, _ in batches if shape is not None)
+        if shape[0] == 0:
+            raise world.refusal("the first batch has no rows, so it cannot show the shapes.")
+        limit = Limit(shape, self._max_shape)
+        if problem := limit.problem_with(shape):
+            raise world.refusal(problem)
+        return limit
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """The layers compute on the stream that the carrier orders its transfers against."""
+        if self._stream is None:
+            yield
+            return
+        callers = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(callers)
+        with torch.cuda.stream(self._stream):
+            yield
+        callers.wait_stream(self._stream)
+
+
+@contextlib.contextmanager
+def _own_casts() -> Iterator[None]:
+    """Autocast keeps its copies of the weights until its block ends, even across an update."""
+    torch.clear_autocast_cache()
+    yield
+    torch.clear_autocast_cache()

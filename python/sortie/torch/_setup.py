@@ -1,0 +1,105 @@
+"""What the ranks settle when they make a Pipeline, before any builds a layer."""
+
+import collections
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from sortie import _native
+from sortie._errors import InputError
+from sortie.torch._world import World, script_rank
+
+_uses_of_out: collections.Counter[str] = collections.Counter()
+
+
+def check_arguments(
+    loss_fn: object, optimizer: object, clip_norm: Any, max_shape: Any, tied: list[list[str]]
+) -> None:
+    if not callable(loss_fn):
+        raise InputError(f"loss_fn is a {type(loss_fn).__qualname__}, but must be a function.")
+    if not callable(optimizer):
+        raise InputError(
+            f"optimizer is a {type(optimizer).__qualname__}, but must be a function that makes one "
+            "from this rank's parameters, as in `lambda params: torch.optim.AdamW(params)`."
+        )
+    if clip_norm is not None and not clip_norm > 0:
+        raise InputError(f"clip_norm is {clip_norm}, but must be above 0, or None for no clipping.")
+    if not isinstance(max_shape, Sequence) or not all(
+        size is None or (isinstance(size, int) and size > 0) for size in max_shape
+    ):
+        raise InputError(f"max_shape is {max_shape!r}, but must be a shape, as in (32, 512).")
+    if any(len(names) < 2 or len(names[0]) == 1 for names in tied):
+        raise InputError('tied must list groups of names, as in [("0.weight", "9.weight")].')
+
+
+def outline_of(layers: Sequence[str], settings: Mapping[str, Any]) -> _native.ChainOutline:
+    """The settings are flags of `sortie run`, which judges them as it does its own."""
+    flags = {
+        "--" + name.replace("_", "-"): _as_flag(value)
+        for name, value in settings.items()
+        if value is not None and _as_flag(value)
+    }
+    outline = _native.ChainOutline(script_rank(), flags, layers)
+    if outline.out != flags.get("--out", ""):  # the launcher's, which all Pipelines get
+        _uses_of_out[outline.out] += 1
+        if (use := _uses_of_out[outline.out]) > 1:
+            outline.out = os.path.join(outline.out, f"pipeline-{use}")
+    return outline
+
+
+def check_agreement(world: World, outline: _native.ChainOutline, own: Mapping[str, Any]) -> None:
+    facts = {
+        "mesh": outline.places,
+        "schedule": os.path.basename(outline.schedule),
+        "micro_batches": outline.micro_batches,
+        **own,
+        "cuts": outline.chunks,
+        "device": outline.device,
+        "other settings": outline.digest,
+    }
+    first, *others = world.all_gather({name: repr(value) for name, value in facts.items()})
+    for rank, other in enumerate(others, 1):
+        for name in facts:
+            if other[name] != first[name]:
+                values = f" ({other[name]} against {first[name]})"
+                shown = name not in ("mesh", "other settings") and len(values) < 200
+                raise world.refusal(
+                    f"rank {rank} differs from rank 0 in its {name}{values if shown else ''}. "
+                    "Every rank must make the same Pipeline."
+                )
+    problem = None
+    try:
+        if world.rank == 0:
+            outline.check_out()
+    except InputError as error:
+        problem = str(error)
+    world.agree(problem)
+
+
+def choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
+    """A GPU for each rank if all have one, in the eyes of both PyTorch and Sortie."""
+    usable = all(world.all_gather(outline.device != "cpu" and torch.cuda.is_available()))
+    if outline.device == "cuda" and not usable:
+        raise world.refusal('the device is cuda, but PyTorch finds no GPU. Use device="cpu".')
+    surveys = world.all_gather(outline.survey(usable).hex())
+    try:
+        gpu, reason = outline.choose_gpu([bytes.fromhex(survey) for survey in surveys])
+    except InputError as error:
+        raise world.refusal(str(error)) from None
+    if gpu is not None:
+        torch.cuda.set_device(gpu)
+        return torch.device("cuda", gpu)
+    if usable and world.rank == 0:
+        warnings.warn(f"the Pipeline computes on the CPU: {reason}.", stacklevel=3)
+    return torch.device("cpu")
+
+
+def _as_flag(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list | tuple | range):
+        return ",".join(map(str, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -1,0 +1,90 @@
+"""Tensors within tuples, lists, dicts and dataclasses."""
+
+import dataclasses
+import functools
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# All of a value but its tensors, in types that can be hashed, and sent without pickling a class.
+Skeleton = tuple[Any, ...]
+TENSOR: Skeleton = ("tensor",)
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
+
+
+def take_apart(value: Any, tensors: list[Tensor]) -> Skeleton:
+    """Appends the value's tensors to `tensors`."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return TENSOR
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return ("constant", kind.__name__, value)  # with its type, as 1 == 1.0 == True
+    if kind in (tuple, list):
+        return (kind.__name__, tuple(take_apart(part, tensors) for part in value))
+    fields = _fields_of(value)
+    if fields is None:
+        raise TypeError(
+            f"a {kind.__qualname__} cannot pass between stages. Return tensors, numbers, strings "
+            "and None, alone or in tuples, lists, dicts and dataclasses."
+        )
+    parts = tuple((name, take_apart(part, tensors)) for name, part in fields.items())
+    return ("dict", parts) if kind is dict else ("class", parts, kind.__module__, kind.__qualname__)
+
+
+def put_together(skeleton: Skeleton, tensors: Iterator[Tensor]) -> Any:
+    kind = skeleton[0]
+    if kind == "tensor":
+        return next(tensors)
+    if kind == "constant":
+        return skeleton[2]
+    if kind in ("tuple", "list"):
+        parts = [put_together(part, tensors) for part in skeleton[1]]
+        return tuple(parts) if kind == "tuple" else parts
+    fields = {name: put_together(part, tensors) for name, part in skeleton[1]}
+    return fields if kind == "dict" else _container_class(*skeleton[2:])(**fields)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    """Those of a batch, which may hold anything beside them."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(part)
+
+
+def digest(tensor: Tensor) -> str:
+    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
+    flat.copy_(tensor.detach().to_dense().reshape(-1))
+    return f"{list(tensor.shape)} {zlib.crc32(flat.view(torch.uint8).numpy().data):08x}"
+
+
+def _fields_of(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+@functools.cache
+def _container_class(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    if isinstance(found, type) and (
+        issubclass(found, tuple | dict) or dataclasses.is_dataclass(found)
+    ):
+        return found
+    raise TypeError(
+        f"the stage before sent a {module}.{name}, which this rank cannot find. Define the class "
+        "at the top of a module, or return a tuple."
+    )

@@ -1,0 +1,201 @@
+"""The ranks of a script: how they meet outside a round, and how they end together."""
+
+import atexit
+import contextlib
+import functools
+import io
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from sortie import _native
+from sortie._errors import Error, InputError, PeerFailure, RunError, describe
+from sortie._native import Call, Ending
+
+
+@dataclass
+class Carrier:
+    native: _native.ChainRank
+    owner: Callable[[], object | None]  # a weak reference
+    quiet: bool
+
+
+class World:
+    """Every rank must make the same calls, and within each the same meetings."""
+
+    def __init__(self, outline: _native.ChainOutline) -> None:
+        script = script_rank()
+        self.rank, self.size = script.rank, script.world_size
+        self.native = _native.World(script, outline)
+        self.carriers: dict[int, Carrier] = {}  # by their Pipeline's number
+        self.pipelines = 0
+        self.place = ""  # of the exception that is on its way out of a call
+        self._process = os.getpid()
+        self._over = False
+        self._meetings = 0
+        self._refusal: Error | None = None
+
+    @contextlib.contextmanager
+    def call(self, doing: str, kind: Call = Call.HOUSEKEEPING) -> Iterator[None]:
+        """An exception in the block fails all ranks, unless it is a refusal."""
+        self._meetings = 0
+        self.native.enter(doing, kind)
+        try:
+            yield
+        except BaseException as error:
+            if error is not self._refusal:
+                self.fail(error)
+            raise
+        finally:
+            self._refusal = None
+            self.native.leave()
+
+    def refusal(self, message: str) -> Error:
+        """An error that every rank raises at this point, so that all may go on."""
+        self._refusal = InputError(message)
+        return self._refusal
+
+    def agree(self, problem: str | None) -> None:
+        """Raises on every rank if any has a problem."""
+        for found in self.all_gather(problem):
+            if found is not None:
+                raise self.refusal(found)
+
+    def fail(self, error: BaseException) -> None:
+        place, self.place = self.place, ""
+        if self._over:
+            return
+        self._over = True
+        if isinstance(error, PeerFailure):
+            return
+        cause = str(error) if isinstance(error, Error) else describe(error)
+        if not isinstance(error, RunError) and hasattr(error, "add_note"):
+            error.add_note(f"Raised on rank {self.rank}{', in ' if place else ''}{place}.")
+        try:
+            self.native.fail(f"{place}: {cause}" if place else cause)
+        except PeerFailure as first:
+            if isinstance(error, RunError):  # a link that the other's end broke
+                raise first from None
+
+    def post(self, ranks: Iterable[int], tag: str, value: object) -> None:
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        encoded = buffer.getvalue()
+        for rank in ranks:
+            self.native.post(rank, tag, encoded)
+
+    def collect(self, rank: int, tag: str) -> Any:
+        encoded = io.BytesIO(self.native.collect(rank, tag))
+        return torch.load(encoded, map_location="cpu", weights_only=True)
+
+    def all_gather(self, value: object) -> list[Any]:
+        tag = self._next_meeting()
+        if self.rank != 0:
+            self.post([0], tag, value)
+            return list(self.collect(0, tag))
+        others = range(1, self.size)
+        values = [value, *(self.collect(rank, tag) for rank in others)]
+        if others:
+            self.post(others, tag, values)
+        return values
+
+    def share(self, source: int, readers: Iterable[int], make: Callable[[], object]) -> Any:
+        """Gives the source and the readers what `make` returns on the source."""
+        tag = self._next_meeting()
+        others = [rank for rank in readers if rank != source]
+        if self.rank in others:
+            value = self.collect(source, tag)
+            self.native.post(source, f"receipt of {tag}", b"")
+            return value
+        if self.rank != source:
+            return None
+        value = make()
+        if others:
+            self.post(others, tag, value)
+        for rank in others:  # or else a whole model could pile up on its way
+            self.native.collect(rank, f"receipt of {tag}")
+        return value
+
+    def close_carriers(self, numbers: Iterable[int]) -> None:
+        for number in sorted(self.carriers.keys() & numbers):
+            carrier = self.carriers.pop(number)
+            summary = carrier.native.finish()
+            if summary and not carrier.quiet:
+                print(summary, file=sys.stderr)
+            self.all_gather(None)  # no link may close while a peer still uses it
+
+    def close_forgotten_carriers(self) -> None:
+        forgotten = [number for number, one in self.carriers.items() if one.owner() is None]
+        self.close_carriers(set(forgotten).intersection(*self.all_gather(forgotten)))
+
+    def end(self) -> None:
+        """Waits for the others, since a rank that simply left would count as dead."""
+        if self._over or os.getpid() != self._process:
+            return
+        try:
+            with self.call("has ended its script", Call.END):
+                self.all_gather(None)
+                self.close_carriers(list(self.carriers))
+                self.native.finish()
+        except Error as error:
+            print(f"sortie: {error}", file=sys.stderr)
+            _send_last_words(error)
+        self._over = True
+
+    def _next_meeting(self) -> str:
+        self._meetings += 1
+        return f"meeting {self._meetings}"
+
+
+_shared: list[World] = []  # at most one
+
+
+def join(outline: _native.ChainOutline, pipeline: object) -> World:
+    """Ranks join once, but a lone rank's Pipelines need not fail together."""
+    if script_rank().world_size == 1:
+        world = World(outline)
+        weakref.finalize(pipeline, world.end)
+        return world
+    if not _shared:
+        _shared.append(World(outline))
+        atexit.register(lambda: _shared.pop().end())
+    return _shared[0]
+
+
+@functools.cache
+def script_rank() -> _native.ScriptRank:
+    script = _native.ScriptRank()
+    sys.excepthook = functools.partial(_end_with_exception, sys.excepthook, os.getpid())
+    return script
+
+
+def _end_with_exception(
+    show: Callable[[type[BaseException], BaseException, TracebackType | None], object],
+    process: int,
+    kind: type[BaseException],
+    error: BaseException,
+    traceback: TracebackType | None,
+) -> None:
+    # First, as a launcher that has heard of the failure soon ends all ranks.
+    show(kind, error, traceback)
+    if os.getpid() != process:
+        return
+    _send_last_words(error)
+    for world in _shared:
+        with contextlib.suppress(PeerFailure):
+            world.fail(error)
+
+
+def _send_last_words(error: BaseException) -> None:
+    ending = Ending.FAILED
+    if isinstance(error, PeerFailure | InputError):
+        ending = Ending.FOLLOWED if isinstance(error, PeerFailure) else Ending.BAD_INPUT
+    script_rank().send_last_words(
+        ending, str(error) if isinstance(error, Error) else describe(error)
+    )
