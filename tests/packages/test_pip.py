@@ -20,19 +20,32 @@ FROM_THE_HOST = re.compile(
     r"(ld-linux.*|lib(c|dl|m|pthread|resolv|rt|util|nss_\w+|stdc\+\+|gcc_s|z))\.so\.\d+"
     r"|lib(cuda|cublasLt|nccl|nvidia-.*)\.so.*"
 )
-# A product too large for Sortie's own kernel, so that OpenBLAS runs it, and then a Python task.
 JOB_IN_PYTHON = """
 import numpy as np
 import sortie
 
-def run_job(pp):
-    rng = np.random.default_rng(0)
-    x, w = rng.normal(size=(8, 3)).astype("f4"), rng.normal(size=(400000, 3)).astype("f4")
-    job = sortie.Job(data={"batch_size": 8}, schedule={"micro_batches": 1}, device="cpu")
-    h = job.task("multiply").op("linear", job.input("x", [-1, 3]), job.param("w", w.shape))
-    job.fetch(job.task("negate").op(lambda h: -h, h, outputs="y"))
-    result = sortie.run(job, data={"x": x}, weights={"w": w}, pp=pp, quiet=True)
+rng = np.random.default_rng(0)
+x, w = rng.normal(size=(64, 96)).astype("f4"), rng.normal(size=(80, 96)).astype("f4")
+job = sortie.Job(data={"batch_size": 64}, device="cpu")
+h = job.task("multiply").op("linear", job.input("x", [-1, 96]), job.param("w", w.shape))
+job.fetch(job.task("negate").op(lambda h: -h, h, outputs="y"))
+
+def run_job(**options):
+    result = sortie.run(job, data={"x": x}, weights={"w": w}, **options)
     np.testing.assert_allclose(result.outputs["y"], -x @ w.T, atol=1e-4)
+"""
+# One rank runs in this process, and its log names OpenBLAS. Some CPUs never use that for products.
+ON_THE_CARRIED_OPENBLAS = """
+import ctypes, os
+
+run_job(pp=1, v=1)
+path = os.path.join(sortie.__path__[0], "lib/libsortie_openblas.so")
+y = np.empty((64, 80), "f4")
+ctypes.CDLL(path, os.RTLD_NOLOAD).cblas_sgemm(
+    101, 111, 112, 64, 80, 96, ctypes.c_float(1), x.ctypes, 96, w.ctypes, 96,
+    ctypes.c_float(0), y.ctypes, 80
+)
+np.testing.assert_allclose(y, x @ w.T, atol=1e-4)
 """
 
 
@@ -172,9 +185,8 @@ def test_the_extension_loads_the_carried_libraries(venv, site):
     assert [name for name in linked.keys() - carried if not FROM_THE_HOST.fullmatch(name)] == []
 
     # The system's OpenBLAS is in the process already, as with a NumPy from Debian or conda.
-    script = JOB_IN_PYTHON + "run_job(pp=1)\nprint(open('/proc/self/maps').read())"
-    maps = run(venv / "bin/python", "-c", script, env={"LD_PRELOAD": "libopenblas.so.0"})
-    assert f"{site}/sortie/lib/libsortie_openblas.so" in maps
+    script = JOB_IN_PYTHON + ON_THE_CARRIED_OPENBLAS
+    run(venv / "bin/python", "-c", script, env={"LD_PRELOAD": "libopenblas.so.0"})
 
 
 def test_each_carried_library_has_its_licence(site):
@@ -196,7 +208,8 @@ def test_the_wheel_shares_a_process_with_pytorch(order, wheel, tmp_path):
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     product = "assert (torch.ones(99, 99) @ torch.ones(99, 99)).eq(99).all()\n"
     protobuf = "from google.protobuf import any_pb2\nany_pb2.Any().SerializeToString()\n"
-    script = f"import {order}\n{product}{JOB_IN_PYTHON}run_job(pp=1)\n{product}{protobuf}"
+    job = JOB_IN_PYTHON + ON_THE_CARRIED_OPENBLAS
+    script = f"import {order}\n{product}{job}{product}{protobuf}"
     run(PEER_PYTHON, "-c", script, env={"PYTHONPATH": tmp_path / "site"})
 
 
