@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <filesystem>
+#include <map>
 
 #include "carrier/checkpoint/manifest.h"
 #include "carrier/output/output_folder.h"
@@ -15,11 +16,23 @@ namespace {
 
 namespace fs = std::filesystem;
 
-checkpoint::File write_file(const Site& site, int64_t step, const std::vector<Holding>& holdings,
-                            const ChunkView& view) {
+// A file has one tensor of each name, while a server may have pieces of several mp shards.
+std::vector<std::vector<Holding>> sort_into_files(const std::vector<Holding>& holdings) {
+  std::vector<std::vector<Holding>> files;
+  std::map<std::string, size_t> pieces;  // so far, by tensor
+  for (const Holding& holding : holdings) {
+    const size_t file = pieces[tensor_name(holding.parameter, holding.slot)]++;
+    if (file == files.size()) files.emplace_back();
+    files[file].push_back(holding);
+  }
+  return files;
+}
+
+checkpoint::File write_file(const Site& site, int64_t step, int number,
+                            const std::vector<Holding>& holdings, const ChunkView& view) {
   checkpoint::File file;
-  if (holdings.empty()) return file;
-  file.set_name(fmt::format("rank-{:05}.safetensors", site.rank()));
+  file.set_name(fmt::format("rank-{:05}{}.safetensors", site.rank(),
+                            number > 0 ? fmt::format("-{}", number) : ""));
   std::vector<SafetensorsWriter::Entry> entries;
   entries.reserve(holdings.size());
   for (const Holding& holding : holdings) {
@@ -66,12 +79,17 @@ std::string write_and_publish(Site& site, checkpoint::Manifest manifest,
                               const std::vector<Holding>& holdings, const ChunkView& view) {
   Meeting& meeting = site.meeting;
   const int64_t step = manifest.step();
-  checkpoint::File own;
-  std::string trouble = all_try(meeting, [&] { own = write_file(site, step, holdings, view); });
+  checkpoint::Manifest own;  // only its files
+  std::string trouble = all_try(meeting, [&] {
+    for (const std::vector<Holding>& pieces : sort_into_files(holdings)) {
+      checkpoint::File file = write_file(site, step, own.files_size(), pieces, view);
+      *own.add_files() = std::move(file);
+    }
+  });
   if (!trouble.empty()) return trouble;
 
-  for (const std::string& file : meeting.gather(own.SerializeAsString())) {
-    if (!file.empty()) manifest.add_files()->ParseFromString(file);
+  for (const std::string& files : meeting.gather(own.SerializeAsString())) {
+    manifest.MergeFromString(files);
   }
   for (int rank = 0; rank < std::ssize(site.keepers); ++rank) {
     if (site.is_keeper(rank)) manifest.set_folders(manifest.folders() + 1);

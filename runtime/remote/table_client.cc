@@ -6,6 +6,7 @@
 
 #include "proto/tables.h"
 #include "proto/views.h"
+#include "runtime/exec/sequence_cut.h"
 #include "runtime/io/batching.h"
 #include "runtime/io/dataset.h"
 
@@ -102,19 +103,31 @@ void TableClient::wish_ahead(const Round& round, int64_t step) {
                             replica_of(rank_.plan, rank_.at));
     batch_rows_.resize(own.size);
     round.batching->select(step, own.begin, batch_rows_);
-    const TensorType& type = round.data->columns()[prefetch.column()].type;
-    const int64_t count = own.size * type.shape.elements(1);
-    column_.resize(count);
-    round.data->read(prefetch.column(), batch_rows_, reinterpret_cast<std::byte*>(column_.data()));
-    const Tensor ids{column_.data(), type.dtype, {count}};
+    const Tensor ids = read_ids(*round.data, prefetch.column());
     RowCache& cache = rows_of(prefetch.param());
     const auto wish = [&cache](int64_t id) { cache.wish_ahead(id); };
-    if (type.dtype == DType::kI32) {
+    if (ids.dtype == DType::kI32) {
       std::ranges::for_each(ids.values<int32_t>(), wish);
     } else {
       std::ranges::for_each(ids.values<int64_t>(), wish);
     }
   }
+}
+
+// A sequence is cut like its micro-batches, so this has every id that they do, padding included.
+Tensor TableClient::read_ids(const Dataset& data, int column) {
+  const DataRequest::Column& described = data.columns()[column];
+  Shape shape = with_rows(described.type.shape, std::ssize(batch_rows_));
+  column_.resize(std::max<size_t>(
+      {column_.size(), batch_rows_.size(), static_cast<size_t>(shape.elements())}));
+  auto* const out = reinterpret_cast<std::byte*>(column_.data());
+  if (described.lengths) {
+    shape[1] = longest_of(data, *described.lengths, batch_rows_, column_);
+    data.read_cut(column, batch_rows_, shape[1], out);
+  } else {
+    data.read(column, batch_rows_, out);
+  }
+  return {out, described.type.dtype, shape};
 }
 
 void TableClient::ask_for_final_weights(int64_t step) {

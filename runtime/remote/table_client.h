@@ -63,6 +63,7 @@ class TableClient {
   const plan::Tables::Table& table(int index) const { return rank_.plan.tables().tables(index); }
   void request(const Round& round, int64_t step);
   void wish_ahead(const Round& round, int64_t step);
+  Tensor read_ids(const Dataset& data, int column);  // of batch_rows_
   void send_wishes(Parcel::Kind kind, int64_t step, const std::optional<Query>& query);
   void take_dense(Parcel& parcel, int index);
   void take_rows(Parcel& parcel, int index);
