@@ -1,4 +1,5 @@
 // Checking and running. A job and its options arrive as a command line, which has one meaning.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -12,8 +13,10 @@
 #include "carrier/output/reporter.h"
 #include "cli/carrier_command.h"
 #include "cli/commands.h"
+#include "cli/last_words.h"
 #include "cli/process.h"
 #include "cli/rank_environment.h"
+#include "cli/script_rank.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
 #include "python/operators.h"
@@ -117,6 +120,18 @@ void run_launched_rank(const Words& words, nb::handle tasks) {
   run_carrier_command(request.parse(), request.operators(), farewell, request.observer());
 }
 
+// `exception` is the name of one of Sortie's. Does nothing unless `run` started this process.
+void send_last_words(int rank, const std::string& exception, const std::string& text) {
+  using Reason = LastWords::Reason;
+  const Reason reason = exception == "InputError"    ? Reason::kBadInput
+                        : exception == "PeerFailure" ? Reason::kFollowed
+                        : exception == "Stopped"     ? Reason::kStopped
+                                                     : Reason::kFailed;
+  if (const int pipe = take_descriptor(kLastWordsVariable); pipe >= 0) {
+    LastWords(rank, reason, text).send(pipe);
+  }
+}
+
 // Ranks start as this process did: from the same interpreter and script.
 void launch_workers(const PreparedJob& prepared, const std::string& job_path,
                     const std::vector<std::string>& flags, SignalWatch& signals) {
@@ -145,6 +160,7 @@ int spawn(const Words& arguments, const Words& environment, int output, int erro
 }  // namespace
 
 void bind_runs(nb::module_& module) {
+  nb::set_leak_warnings(false);  // a script may well end while it holds a result
   nb::class_<Needs>(module, "Needs")
       .def_ro("ranks", &Needs::ranks)
       .def_ro("hosts", &Needs::hosts)
@@ -157,6 +173,8 @@ void bind_runs(nb::module_& module) {
   module.def("plan_job", plan_job);
   module.def("check_job", check_job);
   module.def("rank_among_several", rank_among_several);
+  module.def("script_flags", script_flags);
+  module.def("send_last_words", send_last_words);
   module.def("run_only_rank", run_only_rank);
   module.def("run_launched_rank", run_launched_rank);
   module.def("run_worker", run_worker);

@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="on the hub, or a folder")
     parser.add_argument("--out", type=Path, help="a new folder in which to keep the model")
     parser.add_argument("--prompt", default="The")
+    parser.add_argument("--temperature", type=float, default=0.8)
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--sequence-length", type=int, default=64)
@@ -38,7 +39,7 @@ def main() -> None:
         loss = sortie.run(job, out=out, pp=args.pp).metrics["loss"]
         print(f"The loss went from {loss[0]:.2f} to {loss[-1]:.2f}.\n")
 
-        sample = hf.generate(out, args.prompt, max_new_tokens=48, temperature=0.8, top_k=50)
+        sample = hf.generate(out, args.prompt, max_new_tokens=48, temperature=args.temperature)
         print(args.prompt + sample)
 
 

@@ -1,5 +1,6 @@
 """The job format's messages. Their fields come from the extension's protobuf descriptors."""
 
+import copy
 import difflib
 import math
 import numbers
@@ -106,6 +107,15 @@ class Message:
         """Whether the field is set."""
         return self._field(name).name in self.to_dict()
 
+    def __copy__(self) -> "Message":
+        """With fields of its own, as in protobuf. Callables are shared."""
+        twin = object.__new__(type(self))
+        for owner in type(self).__mro__:
+            for slot in getattr(owner, "__slots__", ()):
+                setattr(twin, slot, copy.copy(getattr(self, slot)))
+        twin._values = {name: _copied(value) for name, value in self._values.items()}
+        return twin
+
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *SCHEMA[self._type]]
 
@@ -153,6 +163,13 @@ class Repeated(list[Any]):
         """Appends a message, and returns it."""
         self.append(_coerce(self._owner, self._field, fields))
         return self[-1]
+
+
+def _copied(value: Any) -> Any:
+    twin = copy.copy(value)
+    if isinstance(twin, Repeated):
+        twin[:] = map(copy.copy, value)
+    return twin
 
 
 def _plain(value: Any) -> Any:

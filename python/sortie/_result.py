@@ -50,6 +50,9 @@ class Result:
         """After a job without an optimizer, each fetched tensor, with its rows in data order."""
         return {} if self._trains else self._arrays
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_arrays": self._arrays, "_files": []}
+
     def __repr__(self) -> str:
         last = {name: self.metrics[name][-1] for name in ("step", "loss") if name in self.metrics}
         return f"<sortie.Result{''.join(f' {name}={value:g}' for name, value in last.items())}>"

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sortie import _native, _worker
+from sortie import _launched, _native, _worker
 from sortie._arrays import DTYPES, convert
 from sortie._child import COMMAND, run_child
 from sortie._errors import InputError, RunError, Stopped
@@ -60,6 +60,8 @@ def run(
         RunError: With the rank that failed first, and the traceback if a Python task did.
     """
     rank = _native.rank_among_several()
+    options |= _launched.script_options()
+    out = options.get("out", out)
     with stage(job, data=data, validation=validation, weights=weights) as staged:
         if "generation" in staged.fields:
             raise InputError("this job generates. Pass it to sortie.generate().")
@@ -71,9 +73,7 @@ def run(
         if rank is None:
             finished = _run_all_ranks(staged, options, saves=trains and out is not None)
         else:
-            staged.tasks.rank = rank
-            _native.run_launched_rank(staged.words("carrier", options), staged.tasks)
-            finished = staged.tasks.finish()
+            finished = _launched.run_rank(staged, options, rank)
         return Result(folder, trains, out is not None, finished, rank or 0)
 
 

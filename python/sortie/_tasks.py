@@ -16,6 +16,7 @@ from sortie._pickling import dumps
 from sortie._probe import BATCH, output_types
 
 PlainType = tuple[str, Sequence[int]]
+_LONGEST_SHARED = 8192
 
 
 @dataclass
@@ -38,6 +39,7 @@ class Tasks:
         self.rank = 0
         self.failure: BaseException | None = None
         self.traceback = ""
+        self.shares_traceback = False
         self.on_failure: Callable[[], object] = lambda: None
 
     @classmethod
@@ -159,6 +161,8 @@ class Tasks:
             _drop_own_frames(self.failure)
             summary, _, self.traceback = describe(self.failure).partition("\n")
             line = line if isinstance(error, TaskError) else summary
+        if self.shares_traceback and self.traceback:
+            line, self.traceback = f"{line}\n{self.traceback[-_LONGEST_SHARED:]}", ""
         self.on_failure()
         return line
 

@@ -193,10 +193,10 @@ def test_generated_text_is_that_of_transformers(tiny, is_chat):
 def test_the_example_fine_tunes_distilgpt2(published, tmp_path, out, monkeypatch, capsys):
     published("distilbert/distilgpt2")
     (tmp_path / "text.txt").write_text("The ferry runs on Tuesdays only. " * 20)
-    flags = "--steps 5 --batch-size 2 --sequence-length 16 --lr 0.0003 --prompt The"
+    flags = "--steps 5 --batch-size 2 --sequence-length 16 --lr 0.0003 --temperature 0"
     monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "text.txt"), f"--out={out}"])
-    sys.argv += flags.split()
+    sys.argv += [*flags.split(), "--prompt", "The ferry runs"]
     runpy.run_path(str(ROOT / "examples/finetune/finetune.py"), run_name="__main__")
     loss = [json.loads(line)["loss"] for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert loss[-1] < loss[0] / 2
-    assert "ferry runs on Tuesdays" in capsys.readouterr().out
+    assert "The ferry runs on Tuesdays only." in capsys.readouterr().out

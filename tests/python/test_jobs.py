@@ -70,7 +70,7 @@ def test_a_run_on_arrays_resumes_and_an_earlier_result_stays(tmp_path):
     data = {"x": ROWS, "y": ROWS}
     half = sortie.run(job, data=data, out=tmp_path, steps=2)
     resumed = sortie.run(job, data=data, out=tmp_path, steps=4, resume=True)
-    for result, steps in ((half, 2), (resumed, 4)):
+    for result, steps in ((half, 2), (pickle.loads(pickle.dumps(resumed)), 4)):
         straight = sortie.run(job, data=data, steps=steps)
         np.testing.assert_array_equal(result.weights["w0"], straight.weights["w0"])
         np.testing.assert_array_equal(result.metrics["loss"], straight.metrics["loss"])
@@ -120,6 +120,8 @@ def test_fields_have_presence():
         "optimizer": {"group": [{"match": ["bias"], "weight_decay": 0}]},
     }
     assert copy.deepcopy(job) == pickle.loads(pickle.dumps(job)) == job
+    copy.copy(job).optimizer.group[0].weight_decay = 1
+    assert job.optimizer.group[0].weight_decay == 0
     job.optimizer = None
     assert "optimizer" not in job
 

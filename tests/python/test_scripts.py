@@ -115,6 +115,26 @@ def test_under_a_launcher_the_script_is_one_rank(tmp_path, port):
         assert second.end().expect(0).stdout == "1 None\n1 None\n"
 
 
+def run_script(path: Path, *flags: object) -> Process:
+    variables = environment(path.parent, SORTIE_PYTHON=sys.executable)
+    return Process("run", *flags, path, env=variables, cwd=path.parent)
+
+
+def test_the_flags_of_run_override_those_of_the_script(tmp_path):
+    text = "print(len(sortie.run(job_with(abs), data=DATA, steps=1).metrics.get('step', [])))"
+    with run_script(script(tmp_path, text), "--pp", 2, "--steps", 3, "--out", "out") as process:
+        assert sorted("".join(process.end().expect(0).stdout.split())) == ["0", "3"]
+    assert sortie.load(tmp_path / "out/job.pbtxt").mesh.pp == 2
+
+
+def test_run_names_the_rank_whose_task_raised(tmp_path):
+    text = "sortie.run(job_with(lambda x: x * (1 / (sortie.context().rank - 1))), data=DATA)"
+    with run_script(script(tmp_path, text), "--dp", 2) as process:
+        ended = process.end().expect(1, "in <lambda>")
+    assert "rank 1 failed first" in ended.last_line
+    assert "ZeroDivisionError" in ended.last_line
+
+
 @pytest.mark.parametrize("protobuf_first", [True, False])
 def test_pythons_protobuf_works_in_the_same_process(tmp_path, protobuf_first):
     imports = ["from google.protobuf import descriptor_pb2", "import sortie"]

@@ -270,3 +270,18 @@ def test_the_gil_is_free_while_the_rank_works():
         first_call.set()
         watcher.join()
     assert seen_at[0] < 10**6
+
+
+def test_a_task_trains_beside_parameter_servers():
+    tanh = Operator(np.tanh, gradient=lambda xs, ys, grads: grads[0] * (1 - ys[0] ** 2))
+    result = run(trained(tanh), updater="remote", servers=1)
+    np.testing.assert_allclose(result.weights["w"], run(trained("tanh")).weights["w"], atol=1e-6)
+
+
+def test_a_task_takes_rows_of_varying_length():
+    job = sortie.Job(data={"batch_size": 2})
+    x = job.input("x", [-1, 3], lengths="n")
+    total = job.task("mine").op(lambda x, n: x.cumsum(1)[np.arange(len(n)), n - 1], x, "n")
+    job.fetch(total)
+    result = sortie.run(job, data={"x": np.ones((4, 3)), "n": [1, 2, 3, 1]})
+    assert result.outputs[total].tolist() == [1, 2, 3, 1]

@@ -24,8 +24,11 @@ def lines_of(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if _NOT_TEXT.search(line):
-                    raise InputError(f"{path}:{number}: this is not UTF-8 text. Save it as UTF-8.")
+                if found := _NOT_TEXT.search(line):
+                    raise InputError(
+                        f"{path}:{number}: this is not UTF-8 text: column {found.end()} has the "
+                        f"byte 0x{ord(found[0]) & 0xFF:02x}. Save it as UTF-8."
+                    )
                 yield line
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,39 @@
+"""Runs a job as the one rank that a launcher has made of this script."""
+
+import sys
+from types import TracebackType
+from typing import Any
+
+from sortie import _native
+from sortie._errors import Error
+from sortie._staging import Staged
+
+
+def script_options() -> dict[str, Any]:
+    """The flags of `sortie run SCRIPT.py`, which override the script's own options."""
+    flags = _native.script_flags() or {}
+    return {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
+
+
+def run_rank(staged: Staged, options: dict[str, Any], rank: int) -> dict[str, list[Any]]:
+    staged.tasks.rank = rank
+    # A launcher may end this rank before it has printed, so every rank gets the traceback.
+    staged.tasks.shares_traceback = True
+    try:
+        _native.run_launched_rank(staged.words("carrier", options), staged.tasks)
+    except Error as error:
+        _tell_launcher_if_uncaught(rank, error)
+        raise
+    return staged.tasks.finish()
+
+
+def _tell_launcher_if_uncaught(rank: int, failure: Error) -> None:
+    """`sortie run` would otherwise blame whichever rank happens to exit first."""
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
+        show(kind, error, where)
+        if error is failure:
+            _native.send_last_words(rank, kind.__name__, str(error))
+
+    sys.excepthook = hook
