@@ -2,9 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "base/text.h"
+#include "carrier/checkpoint/checkpoint_folder.h"
+#include "carrier/checkpoint/stored_checkpoint.h"
 #include "carrier/control/control.h"
 #include "carrier/output/output_folder.h"
 #include "cli/say.h"
@@ -19,11 +24,27 @@ std::filesystem::file_time_type claim_time(const std::string& out) {
   return std::filesystem::last_write_time(std::filesystem::path(out) / kJobFile, absent);
 }
 
+std::vector<std::string> checkpoints_in(const std::string& out) {
+  const std::string folder = std::filesystem::path(out) / kCheckpointsFolder;
+  std::vector<std::string> paths;
+  for (const int64_t step : checkpoint_steps(folder))
+    paths.push_back(checkpoint_path(folder, step));
+  return paths;
+}
+
+// Hosts that share no folder publish their parts one by one, and a kill may come between them.
+bool is_partial(const std::string& checkpoint) try {
+  return !StoredCheckpoint(checkpoint).has_all_files();
+} catch (const DamagedCheckpoint&) {
+  return !std::filesystem::exists(std::filesystem::path(checkpoint) / kManifestFile);
+}
+
 }  // namespace
 
 void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const OutputRelay* relay,
                        const std::function<void(const Invocation&)>& attempt) {
   const std::filesystem::file_time_type earlier_claim = claim_time(asked.out);
+  const bool began_fresh = !asked.resume || checkpoints_in(asked.out).empty();
   for (int restarts = 0;; ++restarts) {
     try {
       return attempt(asked);
@@ -44,8 +65,9 @@ void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const O
     // Until this run has claimed the folder, the checkpoints in it are those of the one it
     // replaces.
     if (!asked.out.empty() && (!asked.overwrite || claim_time(asked.out) != earlier_claim)) {
-      asked.overwrite = false;
-      asked.resume = true;
+      const std::vector<std::string> saved = checkpoints_in(asked.out);
+      asked.overwrite = began_fresh && !saved.empty() && std::ranges::all_of(saved, is_partial);
+      asked.resume = !asked.overwrite;
     }
     say(fmt::format("restart {} of {}, from {}.", restarts + 1, most,
                     asked.resume ? "the last checkpoint" : "the beginning"));

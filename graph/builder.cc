@@ -4,6 +4,7 @@
 
 #include "graph/loops/loops.h"
 #include "graph/passes/add_tables.h"
+#include "graph/passes/delays.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
 #include "graph/passes/sequences.h"
@@ -27,6 +28,7 @@ Analysis analyze(const Job& job, const OpRegistry& registry, const SourceMap& ma
                          tasks, kMostTasks));
   }
   ir::Program program = read_program(job.program(), registry, map);
+  cut_delayed_edges(program, map);
   std::vector<LoopTasks> loops = find_loops(program, job, map);
   sort_tasks(program, map);
   infer_types(program, map);
@@ -75,6 +77,7 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
     add_phases(plan, std::move(program), std::move(loops), settings, map);
   } else {
     derive_rates(program, settings, map);
+    check_delayed_cargo(program, map);
     place_tasks(program, settings, map);
     add_graph(plan, program, settings, job.has_optimizer(), map);
     if (job.has_validation()) add_graph(plan, program, settings, false, map);

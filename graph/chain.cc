@@ -192,6 +192,7 @@ plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
                 settings, map);
     plan_memory(plan);
   }
+  find_holders(plan);
   lay_out_parameters(plan);
   mark_weight_kernels(*plan.mutable_graphs(0));
   open_windows(plan);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/ranges.h"
+#include "carrier/checkpoint/delays.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/manifest.h"
 #include "carrier/tables/table_parts.h"
@@ -59,6 +60,7 @@ void add_share(std::vector<Holding> holdings, int parts, int index, std::vector<
 
 std::vector<Holding> trainer_holdings(const RankState& rank) {
   Holdings found = find_holdings(rank, Copies::kAll);
+  add_delay_holdings(rank, false, found.of_all_replicas);
   std::ranges::move(found.along_dp, std::back_inserter(found.of_all_replicas));
   return std::move(found.of_all_replicas);
 }
@@ -83,6 +85,7 @@ std::vector<Holding> trainer_share(const RankState& rank, const std::vector<int>
   }
   share_among(replicas, std::move(found.of_all_replicas));
   share_among(mesh.group(own, Axis::kDp), std::move(found.along_dp));
+  add_delay_holdings(rank, one_folder, shares);
   return shares;
 }
 

@@ -8,6 +8,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "carrier/checkpoint/delays.h"
 #include "carrier/checkpoint/manifest.h"
 #include "graph/loader/text_file.h"
 #include "proto/optimizers.h"
@@ -75,6 +76,10 @@ class Comparison {
     same("the optimizer", quote(saved_.optimizer().name()), quote(now_.optimizer().name()));
     same("the seed", saved_.seed(), now_.seed());
     compare_data();
+    if (const std::string difference = difference_in_delay_lines(saved_, now_);
+        !difference.empty()) {
+      refuse(difference);
+    }
     if (prepared_.steps && *prepared_.steps < saved_.step()) {
       throw InputError(about_file(
           folder_, fmt::format("this checkpoint is of step {}, and the job ends at step {}. Raise "
@@ -239,6 +244,7 @@ checkpoint::Manifest record_job(const PreparedJob& prepared) {
     *parameter.mutable_shape() = param.shape();
     for (const std::string& slot : slots_of(param, plan.optimizer())) parameter.add_slots(slot);
   }
+  record_delay_lines(plan, manifest);
   return manifest;
 }
 

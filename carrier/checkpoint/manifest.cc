@@ -59,12 +59,17 @@ std::string fault_of(const checkpoint::Manifest& manifest) {
       return fmt::format("parameter {} has no valid shape or slots", quote(parameter.name()));
     }
   }
+  std::map<std::string, int64_t> delayed;
+  for (const checkpoint::DelayLine& line : manifest.delay_lines()) {
+    delayed[line.name()] = std::min(line.elements(), kMostElements);
+  }
   for (const checkpoint::File& file : manifest.files()) {
     if (file.name().find('/') != std::string::npos) {
       return fmt::format("{} is no file's name", quote(file.name()));
     }
     for (const checkpoint::Piece& piece : file.pieces()) {
-      if (placement_of(piece).fits(elements[piece.parameter()])) continue;
+      auto& sizes = piece.slot() == kDelayedSlot ? delayed : elements;
+      if (placement_of(piece).fits(sizes[piece.parameter()])) continue;
       return fmt::format("a piece does not fit parameter {}", quote(piece.parameter()));
     }
   }

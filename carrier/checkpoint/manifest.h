@@ -12,6 +12,7 @@ namespace sortie {
 inline constexpr int kCheckpointVersion = 1;
 inline constexpr std::string_view kManifestFile = "manifest.json";
 inline constexpr const char* kWeightSlot = "weight";
+inline constexpr const char* kDelayedSlot = "delayed";  // of a delay line, not of a parameter
 inline constexpr const char* kAverageSlot = "average";
 
 // A checkpoint is not as it was written. An earlier one may still serve.

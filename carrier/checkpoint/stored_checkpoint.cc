@@ -29,6 +29,9 @@ StoredCheckpoint::StoredCheckpoint(std::string folder)
   for (const checkpoint::Parameter& parameter : manifest_.parameters()) {
     for (const std::string& slot : parameter.slots()) sources_[tensor_name(parameter.name(), slot)];
   }
+  for (const checkpoint::DelayLine& line : manifest_.delay_lines()) {
+    sources_[tensor_name(line.name(), kDelayedSlot)];
+  }
   for (const checkpoint::File& file : manifest_.files()) {
     const bool elsewhere = is_elsewhere(file);
     for (const checkpoint::Piece& piece : file.pieces()) {
@@ -39,6 +42,13 @@ StoredCheckpoint::StoredCheckpoint(std::string folder)
 
 bool StoredCheckpoint::has(const std::string& parameter, const std::string& slot) const {
   return sources_.contains(tensor_name(parameter, slot));
+}
+
+bool StoredCheckpoint::has_all_files() const {
+  return std::ranges::all_of(manifest_.files(), [&](const checkpoint::File& file) {
+    std::error_code error;
+    return std::filesystem::exists(path_of(file), error);
+  });
 }
 
 void StoredCheckpoint::verify(int readers, int reader, const std::function<void()>& working) {

@@ -21,6 +21,8 @@ class StoredCheckpoint {
 
   const std::string& folder() const { return folder_; }
   const checkpoint::Manifest& manifest() const { return manifest_; }
+  // Whether each file that the manifest names is in the folder.
+  bool has_all_files() const;
   bool has(const std::string& parameter, const std::string& slot) const;
 
   // Compares files with their checksums: of every `readers` files, number `reader`. `working` is

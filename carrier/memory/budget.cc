@@ -13,6 +13,7 @@
 #include "proto/sparse.h"
 #include "proto/tables.h"
 #include "proto/views.h"
+#include "runtime/exec/delay_line.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -41,6 +42,15 @@ int64_t shelf_bytes(const plan::Plan& plan, int stage) {
   return bytes;
 }
 
+// So are delay lines, and their snapshots.
+int64_t delayed_bytes(const PreparedJob& prepared, int stage) {
+  int64_t bytes = 0;
+  for (const plan::DelayLine& line : prepared.plan.delay_lines()) {
+    if (line.stage() == stage) bytes += DelayLine::bytes_of(prepared.plan, line);
+  }
+  return bytes * (prepared.job.checkpoint().has_every() ? 2 : 1);
+}
+
 // What a table takes, with its snapshot. Also in host memory.
 int64_t bytes_of(const PreparedJob& prepared, const plan::Tables::Table& table) {
   const ServedBytes bytes = served_bytes(prepared.plan, table);
@@ -61,7 +71,8 @@ int64_t largest_table(const PreparedJob& prepared, std::optional<int> stage) {
 
 int64_t all_bytes(const PreparedJob& prepared, int stage) {
   return planned_bytes(prepared.plan, stage).total() + shelf_bytes(prepared.plan, stage) +
-         snapshot_bytes(prepared, stage) + largest_table(prepared, stage);
+         delayed_bytes(prepared, stage) + snapshot_bytes(prepared, stage) +
+         largest_table(prepared, stage);
 }
 
 struct Budget {

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <string_view>
 
 #include "base/markup.h"
 #include "base/text.h"
@@ -18,7 +19,9 @@ constexpr int kColumnWidth = 290;
 constexpr int kRowHeight = 66;
 constexpr int kLeft = 46;
 constexpr int kTop = 44;
-constexpr size_t kMostLetters = 28;
+constexpr int kTextWidth = kBoxWidth - 20;
+constexpr double kNameSize = 13;  // of the fonts, as in the style sheet
+constexpr double kTasksSize = 12;
 constexpr std::array kBands{timing::INPUT,           timing::FORWARD,   timing::BACKWARD,
                             timing::WEIGHT_GRADIENT, timing::OPTIMIZER, timing::OUTPUT};
 
@@ -43,12 +46,27 @@ std::vector<Box> lay_out(const timing::Shape& shape) {
   return boxes;
 }
 
-std::string fitted(const std::string& text) {
-  if (text.size() <= kMostLetters) return escape_markup(text);
-  size_t end = kMostLetters - 1;
-  while (end > 0 && (static_cast<unsigned char>(text[end]) & 0xc0U) == 0x80)
-    --end;  // within a letter
-  return escape_markup(text.substr(0, end)) + "…";
+// In ems, and generous, as the reader's font is not known. UTF-8's later bytes take no room.
+double width_of(unsigned char byte) {
+  const auto is_in = [&](std::string_view letters) {
+    return letters.find(static_cast<char>(byte)) != std::string_view::npos;
+  };
+  if (byte >= 0x80) return (byte & 0xc0U) == 0x80 ? 0 : 1.1;
+  if (is_in("mwMW@%&")) return 1.1;
+  if (is_in("fijlrt .,:;'!|")) return 0.45;
+  return byte >= 'A' && byte <= 'Z' ? 0.8 : 0.68;
+}
+
+std::string fitted(const std::string& text, double font_size) {
+  const double room = kTextWidth / font_size;
+  double width = 0;
+  size_t kept = 0;  // if an ellipsis must follow
+  for (size_t i = 0; i < text.size(); ++i) {
+    width += width_of(text[i]);
+    if (width > room) return escape_markup(text.substr(0, kept)) + "…";
+    if (width + 1 <= room) kept = i + 1;
+  }
+  return escape_markup(text);
 }
 
 std::string draw_node(const timing::Shape::Node& node, const Box& box) {
@@ -58,7 +76,7 @@ std::string draw_node(const timing::Shape::Node& node, const Box& box) {
       R"svg(<g transform="translate({},{})"><title>{}</title><rect class="node {}" width="{}" height="{}" rx="6"/><text class="name" x="10" y="{}">{}</text><text x="10" y="34">{}</text></g>)svg",
       box.left, box.top, escape_markup(tasks.empty() ? node.name() : join(tasks)),
       colour_class(node.activity()), kBoxWidth, kBoxHeight, tasks.empty() ? 25 : 18,
-      fitted(node.name()), fitted(brief));
+      fitted(node.name(), kNameSize), fitted(brief, kTasksSize));
 }
 
 std::string path_between(const Box& from, const Box& to) {

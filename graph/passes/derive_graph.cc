@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "graph/passes/delays.h"
 #include "graph/passes/graph_writer.h"
 #include "graph/passes/plan_passes.h"
 #include "proto/views.h"
@@ -27,6 +28,8 @@ class Deriver {
         micro_batches_(plan.micro_batches()),
         node_of_task_(program.tasks.size()),
         backward_nodes_(plan.mesh().pp()) {}
+
+  GraphWriter& writer() { return writer_; }
 
   void add_forward(const ir::Node& node) {
     const ir::Task& task = program_.tasks[node.tasks[0]];
@@ -114,6 +117,7 @@ class Deriver {
 
   std::vector<const ir::Link*> add_links() {
     writer_.explain_edges();
+    size_delayed_edges(program_, writer_);
     std::map<int, const ir::Link*> sizing;
     for (const ir::Link& link : program_.links) {
       const int from = node_of_task_[link.from];
@@ -247,7 +251,9 @@ std::vector<const ir::Link*> derive_graph(plan::Plan& plan, const ir::Program& p
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
   graph.set_training(training);
   graph.set_name(training ? "training" : plan.has_optimizer() ? "validation" : "forward");
+  add_deliveries(plan, program, deriver.writer());
   for (const ir::Node& node : nodes.forward) deriver.add_forward(node);
+  add_holds(plan, program, deriver.writer());
   deriver.add_fetches();
   for (const ir::Node& node : nodes.counting) deriver.add_counting(node);
   for (const ir::Node& node : nodes.backward) deriver.add_backward(node);

@@ -112,6 +112,15 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
   }
 }
 
+int GraphWriter::add_staging(int node, const ir::Value& value, const Shape& bytes) {
+  const int storage = add_storage(plan::Storage::SCRATCH, stage_of(node));
+  graph_.mutable_storages(storage)->set_writer(node);
+  return add_value({.name = "staging(" + value.name + ")",
+                    .type = {DType::kU8, bytes},
+                    .lengths = value.lengths},
+                   storage);
+}
+
 // Shards may differ in size and be strided, while a collective wants equal parts side by side.
 void GraphWriter::add_gather(int node, const ir::Op& op) {
   const ir::Value& shard = program_.values[op.inputs[0]];
@@ -120,12 +129,7 @@ void GraphWriter::add_gather(int node, const ir::Op& op) {
   const int64_t bytes = mp * largest.elements() * static_cast<int64_t>(size_of(shard.type.dtype));
   Shape shape = has_rows(shard.type.shape) ? Shape{kBatch, bytes} : Shape{bytes};
   if (shard.lengths) shape = {kBatch, largest[1], bytes / largest[1]};
-  const int storage = add_storage(plan::Storage::SCRATCH, stage_of(node));
-  graph_.mutable_storages(storage)->set_writer(node);
-  const int staging = add_value({.name = "staging(" + shard.name + ")",
-                                 .type = {DType::kU8, shape},
-                                 .lengths = shard.lengths},
-                                storage);
+  const int staging = add_staging(node, shard, shape);
 
   const auto add = [&](plan::Instruction::Kind kind, const char* type, int input, int output) {
     plan::Instruction& instruction = add_step(node, kind, op);

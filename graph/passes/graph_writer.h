@@ -40,6 +40,8 @@ class GraphWriter {
   // The value as `node` sees it.
   int read(ir::ValueId id, int node);
   int write(ir::ValueId id, int node);
+  // Bytes that live within one firing of `node`, for a collective on `value`.
+  int add_staging(int node, const ir::Value& value, const Shape& bytes);
   int producer_of(ir::ValueId id) const { return producers_[id]; }
 
   // The edges from one node to another. If there is none yet, it adds one for `reason`.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "graph/passes/delays.h"
 #include "graph/passes/program_passes.h"
 
 namespace sortie {
@@ -100,14 +101,16 @@ void infer_types(ir::Program& program, const SourceMap& map) {
                fmt::format("{}.", error.what()));
     }
   }
-  for (const int task : program.order) {
-    for (ir::Op& op : program.tasks[task].ops) {
-      try {
-        infer(op, program);
-      } catch (const std::exception& error) {  // a user's shape rule may throw anything
-        map.fail(op.field, explain(op, program, error.what()));
-      }
+  const auto infer_or_refuse = [&](ir::Op& op) {
+    try {
+      infer(op, program);
+    } catch (const std::exception& error) {  // a user's shape rule may throw anything
+      map.fail(op.field, explain(op, program, error.what()));
     }
+  };
+  type_delayed_values(program, infer_or_refuse, map);
+  for (const int task : program.order) {
+    std::ranges::for_each(program.tasks[task].ops, infer_or_refuse);
   }
   for (ir::Param& param : program.params) {
     if (!param.init) param.init = {ir::Initializer::Kind::kNormal, 0.02};

@@ -50,6 +50,7 @@ std::optional<int> dp_ring(plan::Plan& plan, const std::vector<int>& stages);
 std::optional<int> sharding_ring(plan::Plan& plan, int stage);
 std::optional<int> replica_ring(plan::Plan& plan, int stage);  // along both dp and sharding
 std::optional<int> copies_ring(plan::Plan& plan, const std::vector<int>& stages);  // likewise
+std::optional<int> delay_ring(plan::Plan& plan, int stage);
 std::optional<int> world_ring(plan::Plan& plan);
 
 // Of the largest shard, with the most rows.

@@ -330,7 +330,8 @@ class Reader {
   }
 
   void read_edge(const Edge& edge) {
-    const std::string field = item("program.edge", static_cast<int>(program_.links.size()));
+    const std::string field =
+        item("program.edge", static_cast<int>(program_.links.size() + program_.delays.size()));
     ir::Link link{.from = tasks_.find(edge.from(), field + ".from"),
                   .to = tasks_.find(edge.to(), field + ".to"),
                   .field = field};
@@ -341,7 +342,16 @@ class Reader {
                             "could pass. Give it at least 1.",
                             quote(edge.from()), quote(edge.to()), edge.buffer()));
     }
-    program_.links.push_back(std::move(link));
+    if (edge.delay() < 0 || edge.delay() > kLongestPeriod) {
+      map_.fail(field + ".delay", fmt::format("delay is {}, but must be from 0 to {}.",
+                                              edge.delay(), kLongestPeriod));
+    }
+    if (edge.delay() == 0) return program_.links.push_back(std::move(link));
+    program_.delays.push_back({.from = link.from,
+                               .to = link.to,
+                               .steps = edge.delay(),
+                               .buffer = link.buffer,
+                               .field = field});
   }
 
   template <typename List>

@@ -95,6 +95,13 @@ std::optional<int> copies_ring(plan::Plan& plan, const std::vector<int>& stages)
   return find_or_add(plan, name, {.stages = stages, .spans_dp = true, .spans_sharding = true});
 }
 
+// Not the replica ring, on which a W that runs early may start a bucket at any time.
+std::optional<int> delay_ring(plan::Plan& plan, int stage) {
+  if (replicas_of(plan) == 1) return std::nullopt;
+  return find_or_add(plan, fmt::format("delayed rows of stage {}", stage),
+                     {.stages = {stage}, .spans_dp = true, .spans_sharding = true});
+}
+
 std::optional<int> world_ring(plan::Plan& plan) {
   if (mesh_of(plan).size() == 1) return std::nullopt;
   std::vector<int> stages(plan.mesh().pp());

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <unordered_map>
+#include <vector>
 
 #include "graph/passes/program_passes.h"
 
@@ -12,8 +13,12 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
     ir::Value& value = program.values[param.value];
     value.split = canonical_split(value.split, value.type.shape, settings.degrees.mp);
   }
-  std::unordered_map<ir::ValueId, ir::Mention*> fetches;
-  for (ir::Mention& fetch : program.fetches) fetches[fetch.value] = &fetch;
+  // What leaves the step does so whole.
+  std::unordered_map<ir::ValueId, std::vector<ir::ValueId*>> leaving;
+  for (ir::Mention& fetch : program.fetches) leaving[fetch.value].push_back(&fetch.value);
+  for (ir::Delay& delay : program.delays) {
+    for (ir::Delay::Cargo& cargo : delay.cargo) leaving[cargo.held].push_back(&cargo.held);
+  }
 
   for (const int id : program.order) {
     ir::Task& task = program.tasks[id];
@@ -30,7 +35,8 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
         map.fail(op.field, fmt::format("{}: {}.", describe(program, op), error.what()));
       }
       for (const ir::ValueId output : op.outputs) {
-        if (fetches.contains(output)) fetches[output]->value = lowering.whole(output);
+        if (!leaving.contains(output)) continue;
+        for (ir::ValueId* mention : leaving[output]) *mention = lowering.whole(output);
       }
     }
     task.ops = std::move(lowered);

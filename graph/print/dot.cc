@@ -1,5 +1,10 @@
 #include <fmt/core.h>
 
+#include <map>
+#include <set>
+#include <utility>
+#include <vector>
+
 #include "base/text.h"
 #include "graph/print/print.h"
 #include "graph/print/tables.h"
@@ -38,6 +43,27 @@ const char* outline(const plan::Node& node) {
   }
 }
 
+// From the node that holds a tensor to each that delivers it.
+std::string print_delays(const plan::Plan& plan, int id) {
+  const plan::Graph& graph = plan.graphs(id);
+  std::map<int, int> holders;                   // by line
+  std::vector<std::pair<int, int>> deliveries;  // the line, and the node
+  for (int node = 0; node < graph.nodes_size(); ++node) {
+    for (const plan::Instruction& use : graph.nodes(node).instructions()) {
+      if (use.kind() == plan::Instruction::HOLD) holders[use.index()] = node;
+      if (use.kind() == plan::Instruction::DELIVER) deliveries.emplace_back(use.index(), node);
+    }
+  }
+  std::set<std::string> edges;
+  for (const auto& [line, node] : deliveries) {
+    if (!holders.contains(line)) continue;
+    edges.insert(fmt::format(
+        "  g{0}n{1} -> g{0}n{2} [label=\"delay={3}\", style=dotted, constraint=false];\n", id,
+        holders[line], node, plan.delay_lines(line).steps()));
+  }
+  return join({edges.begin(), edges.end()}, "");
+}
+
 std::string print_graph(const plan::Plan& plan, int id) {
   const plan::Graph& graph = plan.graphs(id);
   std::vector<std::string> stages(graph.lanes_size());
@@ -61,7 +87,7 @@ std::string print_graph(const plan::Plan& plan, int id) {
                         id, edge.from(), edge.to(), edge.buffer(), style,
                         label({"because " + edge.reason()}));
   }
-  return text;
+  return text + print_delays(plan, id);
 }
 
 }  // namespace

@@ -67,6 +67,11 @@ std::string plan_summary(const plan::Plan& plan) {
         counted(loop.depth(), "round"),
         loop.decodes() ? "" : ", at most " + counted(loop.max_iterations(), "iteration"));
   }
+  for (const plan::DelayLine& line : plan.delay_lines()) {
+    text += fmt::format("delay: {} is what task {} made {} earlier, and is held on stage {}\n",
+                        quote(line.name()), quote(plan.tasks(line.from()).name()),
+                        counted(line.steps(), "step"), line.stage());
+  }
   std::vector<std::vector<int>> tasks(plan.stages_size());
   for (int task = 0; task < plan.tasks_size(); ++task) {
     tasks[plan.tasks(task).stage()].push_back(task);

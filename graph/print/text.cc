@@ -122,6 +122,8 @@ class GraphText {
         return fmt::format("{} {}", kind, quote(instruction.type()));
       case Instruction::LOAD:
       case Instruction::FETCH:
+      case Instruction::HOLD:
+      case Instruction::DELIVER:
       case Instruction::KEEP:
       case Instruction::RECALL:
       case Instruction::REDUCE_BUCKET:

@@ -72,6 +72,8 @@ void check_memory(const Subject& subject);
 void check_gradients(const Subject& subject);
 // A W gives the same bits wherever in its window it runs.
 void check_windows(const Subject& subject);
+// Each step fills every delay line once, in order, and before its end.
+void check_delays(const Subject& subject);
 // All stages repeat a loop equally often, slots never mix, and shelves are filled before use.
 void check_loops(const plan::Plan& plan);
 // Tables own each part of a parameter once, and no rank can wait for one for ever.

@@ -62,11 +62,16 @@ class Expander {
       : flow_(flow),
         pipeline_{.stages = plan.mesh().pp(), .micro_batches = plan.micro_batches()},
         local_producers_(flow.nodes.size()),
+        deliveries_(pipeline_.stages),
         optimizers_(pipeline_.stages, -1),
         sinks_(pipeline_.stages) {
     for (const Dataflow::Edge& edge : flow.edges) {
-      if (flow.nodes[edge.from].stage != flow.nodes[edge.to].stage) continue;
-      local_producers_[edge.to].push_back(edge.from);
+      const int stage = flow.nodes[edge.from].stage;
+      if (stage == flow.nodes[edge.to].stage) {
+        local_producers_[edge.to].push_back(edge.from);
+      } else if (graph.nodes(edge.from).role() == plan::Node::DELIVER) {
+        deliveries_[stage].push_back(edge.from);
+      }
     }
     for (int id = 0; id < graph.nodes_size(); ++id) {
       const plan::Node& node = graph.nodes(id);
@@ -80,6 +85,8 @@ class Expander {
   const Pipeline& pipeline() const { return pipeline_; }
 
   void expand(int stage, const std::vector<Action>& actions) {
+    // What a delayed edge delivers is there from the start, and another stage may wait for it.
+    for (const int node : deliveries_[stage]) want_up_to(node, flow_.nodes[node].firings);
     std::vector<int> actions_left(pipeline_.micro_batches);
     for (const Action& action : actions) ++actions_left[action.micro_batch];
     int finished = 0;
@@ -100,7 +107,8 @@ class Expander {
   void file(int id, const plan::Node& node) {
     if (node.role() == plan::Node::OPTIMIZE) optimizers_[node.stage()] = id;
     if (node.role() == plan::Node::REPORT) sinks_[node.stage()] = id;
-    const bool forward = node.role() == plan::Node::FORWARD || node.role() == plan::Node::FETCH;
+    const bool forward = node.role() == plan::Node::FORWARD || node.role() == plan::Node::FETCH ||
+                         node.role() == plan::Node::HOLD;
     const bool weight = node.role() == plan::Node::WEIGHT;
     if (!forward && !weight && node.role() != plan::Node::BACKWARD) return;
     if (node.chunk() >= pipeline_.chunks()) {
@@ -172,7 +180,8 @@ class Expander {
   Pipeline pipeline_;
   std::vector<Chunk> chunks_;
   std::vector<std::vector<int>> local_producers_;
-  std::vector<Progress> progress_;  // by node
+  std::vector<Progress> progress_;            // by node
+  std::vector<std::vector<int>> deliveries_;  // by stage: those to another
   std::vector<int> optimizers_;
   std::vector<int> sinks_;
 };

@@ -5,6 +5,7 @@
 #include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
+#include "runtime/exec/delay_line.h"
 #include "runtime/exec/learning_rate.h"
 #include "runtime/exec/row_actions.h"
 #include "runtime/exec/update_rule.h"
@@ -180,6 +181,10 @@ Action make_action(const ActionSite& site) {
       return keep_action(site);
     case Instruction::RECALL:
       return recall_action(site);
+    case Instruction::HOLD:
+      return hold_action(site);
+    case Instruction::DELIVER:
+      return deliver_action(site);
     case Instruction::END_STEP:
       if (site.graph.has_loop()) return end_loop_action(site);
       return [&buffers = site.buffers](Call&) { return buffers.end_round(); };

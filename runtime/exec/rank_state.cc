@@ -2,6 +2,7 @@
 
 #include "base/totals.h"
 #include "proto/views.h"
+#include "runtime/exec/delay_line.h"
 #include "runtime/io/batching.h"
 #include "runtime/io/dataset.h"
 
@@ -19,6 +20,7 @@ RankState::RankState(const plan::Plan& job_plan, int rank, Device& its_device,
       parameters(plan, at, device, totals.own() + sortie::totals::kSquaredNorm),
       arena(device.allocate(planned_bytes(plan, at.pp).activations)),
       host(device),
+      delay_lines(make_delay_lines(plan, at.pp, device)),
       communicator(device, std::move(rings)),
       reducer(communicator, parameters.gradients()) {}
 

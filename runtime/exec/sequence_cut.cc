@@ -9,6 +9,14 @@
 
 namespace sortie {
 
+int64_t longest_of(const Dataset& data, int lengths_column, std::span<const int64_t> rows,
+                   std::span<int64_t> room) {
+  data.read(lengths_column, rows, reinterpret_cast<std::byte*>(room.data()));
+  int64_t longest = 1;
+  for (const int64_t length : room.first(rows.size())) longest = std::max(longest, length);
+  return longest;
+}
+
 SequenceCut::SequenceCut(const RankState& rank, int lengths_column)
     : rank_(rank),
       column_(lengths_column),
@@ -23,11 +31,7 @@ int64_t SequenceCut::of(int micro_batch) {
   const Range part = rank_.micro_batch(micro_batch);
   const std::span rows = std::span(rows_).first(part.size);
   round.batching->select(round.batch, part.begin, rows);
-  round.data->read(column_, rows, reinterpret_cast<std::byte*>(lengths_.data()));
-  known = {round.data, round.batch, 1};
-  for (const int64_t length : std::span(lengths_).first(part.size)) {
-    known.length = std::max(known.length, length);
-  }
+  known = {round.data, round.batch, longest_of(*round.data, column_, rows, lengths_)};
   return known.length;
 }
 

@@ -1,11 +1,16 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "runtime/exec/rank_state.h"
 
 namespace sortie {
+
+// The length of the longest of these rows, and at least 1. `room` has a number for each.
+int64_t longest_of(const Dataset& data, int lengths_column, std::span<const int64_t> rows,
+                   std::span<int64_t> room);
 
 // How much of axis 1 each micro-batch keeps, for the sequences that share one column of lengths.
 // Like a micro-batch's rows, every rank finds that in the data, so no receive waits to be told.

@@ -37,6 +37,16 @@ def test_a_case_matches_on_hosts_that_lack_its_files(name, cluster):
     cluster.await_tidy()
 
 
+def test_a_server_on_another_host_saves_and_resumes_its_own_parts(cluster):
+    out = cluster.private / "out"
+    flags = ("--updater", "remote", "--servers", 1, "--out", out, "--checkpoint-every", 3)
+    with cluster.run(case_job("sparse"), *flags, "--steps", 3) as run:
+        run.end().expect(0, "and 1 server")
+    with cluster.run(case_job("sparse"), *flags, "--resume") as run:
+        run.end().expect(0, "Resuming after step 3")
+    compare_output(CASES / "sparse", out)
+
+
 def test_hosts_use_the_files_that_they_have(cluster, out):
     with cluster.run(MLP, "--pp", 3, "--out", out) as run:
         stderr = run.end().expect(0, f"Wrote {out}").stderr

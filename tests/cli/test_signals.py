@@ -261,6 +261,21 @@ def test_a_restart_does_not_resume_the_run_that_is_being_overwritten(out):
         run.end().expect(0, "restart 1 of 1", "Trained for 200 steps")
 
 
+def test_a_first_checkpoint_that_only_some_hosts_published_restarts_from_the_beginning(out):
+    flags = ["--pp", 2, *FOREVER, "--checkpoint-every", 10**6, "--max-restarts", 1, "--out", out]
+    other = out.with_name("other")
+    sortie("run", MLP, "--pp", 2, "--checkpoint-every", 9, "--out", other).expect(0)
+    (partial,) = other.glob("checkpoints/step-*")
+    (partial / "rank-00000.safetensors").unlink()
+    with Process("run", MLP, *flags) as run:
+        run.wait_for_first_step(out)
+        partial.rename(out / "checkpoints" / partial.name)
+        send(run.ranks()[1], signal.SIGKILL)
+        wait_until(lambda: run.stderr.count("Training for") == 2 or not run.living(), "it restarts")
+        os.kill(run.pid, signal.SIGTERM)
+        run.end().expect(75, "restart 1 of 1, from the beginning")
+
+
 def test_fifty_kills_at_random_moments_change_no_bit(job, out, tmp_path):
     print(f"SORTIE_SEED={SEED}")
     draw = random.Random(SEED)

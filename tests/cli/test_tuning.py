@@ -168,6 +168,13 @@ def test_the_report_is_one_page_in_which_names_stay_text(job, out):
     assert not page.attributes & {"src", "href"}
 
 
+@pytest.mark.parametrize("letter", ["W", "漢"])
+def test_a_long_name_is_cut_to_the_width_of_its_box(letter, job, out):
+    sortie("run", rename_middle(job, letter * 27).path, "--out", out, "--pp", 3).expect(0)
+    (cut,) = {text for text in report_on(out).texts if text.endswith(f"{letter}…")}
+    assert 8 <= len(cut) <= 170 // 12  # each is an em of 12 pixels wide
+
+
 def test_a_forward_only_run_has_a_report(job, out):
     job.replace('optimizer { name: "sgd" lr: 0.1 }', "").replace('loss: "loss"', 'fetch: "logits"')
     sortie("run", job.path, "--out", out, "--pp", 2).expect(0)
