@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <set>
 
+#include "carrier/bus/network_library.h"
 #include "carrier/network.h"
 #include "proto/tables.h"
 #include "proto/views.h"
@@ -98,8 +99,8 @@ RingLibrary& Links::library_for(const std::vector<int>& members) {
     if (!shared_memory_) shared_memory_ = make_shared_memory_library(context);
     return *shared_memory_;
   }
-  if (!gloo_) gloo_ = make_gloo_library(context);
-  return *gloo_;
+  if (!network_) network_ = make_network_library(context, setup_.token);
+  return *network_;
 }
 
 std::vector<std::unique_ptr<Ring>> Links::connect_rings(Device& device) {

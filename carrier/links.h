@@ -61,7 +61,7 @@ class Links {
   std::vector<int> local_peers_;
   std::vector<int> remote_peers_;
   std::unique_ptr<RingLibrary> shared_memory_;
-  std::unique_ptr<RingLibrary> gloo_;
+  std::unique_ptr<RingLibrary> network_;
   std::unique_ptr<RingLibrary> nccl_;
 };
 

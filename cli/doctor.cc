@@ -8,6 +8,8 @@
 #include <future>
 
 #include "base/text.h"
+#include "carrier/bus/network_library.h"
+#include "carrier/control/token.h"
 #include "carrier/doctor/self_test.h"
 #include "carrier/doctor/survey.h"
 #include "cli/exit_status.h"
@@ -52,7 +54,9 @@ std::vector<SelfTest> kernel_tests(const GpuSurvey& survey) {
   return tests;
 }
 
-SelfTest host_ring_test(const char* medium, decltype(&make_gloo_library) make_library) {
+SelfTest host_ring_test(
+    const char* medium,
+    const std::function<std::unique_ptr<RingLibrary>(const RingContext&)>& make_library) {
   const doctor::RingMaker make{
       [](int) { return make_cpu_device(1); },
       [=](const RingContext& context, int) { return make_library(context); }};
@@ -99,7 +103,10 @@ void run_doctor(const std::function<void(const std::string&)>& print) {
 
   std::vector<SelfTest> tests = kernel_tests(survey);
   tests.push_back(host_ring_test("shared memory", make_shared_memory_library));
-  tests.push_back(host_ring_test("Gloo, on loopback", make_gloo_library));
+  tests.push_back(host_ring_test("TCP and Gloo, on loopback",
+                                 [secret = fresh_token()](const RingContext& context) {
+                                   return make_network_library(context, secret);
+                                 }));
   tests.push_back(nccl_test(survey.gpus));
   print("Self-test");
   int failed = 0;

@@ -1,8 +1,9 @@
-// Rings between hosts. The collectives are built from sends and receives: Gloo's own cannot be
+// Groups between hosts. The collectives are built from sends and receives: Gloo's own cannot be
 // interrupted, and sum in an order that depends on the position.
 #include <condition_variable>
 #include <deque>
 #include <mutex>
+#include <stdexcept>
 #include <thread>
 #include <utility>
 
@@ -21,10 +22,9 @@ class GlooRing final : public HostRing {
  public:
   GlooRing(const RingSpec& spec, Doorbell& doorbell, GlooChannels channels)
       : HostRing(spec, doorbell),
-        link_(spec.link),
         signatures_(members()),
         addends_(members()),
-        scratch_(link_ ? 0 : scratch_bytes()),
+        scratch_(scratch_bytes()),
         channels_(std::move(channels)),
         worker_([this] { work(); }) {}
 
@@ -39,11 +39,6 @@ class GlooRing final : public HostRing {
   }
 
  private:
-  struct Job {
-    RingOperation operation;
-    Signature sent;  // what a link's receiver is told
-  };
-
   // What goes to one peer in an exchange, and what comes from it.
   struct Swap {
     std::span<const std::byte> out;
@@ -53,31 +48,16 @@ class GlooRing final : public HostRing {
   void start(const RingOperation& operation) override {
     {
       const std::lock_guard lock(mutex_);
-      jobs_.push_back({operation});
-      if (link_) post_transfer(jobs_.back());
+      jobs_.push_back(operation);
     }
     changed_.notify_one();
-  }
-
-  // Posted at once, so that transfers overlap and none waits for the worker to wake.
-  void post_transfer(Job& job) {
-    const NoSigpipe no_sigpipe;
-    const RingOperation& operation = job.operation;
-    GlooChannel& channel = *channels_.front();
-    if (me() == 0) {
-      channel.send(std::as_bytes(std::span(&operation.signature, 1)));
-      channel.send({operation.input, operation.signature.bytes});
-    } else {
-      channel.receive(std::as_writable_bytes(std::span(&job.sent, 1)));
-      channel.receive({operation.output, operation.signature.bytes});
-    }
   }
 
   // The rest runs on the worker.
 
   void work() try {
     const NoSigpipe no_sigpipe;
-    for (const Job* job = next_job(nullptr); job != nullptr; job = next_job(job)) {
+    for (const RingOperation* job = next_job(nullptr); job != nullptr; job = next_job(job)) {
       carry_out(*job);
       finish_oldest();
       doorbell().ring();
@@ -86,38 +66,26 @@ class GlooRing final : public HostRing {
     fail(error.what());
   }
 
-  void carry_out(const Job& job) {
-    switch (job.operation.signature.kind) {
+  void carry_out(const RingOperation& operation) {
+    switch (operation.signature.kind) {
       case Signature::Kind::kTransfer:
-        return await_transfer(job);
+        throw std::logic_error("a group got a transfer");
       case Signature::Kind::kSum:
-        return sum(job.operation);
+        return sum(operation);
       case Signature::Kind::kGather:
-        return gather(job.operation);
+        return gather(operation);
       case Signature::Kind::kScatterSum:
-        return scatter_sum(job.operation);
+        return scatter_sum(operation);
       case Signature::Kind::kBroadcast:
-        return spread(job.operation);
+        return spread(operation);
     }
   }
 
-  const Job* next_job(const Job* finished) {
+  const RingOperation* next_job(const RingOperation* finished) {
     std::unique_lock lock(mutex_);
     if (finished != nullptr) jobs_.pop_front();
     changed_.wait(lock, [this] { return closing_ || !jobs_.empty(); });
     return closing_ ? nullptr : &jobs_.front();
-  }
-
-  void await_transfer(const Job& job) {
-    GlooChannel& channel = *channels_.front();
-    if (me() == 0) {
-      channel.await_send();
-      channel.await_send();
-    } else {
-      channel.await_receive();
-      check_same(job.operation.signature, job.sent, 0);
-      channel.await_receive();
-    }
   }
 
   void gather(const RingOperation& operation) {
@@ -212,10 +180,9 @@ class GlooRing final : public HostRing {
     return members() * part_of(kChunkBytes, members(), 0).size;
   }
 
-  const bool link_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<Job> jobs_;  // a deque, as Gloo holds pointers into it
+  std::deque<RingOperation> jobs_;  // a deque, as Gloo holds pointers into it
   bool closing_ = false;
   std::vector<Signature> signatures_;
   std::vector<const std::byte*> addends_;

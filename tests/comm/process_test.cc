@@ -101,6 +101,22 @@ void freeze_while_receiving(TestRank& rank, Store& /*store*/) {
   raise(SIGSTOP);
 }
 
+TEST(TcpProcesses, WhatAPeerSentOutlivesIt) {
+  Peer peer(make_tcp_library, [](TestRank& rank, Store& store) {
+    const Bytes data(1000, std::byte{7});
+    rank.finish(rank.link(1, 0).send(data));
+    rank.close_rings();
+    store.set("closed", "");
+  });
+  TestRank rank(make_tcp_library, peer.store(), 0, 2);
+  Ring& link = rank.link(1, 0);
+  peer.store().get("closed");
+  peer.kill();
+  Bytes data(1000);
+  rank.finish(link.receive(data));
+  EXPECT_EQ(data, Bytes(1000, std::byte{7}));
+}
+
 TEST(SharedProcesses, WhatAPeerSentOutlivesIt) {
   Peer peer(make_shared_memory_library, [](TestRank& rank, Store& store) {
     Ring& link = rank.link(1, 0);
@@ -121,11 +137,11 @@ TEST(SharedProcesses, WhatAPeerSentOutlivesIt) {
   EXPECT_EQ(received, 5);
 }
 
-TEST(GlooProcesses, RingsCloseWhileTheirPeerIsFrozen) {
-  Peer peer(make_gloo_library, freeze_while_receiving);
+TEST(TcpProcesses, RingsCloseWhileTheirPeerIsFrozen) {
+  Peer peer(make_tcp_library, freeze_while_receiving);
   const Bytes data(kLarge);
   float value = 1;
-  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  TestRank rank(make_tcp_library, peer.store(), 0, 2);
   Ring& link = rank.link(0, 1);
   Ring& group = rank.group();
   ASSERT_TRUE(peer.froze());
@@ -135,10 +151,10 @@ TEST(GlooProcesses, RingsCloseWhileTheirPeerIsFrozen) {
   rank.close_rings();
 }
 
-TEST(GlooProcesses, APeerKilledWhileItReceivesIsNamed) {
-  Peer peer(make_gloo_library, freeze_while_receiving);
+TEST(TcpProcesses, APeerKilledWhileItReceivesIsNamed) {
+  Peer peer(make_tcp_library, freeze_while_receiving);
   const Bytes data(kLarge);
-  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  TestRank rank(make_tcp_library, peer.store(), 0, 2);
   Ring& link = rank.link(0, 1);
   rank.group();
   ASSERT_TRUE(peer.froze());
@@ -147,24 +163,24 @@ TEST(GlooProcesses, APeerKilledWhileItReceivesIsNamed) {
   EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(sent); }, {"\"link 0 to 1\"", "rank 11"}));
 }
 
-TEST(GlooProcesses, APeerThatFailsHalfWayThroughAMessageIsNamed) {
-  Peer peer(make_gloo_library, [](TestRank& rank, Store& /*store*/) {
+TEST(TcpProcesses, APeerThatFailsHalfWayThroughAMessageIsNamed) {
+  Peer peer(make_tcp_library, [](TestRank& rank, Store& /*store*/) {
     auto* data = static_cast<std::byte*>(
         mmap(nullptr, kLarge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
     mprotect(data, kLarge / 2, PROT_READ);
     rank.finish(rank.link(1, 0).send({data, kLarge}));
   });
   Bytes data(kLarge, std::byte{1});
-  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  TestRank rank(make_tcp_library, peer.store(), 0, 2);
   const Event received = rank.link(1, 0).receive(data);
   EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(received); }, {"link 1 to 0", "rank 11"}));
   EXPECT_EQ(data.front(), std::byte{0});
 }
 
-TEST(GlooProcesses, OperationsOnADeadPeerFailWithoutASignal) {
-  Peer peer(make_gloo_library, freeze_while_receiving);
+TEST(TcpProcesses, OperationsOnADeadPeerFailWithoutASignal) {
+  Peer peer(make_tcp_library, freeze_while_receiving);
   const Bytes data(100);
-  TestRank rank(make_gloo_library, peer.store(), 0, 2);
+  TestRank rank(make_tcp_library, peer.store(), 0, 2);
   Ring& link = rank.link(0, 1);
   rank.group();
   ASSERT_TRUE(peer.froze());
@@ -175,7 +191,7 @@ TEST(GlooProcesses, OperationsOnADeadPeerFailWithoutASignal) {
 }
 
 TEST(GlooRings, SurvivorsNameTheMemberThatVanished) {
-  run_ranks(make_gloo_library, 4, [](TestRank& rank) {
+  run_ranks(make_tcp_library, 4, [](TestRank& rank) {
     Ring& group = rank.group();
     std::vector<float> values(100'000);
     Event event;
@@ -194,11 +210,20 @@ TEST(GlooRings, SurvivorsNameTheMemberThatVanished) {
 }
 
 TEST(Connecting, AMemberThatNeverComesIsNamed) {
-  for (const MakeLibrary make : {make_shared_memory_library, make_gloo_library}) {
+  for (const MakeLibrary make : {make_shared_memory_library, make_tcp_library}) {
     MemoryStore store(std::chrono::milliseconds(1));
     TestRank rank(make, store, 0, 2);
     EXPECT_TRUE(throws_with<RunError>([&] { rank.group(); }, {"connect ring \"group\"", "11"}));
+    EXPECT_TRUE(throws_with<RunError>([&] { rank.link(0, 1); }, {"connect ring \"link", "11"}));
+    EXPECT_TRUE(throws_with<RunError>([&] { rank.link(1, 0); }, {"connect ring \"link", "11"}));
   }
+}
+
+TEST(Connecting, ALinkRefusesASenderWithAnotherSecret) {
+  Peer peer(make_tcp_library, [](TestRank& rank, Store& /*store*/) { rank.link(0, 1); });
+  TestRank rank([](const RingContext& context) { return make_network_library(context, "wrong"); },
+                peer.store(), 0, 2);
+  EXPECT_TRUE(throws_with<RunError>([&] { rank.link(0, 1); }, {"rank 11", "another secret"}));
 }
 
 TEST(Connecting, AnEmptyAddressIsRefusedRatherThanGuessed) {

@@ -75,8 +75,8 @@ class Rings : public testing::TestWithParam<MakeLibrary> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(, Rings, testing::Values(make_shared_memory_library, make_gloo_library),
-                         [](const auto& info) { return info.index == 0 ? "Shared" : "Gloo"; });
+INSTANTIATE_TEST_SUITE_P(, Rings, testing::Values(make_shared_memory_library, make_tcp_library),
+                         [](const auto& info) { return info.index == 0 ? "Shared" : "Tcp"; });
 
 TEST_P(Rings, ALinkCarriesEverySize) {
   run(2, [](TestRank& rank) {

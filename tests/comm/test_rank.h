@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "carrier/bus/network_library.h"
 #include "runtime/comm/memory_store.h"
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/ring.h"
@@ -19,6 +20,10 @@
 namespace sortie {
 
 using MakeLibrary = std::unique_ptr<RingLibrary> (*)(const RingContext&);
+
+inline std::unique_ptr<RingLibrary> make_tcp_library(const RingContext& context) {
+  return make_network_library(context, "the secret of the tests");
+}
 
 // Sleeps with nothing to poll, so a wake-up that is lost fails the test.
 inline void sleep_until_rung(Doorbell& doorbell) {

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "runtime/comm/ring.h"
+
+namespace sortie {
+
+// Rings between hosts: groups over Gloo, and links over sockets that are greeted with `secret`.
+std::unique_ptr<RingLibrary> make_network_library(const RingContext& context, std::string secret);
+
+}  // namespace sortie
