@@ -56,6 +56,7 @@ std::optional<Launch> torchrun() {
   Launch launch{.rank = number_in({"RANK"})};
   if (!launch.rank) return std::nullopt;
   launch.world_size = number_in({"WORLD_SIZE"});
+  launch.master = variable_text("SORTIE_MASTER");  // `run` starts a script as torchrun would
   // Not the restart count: each host's agent keeps its own, and they need not agree.
   launch.id = variable_text("TORCHELASTIC_RUN_ID");
   return launch.with_local_size(number_in({"LOCAL_WORLD_SIZE"}));

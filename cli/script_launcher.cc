@@ -82,7 +82,9 @@ void run_script_command(const Invocation& asked) {
   if (ranks > 1) {
     listener = listen_on_loopback();
     common.set_variable("MASTER_ADDR", listener.local_endpoint().host);
-    common.set_variable("MASTER_PORT", std::to_string(listener.local_endpoint().port));
+    common.set_variable("SORTIE_MASTER", listener.local_endpoint().text());
+    // Another free port, so that the script may start torch.distributed too.
+    common.set_variable("MASTER_PORT", std::to_string(listen_on_loopback().local_endpoint().port));
   }
 
   SignalWatch signals;
