@@ -42,7 +42,7 @@ class _Child:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._open = True
         self.status: int | None = None
-        self.tail = ""
+        self.tail = "\n"
 
     def wait(self, seconds: float = float("inf")) -> None:
         # A task's own child may hold the pipe open, so its end is no sure sign.
@@ -106,7 +106,9 @@ def run_child(
         child.close()
     if child.status == 0:
         return
-    _, found, words = child.tail.rpartition(_PREFIX)
+    # A task's own message may hold the prefix, and its output may lack a last line end.
+    prefix = f"\n{_PREFIX}" if f"\n{_PREFIX}" in child.tail else _PREFIX
+    _, found, words = child.tail.rpartition(prefix)
     if child.status is None or child.status < 0:
         raise RunError(f"the launcher was killed by signal {-(child.status or 0)}.")
     if not found:

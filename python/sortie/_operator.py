@@ -1,6 +1,8 @@
 """What a user says about a Python task, and what the task can ask about its call."""
 
+import functools
 import operator
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -40,7 +42,8 @@ class Operator:
             Returns the gradient of each input, or None for one that has none.
         changes_rows: It may return fewer rows than it gets.
         in_place: It also gets `out=`, the outputs' planned memory, and writes there.
-        convert: Makes the tensors that it gets from DLPack, as `torch.from_dlpack` does.
+        convert: Makes the tensors that it gets from DLPack, as `torch.from_dlpack` does. That is
+            the default for an `nn.Module` and for PyTorch's own functions.
     """
 
     function: Callable[..., Any]
@@ -56,6 +59,16 @@ class Operator:
             value = getattr(self, name)
             if not callable(value) and (value is not None or name == "function"):
                 raise InputError(f"an Operator's {name} must be callable, not {value!r:.80}.")
+        torch = sys.modules.get("torch")
+        if self.convert is None and torch is not None and _belongs_to(torch, self.function):
+            object.__setattr__(self, "convert", torch.from_dlpack)
+
+
+def _belongs_to(torch: Any, function: Callable[..., Any]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    return package == "torch" or isinstance(getattr(function, "__self__", function), torch.nn.Module)
 
 
 class Context(NamedTuple):

@@ -16,6 +16,10 @@ from sortie._pickling import dumps
 BATCH = -1
 _ROWS = (2, 3)  # two sizes tell the batch from an axis that only happens to be as long
 _STATE_THEM = "State them with sortie.Operator(function, returns=sortie.TensorType(dtype, shape))."
+_CONVERT_THEM = (
+    "It gets NumPy arrays. For PyTorch's tensors, use "
+    "sortie.Operator(function, convert=torch.from_dlpack)."
+)
 
 
 def output_types(
@@ -68,8 +72,10 @@ def _call(
             samples = arguments_for(op, [_sample(kind, rows) for kind in inputs])
             returned = function(*samples, **attributes)
     except Exception as error:
+        wants_tensors = op.convert is None and "numpy.ndarray" in str(error)
         raise TaskError(
-            f"probing its output types, with made-up inputs, raised {error!r:.200}. {_STATE_THEM}"
+            f"probing its output types, with made-up inputs, raised {error!r:.200}. "
+            f"{_CONVERT_THEM if wants_tensors else _STATE_THEM}"
         ) from error
     finally:
         current.call = outer

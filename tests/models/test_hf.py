@@ -117,7 +117,11 @@ def test_bad_text_leaves_an_earlier_token_file(tiny, tmp_path, contents, message
 )
 def test_only_the_assistant_counts(tiny, published, tmp_path, name, template, end):
     model = published(name) if name else tiny
-    write_lines(tmp_path / "chats.jsonl", [CHATS[0], "", CHATS[1]["messages"]])
+    in_parts = [
+        message | {"content": [{"type": "text", "text": letter} for letter in message["content"]]}
+        for message in CHATS[1]["messages"]
+    ]
+    write_lines(tmp_path / "chats.jsonl", [CHATS[0], "", in_parts])
     rows = load_file(
         hf.chat_data(model, tmp_path / "chats.jsonl", tmp_path / "rows", template=template)
     )

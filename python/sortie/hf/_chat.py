@@ -118,13 +118,19 @@ def _parse(line: str) -> tuple[Messages, Any]:
             )
         if message.get("content") is None and message.get("tool_calls"):
             message["content"] = ""
+        if isinstance(parts := message.get("content"), list) and all(map(_is_text, parts)):
+            message["content"] = "".join(part["text"] for part in parts)
         if not isinstance(message.get("content"), str):
-            raise _BadLine(f'message {number} needs a "content" that is a string.')
+            raise _BadLine(f'message {number} needs a "content" that is a string, or text parts.')
     if not any(message["role"] == "assistant" for message in messages):
         raise _BadLine("it has no assistant's turn, so nothing would be learnt from it.")
     if messages[0]["role"] == "assistant":
         raise _BadLine("it starts with the assistant. Put a system or a user message first.")
     return messages, record.get("tools") if isinstance(record, dict) else None
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str
 
 
 def _encode(tokenizer: Any, template: str | None, messages: Messages, tools: Any) -> Array:
