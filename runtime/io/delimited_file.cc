@@ -126,6 +126,8 @@ DelimitedFile::DelimitedFile(const InputFile& file, const std::vector<DataReques
 int64_t DelimitedFile::learn_form(const InputFile& file) {
   Lines lines(file, decoded_);
   std::string header;
+  int64_t header_line = 0;
+  int64_t most_names = 0;
   int64_t first_heading = 0;
   for (int headings = 0;;) {
     const bool more = headings <= kMostHeadings && lines.next();
@@ -136,20 +138,31 @@ int64_t DelimitedFile::learn_form(const InputFile& file) {
                      "no row of numbers follows. Replace each word and each class by its number."));
     }
     if (lines.text().find_first_not_of(" \t,;\"") == std::string_view::npos) continue;
-    if (!rows_.is_heading(lines.text())) break;
-    header = lines.text();
+    const std::optional<int64_t> names = rows_.names_in_heading(lines.text());
+    if (!names) break;
     if (headings++ == 0) first_heading = lines.number();
+    if (*names < most_names) continue;  // a line of units, or a comment
+    most_names = *names;
+    header = lines.text();
+    header_line = lines.number();
   }
   const int64_t first = lines.number();
   std::optional<char> separator = separator_in(lines.text());
   while (!separator && lines.number() < first + kLinesSearchedForSeparator && lines.next()) {
     separator = separator_in(lines.text());
   }
-  rows_.begin(separator.value_or(' '), header);
+  const auto blaming_header = [&](auto step) {
+    try {
+      step();
+    } catch (const InputError& error) {
+      throw InputError(about_line(file, header_line, error.what()));
+    }
+  };
+  blaming_header([&] { rows_.begin(separator.value_or(' '), header); });
   for (Lines again(file, decoded_); again.next();) {
     if (again.number() >= first && rows_.learn_from(again.text(), again.number())) break;
   }
-  rows_.settle();
+  blaming_header([&] { rows_.settle(); });
   return first;
 }
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cmath>
 #include <limits>
 
@@ -19,18 +18,18 @@ namespace {
 
 constexpr std::array<std::string_view, 3> kLabelNames{"label", "class", "target"};
 
-bool same_name(std::string_view a, std::string_view b) {
-  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
-  return std::ranges::equal(a, b, {}, lower, lower);
-}
-
+// A spreadsheet writes "#N/A" or "#REF!" where a number has failed.
 bool starts_with_number(std::string_view cell) {
+  if (cell == "[]" || cell == "#N/A" ||
+      (cell.starts_with('#') && (cell.ends_with('!') || cell.ends_with('?')))) {
+    return true;
+  }
   return number_in(Words(cell).next(), true).has_value();
 }
 
 bool holds_several(std::string_view cell) {
   Words words(cell);
-  return words.is_list() || (number_in(words.next(), true) && !words.next().empty());
+  return words.is_list() || (number_in(words.next(), true) && number_in(words.next(), true));
 }
 
 bool is_integer(DType dtype) {
@@ -57,90 +56,126 @@ DelimitedRows::DelimitedRows(const std::vector<Column>& columns)
       throw InputError(fmt::format("input {} is {}, but delimited text gives I64, I32, F32 or F64.",
                                    quote(column.name), name_of(dtype)));
     }
-    fields_.push_back({id, std::nullopt});
+    fields_.push_back({.column = id});
     sequences += column.lengths ? 1 : 0;
   }
-  cell_each_ = sequences > 1;  // nothing else would tell where one ends
+  if (sequences > 1) form_ = Form::kCellPerInput;  // nothing else would tell where one ends
 }
 
 bool DelimitedRows::is_wide(const Field& field) const {
   return column_of(field).lengths || column_of(field).type.shape.elements(1) > 1;
 }
 
-bool DelimitedRows::all_named() const {
-  return std::ranges::all_of(fields_, [](const Field& field) { return field.cell.has_value(); });
+DelimitedRows::Field* DelimitedRows::unplaced_field() {
+  const auto found = std::ranges::find(fields_, 0, [](auto& field) { return field.cells.size; });
+  return found == fields_.end() ? nullptr : &*found;
 }
 
-bool DelimitedRows::is_heading(std::string_view line) {
+std::optional<int64_t> DelimitedRows::names_in_heading(std::string_view line) {
   split_cells(line, separator_in(line).value_or(','), cells_);
-  const auto is_name = [&](std::string_view cell) {
+  const int64_t names = std::ranges::count_if(cells_, [&](std::string_view cell) {
     const auto same = [&](std::string_view name) { return same_name(cell, name); };
     return std::ranges::any_of(columns_, same, &Column::name) ||
            std::ranges::any_of(kLabelNames, same);
-  };
-  return std::ranges::none_of(cells_, starts_with_number) || std::ranges::any_of(cells_, is_name);
+  });
+  if (names == 0 && std::ranges::any_of(cells_, starts_with_number)) return std::nullopt;
+  return names;
 }
 
 void DelimitedRows::begin(char separator, std::string_view header) {
   separator_ = separator;
   split_cells(header, separator, cells_);
-  header_cells_ = cells_.size();
-  place_by_header(cells_);
+  claim_names();
+  if (form_ != Form::kUnknown) return;
+  const Field* const unnamed = unplaced_field();
+  const bool numbered = header_ && unnamed != nullptr && is_wide(*unnamed) && header_->series();
+  if (separator == ' ' || numbered) form_ = Form::kCellPerNumber;
 }
 
 // One input may go unnamed, as the ids do under "label,w1,w2".
-void DelimitedRows::place_by_header(const std::vector<std::string_view>& names) {
-  const auto cell_named = [&](std::string_view name) -> std::optional<size_t> {
-    const auto found =
-        std::ranges::find_if(names, [&](std::string_view cell) { return same_name(cell, name); });
-    if (found == names.end()) return std::nullopt;
-    return found - names.begin();
-  };
+void DelimitedRows::claim_names() {
+  DelimitedHeader header(cells_);
+  for (const Column& column : columns_) header.claim(column.name);  // lengths too
   const auto narrow = std::ranges::count_if(fields_, [&](auto& field) { return !is_wide(field); });
+  std::vector<std::string> unnamed;
   for (Field& field : fields_) {
-    field.cell = cell_named(column_of(field).name);
+    std::optional<Range> cells = header.claim(column_of(field).name);
     for (const std::string_view name : kLabelNames) {
-      if (!field.cell && narrow == 1 && !is_wide(field)) field.cell = cell_named(name);
+      if (!cells && narrow == 1 && !is_wide(field)) cells = header.claim(name);
     }
+    field.cells = cells.value_or(Range{});
+    if (!cells) unnamed.push_back(quote(column_of(field).name));
   }
-  const auto unnamed = std::ranges::count_if(fields_, [](auto& field) { return !field.cell; });
-  if (unnamed > 1 || unnamed == std::ssize(fields_)) return;
-  // pandas writes its index first, without a name.
-  size_t free_cell = skipped_cells_ = names[0].empty() ? 1 : 0;
-  while (std::ranges::count(fields_, std::optional(free_cell), &Field::cell) > 0) ++free_cell;
-  std::ranges::stable_sort(fields_, {},
-                           [&](auto& field) { return field.cell.value_or(free_cell); });
-  if (unnamed == 0) skipped_cells_ = fields_[0].cell.value_or(0);
+  if (unnamed.size() == fields_.size()) return;
+  if (unnamed.size() > 1) {
+    throw InputError(fmt::format("the header names some inputs, but not {}. Name all but one.",
+                                 join(unnamed, " or ")));
+  }
+  header_ = std::move(header);
 }
 
 bool DelimitedRows::learn_from(std::string_view line, int64_t number) {
-  if (cell_each_ || separator_ == ' ') return true;
+  if (form_ != Form::kUnknown) return true;
   split_cells(line, separator_, cells_);
-  const size_t room = std::max(fields_.size() + skipped_cells_, all_named() ? header_cells_ : 0);
-  if (cells_.size() > room) return true;
+  if (std::ssize(cells_) > std::max(std::ssize(fields_), header_ ? header_->size() : 0)) {
+    form_ = Form::kCellPerNumber;
+    return true;
+  }
   const auto several = std::ranges::find_if(cells_, holds_several);
   if (several == cells_.end()) return false;
-  cell_each_ = true;
+  form_ = Form::kCellPerInput;
   learned_from_ = number;
   place_wide_field(several - cells_.begin());
   return true;
 }
 
 // If only one input can have several numbers, the cell that has them is its own.
-void DelimitedRows::place_wide_field(size_t cell) {
+void DelimitedRows::place_wide_field(int64_t cell) {
   const auto wide = [&](const Field& field) { return is_wide(field); };
-  const auto named = [](const Field& field) { return field.cell.has_value(); };
-  if (std::ranges::count_if(fields_, wide) != 1 || std::ranges::any_of(fields_, named)) return;
+  if (std::ranges::count_if(fields_, wide) != 1) return;
   const auto found = std::ranges::find_if(fields_, wide);
+  if (header_) {
+    if (found->cells.size == 0 && header_->is_free(cell)) found->cells = {cell, 1};
+    return;
+  }
   const Field field = *found;
   fields_.erase(found);
-  fields_.insert(fields_.begin() + static_cast<ptrdiff_t>(cell), field);
+  fields_.insert(fields_.begin() + cell, field);
 }
 
 void DelimitedRows::settle() {
-  if (all_named()) return;
-  for (size_t i = 0; i < fields_.size(); ++i) fields_[i].cell = skipped_cells_ + i;
-  header_cells_ = skipped_cells_ + fields_.size();
+  if (!header_) {
+    for (Field& field : fields_) field.cells = {width_++, 1};
+    return;
+  }
+  if (Field* const unnamed = unplaced_field()) place_unnamed(*header_, *unnamed);
+  std::ranges::sort(fields_, {}, [](auto& field) { return field.cells.begin; });
+  const auto has_one_column = [](const Field& field) { return field.cells.size == 1; };
+  if (form_ == Form::kUnknown && std::ranges::all_of(fields_, has_one_column)) {
+    form_ = Form::kCellPerInput;
+  }
+  for (Field& field : fields_) {
+    field.skipped = field.cells.begin - width_;
+    // A narrow input does not own the nameless columns after it.
+    if (!is_wide(field)) field.cells.size = 1;
+    width_ = field.cells.end();
+  }
+  width_ = std::max(width_, header_->size());
+}
+
+void DelimitedRows::place_unnamed(const DelimitedHeader& header, Field& field) {
+  const Column& column = column_of(field);
+  const int64_t numbers = form_ == Form::kCellPerInput ? 1 : column.type.shape.elements(1);
+  const auto fits = [&](Range cells) {
+    return cells.size == numbers || (column.lengths && form_ != Form::kCellPerInput);
+  };
+  const std::optional<Range> series = header.series();
+  field.cells = series && fits(*series) ? *series : header.rest(column.name);
+  if (field.cells.size == 1 || fits(field.cells)) return;
+  throw InputError(fmt::format(
+      "the header leaves {} for input {}, which takes {}. Give its first column that name, or "
+      "remove the others.",
+      counted(field.cells.size, "column"), quote(column.name), numbers));
 }
 
 std::string DelimitedRows::describe_form() const {
@@ -148,7 +183,7 @@ std::string DelimitedRows::describe_form() const {
   names.reserve(fields_.size());
   for (const Field& field : fields_) names.push_back(quote(column_of(field).name));
   return fmt::format(" A row of this file is {}, with a cell for each {}{}.",
-                     join(names, ", then "), cell_each_ ? "input" : "number",
+                     join(names, ", then "), form_ == Form::kCellPerInput ? "input" : "number",
                      learned_from_ > 0 ? fmt::format(", as on line {}", learned_from_) : "");
 }
 
@@ -156,48 +191,53 @@ bool DelimitedRows::read(std::string_view line, int64_t number) {
   split_cells(line, separator_, cells_);
   if (cells_.empty()) return false;
   for (std::vector<double>& numbers : numbers_) numbers.clear();
-  cell_each_ ? read_cell_each() : read_spread(number);
+  form_ == Form::kCellPerInput ? read_cell_each() : read_spread(number);
   for (const Field& field : fields_) check_count(field);
   return true;
 }
 
 void DelimitedRows::read_cell_each() {
-  if (cells_.size() > header_cells_) {
+  if (std::ssize(cells_) > width_) {
     throw InputError(fmt::format("it has {}, but should have {}.{}",
-                                 counted(std::ssize(cells_), "cell"), header_cells_,
-                                 describe_form()));
+                                 counted(std::ssize(cells_), "cell"), width_, describe_form()));
   }
   for (const Field& field : fields_) {
-    const size_t cell = field.cell.value_or(cells_.size());
+    const auto cell = static_cast<size_t>(field.cells.begin);
     Words words(cell < cells_.size() ? cells_[cell] : "");
-    for (auto word = words.next(); !word.empty(); word = words.next())
+    for (auto word = words.next(); !word.empty(); word = words.next()) {
       add_number(field, word, cell);
+    }
   }
 }
 
-// A sequence takes the cells that the other inputs leave.
+// A sequence takes the cells that the other columns leave, unless the header says where it ends.
 void DelimitedRows::read_spread(int64_t line) {
-  int64_t spare = std::ssize(cells_) - static_cast<int64_t>(skipped_cells_);
+  const int64_t trailing = width_ - fields_.back().cells.end();
+  int64_t spare = std::ssize(cells_) - trailing;
   for (const Field& field : fields_) {
+    spare -= field.skipped;
     if (!column_of(field).lengths) spare -= column_of(field).type.shape.elements(1);
   }
-  size_t cell = skipped_cells_;
+  int64_t cell = 0;
   for (const Field& field : fields_) {
     const Column& column = column_of(field);
-    const int64_t count =
-        column.lengths ? std::max<int64_t>(spare, 0) : column.type.shape.elements(1);
-    const size_t next = std::max(cell, std::min(cell + count, cells_.size()));
-    size_t end = next;
+    const bool bounded = field.cells.size > 1 && field.cells.end() < width_;
+    int64_t count = column.type.shape.elements(1);
+    if (column.lengths) count = bounded ? field.cells.size : std::max<int64_t>(spare, 0);
+    cell += field.skipped;
+    const int64_t next = std::max(cell, std::min(cell + count, std::ssize(cells_)));
+    int64_t end = next;
     if (column.lengths) {
       while (end > cell && cells_[end - 1].empty()) --end;
-      check_alignment(line, end < next);
+      if (!bounded) check_alignment(line, end < next);
     }
     for (; cell < end; ++cell) add_number(field, cells_[cell], cell);
     cell = next;
   }
-  if (cell >= cells_.size()) return;
+  if (cell + trailing >= std::ssize(cells_)) return;
   throw InputError(fmt::format("it has {}, but should have {}.{}",
-                               counted(std::ssize(cells_), "cell"), cell, describe_form()));
+                               counted(std::ssize(cells_), "cell"), cell + trailing,
+                               describe_form()));
 }
 
 // Where the label has a column of its own, a row that ends early lacks it, and its last id must not
@@ -223,6 +263,9 @@ void DelimitedRows::add_number(const Field& field, std::string_view word, size_t
                                  quote(column.name), cause));
   };
   const std::optional<double> number = number_in(word, separator_ != ',');
+  if (!number && column.lengths && word.find(',') != std::string_view::npos) {
+    return refuse("needs a number. Part a cell's numbers by spaces, or write them as [4, 8].");
+  }
   if (!number) {
     return refuse(fmt::format("needs a number.{}{}", describe_form(), explain_lookalike(word, 1)));
   }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "runtime/io/dataset.h"
+#include "runtime/io/delimited_header.h"
 
 namespace sortie {
 
@@ -18,7 +19,8 @@ class DelimitedRows {
   explicit DelimitedRows(const std::vector<DataRequest::Column>& columns);
 
   // A file's form is found from its first lines, by these four in turn.
-  bool is_heading(std::string_view line);  // a title or a header, if no row came before it
+  // For a title or a header, if no row came before it: how many inputs it names.
+  std::optional<int64_t> names_in_heading(std::string_view line);
   void begin(char separator, std::string_view header);
   bool learn_from(std::string_view line, int64_t number);  // false until the form is certain
   void settle();
@@ -30,9 +32,11 @@ class DelimitedRows {
 
  private:
   using Column = DataRequest::Column;
+  enum class Form { kUnknown, kCellPerInput, kCellPerNumber };
   struct Field {
-    int column;
-    std::optional<size_t> cell;  // where the header names it
+    int column = 0;
+    Range cells;          // its columns; none until it has been placed
+    int64_t skipped = 0;  // other columns just before them
   };
   struct Shaped {  // a line, and how many cells it has
     int64_t line;
@@ -41,9 +45,10 @@ class DelimitedRows {
 
   const Column& column_of(const Field& field) const { return columns_[field.column]; }
   bool is_wide(const Field& field) const;
-  bool all_named() const;
-  void place_by_header(const std::vector<std::string_view>& names);
-  void place_wide_field(size_t cell);
+  Field* unplaced_field();
+  void claim_names();
+  void place_wide_field(int64_t cell);
+  void place_unnamed(const DelimitedHeader& header, Field& field);
   std::string describe_form() const;
 
   void read_cell_each();
@@ -55,14 +60,13 @@ class DelimitedRows {
   std::vector<Column> columns_;
   std::vector<Field> fields_;  // in the file's order; lengths are counted, not read
   char separator_ = ',';
-  size_t header_cells_ = 0;
-  size_t skipped_cells_ = 0;  // at the start: a table's index
-  bool cell_each_ = false;    // each input is one cell; else each number is
+  std::optional<DelimitedHeader> header_;  // if it names an input
+  int64_t width_ = 0;                      // in columns
+  Form form_ = Form::kUnknown;
   int64_t learned_from_ = 0;  // the line that showed it
   std::optional<Shaped> first_;
   std::optional<Shaped> other_width_;
-  std::optional<Shaped>
-      gap_;  // empty cells pad its sequence, so that later cells keep their column
+  std::optional<Shaped> gap_;  // empty cells pad its sequence, so later cells keep their column
 
   std::vector<std::string_view> cells_;
   std::vector<std::vector<double>> numbers_;  // by column

@@ -59,6 +59,15 @@ TEST_F(Delimited, EveryWayOfSavingTheRowsReadsTheSame) {
            "Reviews, by word\n\nw1,w2,w3,y\n4,,,1\n8,15,16,2\n,,,3\n",
            "Label,0,1,2\n1,4,,\n2,8,15,16\n3,,,\n",
            "ids,y\n4,1\n8,15,16,2\n3\n",
+           "id,y,w1,w2,w3\n7,1,4,,\n8,2,8,15,16\n9,3,,,\n",
+           "Unnamed: 0,y,a,b,c\n0,1,4,,\n1,2,8,15,16\n2,3,,,\n",
+           "w1,w2,w3,y,fold\n4,,,1,7\n8,15,16,2,\n,,,3,7\n",
+           "y,w1,w2,w3,weight\n1,4,,,7\n2,8,15,16,7\n3,,,,7\n",
+           "y,n,a,b,c\n1,1,4\n2,3,8,15,16\n3,0\n",
+           "ids,,,y\n4,,,1\n8,15,16,2\n,,,3\n",
+           "y,ids,Unnamed: 2,Unnamed: 3\n1,4,,\n2,8,15,16\n3,,,\n",
+           "id,y,text\n7,1,4\n8,2,8 15 16\n9,3,\n",
+           "y,w1,w2,w3\nnumber,id,id,id\n# a comment\n1,4\n2,8,15,16\n3\n",
            "1;4\n2;8 15 16\n3;\n",
            "4;1\n8 15 16;2\n;3\n",
            ",y,ids\n0,1,[4]\n1,2,\"[8, 15, 16]\"\n2,3,[]\n",
@@ -77,6 +86,10 @@ TEST_F(Delimited, WhereTheFileCannotTellTheInputsOrderDoes) {
   EXPECT_EQ(read_all(*open("1,4,8\n2,15\n", {kIds, kLabel, kLengths}), 1), (Ints{8, 15}));
 }
 
+TEST_F(Delimited, OtherColumnsAreSkippedWhereNoRowHasSeveralIds) {
+  EXPECT_EQ(read_all(*open("y,ids,weight\n1,4,7\n2,8,\n"), 0), (Ints{4, 0, 0, 0, 8, 0, 0, 0}));
+}
+
 TEST_F(Delimited, ABadRowIsNamedByFileAndLine) {
   for (const auto& [text, cause] : std::vector<std::pair<std::string, std::string>>{
            {"4,1\n\n8,cat,2\n", "cell 2 has \"cat\""},
@@ -88,6 +101,12 @@ TEST_F(Delimited, ABadRowIsNamedByFileAndLine) {
            {"4,1\n4,1\n1e30,2\n", "so large"},
            {"4,1\n4,1\n\"8,2\n", "needs a number"},
            {"4,,1\n8,15,2\n16,23,\n", "line 3 ends in cell 2"},
+           {"w1,w2,y\n4,8,1\n15,16,\n", "0 numbers for input \"y\""},
+           {"w1,w2,y\n4,8,1\n15,16,23,2\n", "4 cells"},
+           {"\n\nid,y,first,second\n7,1,4,8\n", "both \"id\" and \"second\""},
+           {"\n\nid,stars,ids\n7,1,4 8\n", "leaves 2 columns"},
+           {"\n\n#N/A,#REF!\n4,1\n", "#N/A"},
+           {"4,1\n4,1\n\"8,15\",2\n", "by spaces"},
            {"1;4 8\n2;15\n16 23;3\n", "as on line 1"},
            {"4 8;1\n15;2\n16 23\n", "0 numbers for input \"y\""},
            {"4 8;1\n15;2\n16;23;3\n", "3 cells"},
@@ -104,6 +123,13 @@ TEST_F(Delimited, FixedInputsAndSeveralSequencesReadToo) {
   const Column x{"x", {DType::kF32, {kBatch, 2}}};
   EXPECT_EQ(read_all<float>(*open("0,5;-2;1\n1e1;3;0\n", {x, kLabel}), 0),
             (std::vector<float>{0.5, -2, 10, 3}));
+  EXPECT_EQ(read_all<float>(*open("id,x1,x2,y,fold\n7,4,8,1,9\n", {x, kLabel}), 0),
+            (std::vector<float>{4, 8}));
+  EXPECT_TRUE(throws_with<InputError>(
+      [&] {
+        open("x1,y,fold\n4,1,9\n", {x, kLabel});
+      },
+      {"line 1", "where input \"x\" is"}));
   const Column tags{"tags", kIds.type, 2};
   EXPECT_EQ(read_all(*open("4 8;1 2\n", {kIds, tags, kLengths}), 1), (Ints{1, 2, 0, 0}));
   EXPECT_TRUE(throws_with<InputError>(
