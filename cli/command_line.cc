@@ -188,10 +188,10 @@ std::vector<CommandSynopsis> synopses_of(const CLI::App& app) {
   for (const CommandEntry& entry : kCommands) {
     CommandSynopsis command{.name = entry.name, .help = entry.help};
     for (const CLI::Option* option : app.get_subcommand(entry.name)->get_options()) {
-      (option->nonpositional() ? command.flags.emplace_back() : command.operand) = {
-          .name = option->get_name(),
-          .value_name = option->get_items_expected_max() > 0 ? option->get_type_name() : "",
-          .help = option->get_description()};
+      FlagSynopsis& flag = option->nonpositional() ? command.flags.emplace_back() : command.operand;
+      flag.name = option->get_name();
+      if (option->get_items_expected_max() > 0) flag.value_name = option->get_type_name();
+      flag.help = option->get_description();
     }
     commands.push_back(std::move(command));
   }
