@@ -3,13 +3,14 @@
 
 With several files, a line's class is its file. One file must be a play, in which each speech
 follows a line "NAME:", and the class is the speaker. Without any, it is the folder of Sortie's own
-sources that the line is in.
+sources that the line is in. Flags after -- go to `sortie run`.
 """
 
 import argparse
 import array
 import json
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -106,7 +107,12 @@ def main() -> int:
     parser.add_argument("--dp", type=int, default=2, help="ranks")
     parser.add_argument("--out", type=Path, default=ROOT / "out", help="gets a new folder")
     parser.add_argument("--sortie", default="sortie", help="the command")
-    args = parser.parse_args()
+    cut = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    args, run_flags = parser.parse_args(sys.argv[1:cut]), sys.argv[cut + 1 :]
+    if args.epochs < 1:
+        parser.error(f"--epochs is {args.epochs}, but must be above 0")
+    if shutil.which(args.sortie) is None:
+        parser.error(f"there is no program {args.sortie}. {HERE / 'run'} builds it")
     try:
         names, train, held_out = split_rows(lines_by_class(args.files))
     except OSError as error:
@@ -122,7 +128,7 @@ def main() -> int:
     job.write_text((HERE / "job.pbtxt").read_text() + f"steps: {steps}\n")
     print(f"{len(train)} lines, and {len(held_out)} held out, of: {', '.join(names)}", flush=True)
     try:
-        flags = ["--dp", str(args.dp), "--out", str(folder / "result")]
+        flags = ["--dp", str(args.dp), "--out", str(folder / "result"), *run_flags]
         subprocess.run([args.sortie, "run", job, *flags], check=True)
         guesses = predict(args.sortie, folder)
     except subprocess.CalledProcessError as error:
