@@ -68,7 +68,8 @@ class Residual(nn.Module):
             nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False),
             nn.BatchNorm2d(outputs),
         )
-        self.skip = nn.Conv2d(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        # Not 1 x 1: with few channels, and those last, PyTorch's AVX2 backward corrupts the heap.
+        self.skip = nn.Conv2d(inputs, outputs, 2, stride) if stride > 1 else nn.Identity()
 
     def forward(self, x):
         return F.relu(self.body(x) + self.skip(x))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import sortie
-from harness import Process, case_job, kept_port, wait_until
+from harness import Process, case_job, kept_port, state_of, wait_until
 
 PRELUDE = """
 import pathlib, sys, time
@@ -64,6 +64,8 @@ def test_ctrl_c_ends_a_blocked_task_and_the_script_goes_on(tmp_path, pp):
     job = "job_with(lambda x: (pathlib.Path('blocked').touch(), time.sleep(3600)))"
     with python(script(tmp_path, CATCHING.format(job, f"pp={pp}"))) as process:
         wait_until((tmp_path / "blocked").exists, "the task blocks")
+        # CPython sleeps through a signal that arrives just before the system call.
+        wait_until(lambda: state_of(process.pid) == "S", "the script sleeps")
         os.kill(process.pid, signal.SIGINT)
         assert process.end().expect(0).stdout == "[1.5]\n"
     assert list((tmp_path / "tmp").iterdir()) == []

@@ -281,7 +281,9 @@ def test_a_task_trains_beside_parameter_servers():
 def test_a_task_takes_rows_of_varying_length():
     job = sortie.Job(data={"batch_size": 2})
     x = job.input("x", [-1, 3], lengths="n")
-    total = job.task("mine").op(lambda x, n: x.cumsum(1)[np.arange(len(n)), n - 1], x, "n")
+    task = job.task("mine")
+    padded = task.op("pad", x, "n")
+    total = task.op(lambda x, n: x.cumsum(1)[np.arange(len(n)), n - 1], padded, "n")
     job.fetch(total)
     result = sortie.run(job, data={"x": np.ones((4, 3)), "n": [1, 2, 3, 1]})
     assert result.outputs[total].tolist() == [1, 2, 3, 1]
