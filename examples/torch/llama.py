@@ -1,6 +1,6 @@
 """Fine-tunes a transformers Llama on a text file, as a pipeline of its own modules.
 
-    sortie run --pp 2 examples/torch/llama.py README.md --save tuned
+sortie run --pp 2 examples/torch/llama.py README.md --save tuned
 """
 
 import argparse

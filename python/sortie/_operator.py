@@ -68,7 +68,9 @@ def _belongs_to(torch: Any, function: Callable[..., Any]) -> bool:
     while isinstance(function, functools.partial):
         function = function.func
     package = str(getattr(function, "__module__", "")).partition(".")[0]
-    return package == "torch" or isinstance(getattr(function, "__self__", function), torch.nn.Module)
+    return package == "torch" or isinstance(
+        getattr(function, "__self__", function), torch.nn.Module
+    )
 
 
 class Context(NamedTuple):

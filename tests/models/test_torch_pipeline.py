@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+
 from harness import ROOT, Ended, sortie
 
 HERE = Path(__file__).parent

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-import torch_models as models
 from torch import nn
 from torch.testing import assert_close
-from torch_models import OneProcess, token_batches, token_loss
 
 import sortie
+import torch_models as models
 from sortie.torch import Pipeline
+from torch_models import OneProcess, token_batches, token_loss
 
 RANKS = int(os.environ.get("WORLD_SIZE", "1"))
 SCHEDULES = Path(__file__).parent.parent / "schedules"
@@ -113,6 +113,47 @@ def frozen_first_stage_and_doubles():
     compare(*pair(model, token_loss, adamw), token_batches()[:2], tolerance=1e-12)
     model = models.transformer().double()
     compare(*pair(model, token_loss, adamw, dp=2), token_batches()[:2], tolerance=1e-12)
+
+
+@case(2, {"dtype": torch.float32}, {"dtype": torch.float64})
+def complex_parameters(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(4, 4, dtype=dtype), models.Spectral(dtype), models.Spectral(dtype)
+    )
+    batches = [(*torch.randn(2, 6, 4, dtype=dtype), {}) for _ in range(3)]
+    compare(*pair(model, F.mse_loss, sgd, 0.5, dp=2), batches)
+
+
+@case(2)
+def the_first_layer_may_change_the_batch_in_place():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(4, 4), nn.Linear(4, 4))
+    pipe, alone = pair(model, F.mse_loss, sgd, cuts=[2], micro_batches=3)
+    x, y = torch.randn(2, 6, 4)
+    assert pipe.step(x.clone(), y) == pytest.approx(alone.step(x, y), rel=1e-5)
+
+
+@case(1)
+def what_would_train_wrongly_is_refused():
+    class Skipping(nn.Sequential):
+        def forward(self, x):
+            return x + super().forward(x)
+
+    own, stray, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.ones(4, 4)
+    for layers, loss_fn, message in [
+        ([own, lambda h: F.linear(h, stray.weight)], F.mse_loss, r"parameter of shape \[4, 4\]"),
+        ([own, stray.forward], F.mse_loss, "would not be trained"),
+        ([own], lambda h, y: F.mse_loss(h + stray.bias, y), r"shape \[4\] .* or loss_fn"),
+        ([own], nn.MSELoss(reduction="sum"), 'reduction="sum"'),
+        (Skipping(own), F.mse_loss, "own forward"),
+    ]:
+        with pytest.raises(sortie.InputError, match=message):
+            Pipeline(layers, loss_fn, sgd).step(x, x)
+    Pipeline([own, stray.requires_grad_(False).forward], F.mse_loss, sgd).step(x, x)
+    pipe = Pipeline([own], F.cross_entropy, sgd, micro_batches=2)
+    with pytest.raises(sortie.RunError, match="only ignored labels"):
+        pipe.step(x, torch.tensor([0, 1, -100, -100]))
 
 
 @case(2)

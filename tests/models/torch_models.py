@@ -140,6 +140,15 @@ class Join(nn.Module):
         return hidden + offsets + ids[..., None] / VOCABULARY
 
 
+class Spectral(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.gains = nn.Parameter(torch.randn(4, dtype=dtype.to_complex()))
+
+    def forward(self, x):
+        return torch.fft.ifft(torch.fft.fft(x) * self.gains).real
+
+
 def oddities(sparse=False):
     torch.manual_seed(0)
     return nn.Sequential(Fan(sparse), Twice(), Join(), nn.Linear(WIDTH, VOCABULARY))
@@ -147,7 +156,9 @@ def oddities(sparse=False):
 
 def forward(model, value, keywords):
     for layer in model:
-        taken = {k: v for k, v in keywords.items() if k in inspect.signature(layer.forward).parameters}
+        taken = {
+            k: v for k, v in keywords.items() if k in inspect.signature(layer.forward).parameters
+        }
         value = layer(*value) if type(value) is tuple else layer(value, **taken)
     return value
 

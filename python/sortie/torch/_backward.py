@@ -54,6 +54,13 @@ def input_gradients(
     ]
 
 
+def leaves_below(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors to which a backward pass from `outputs` would give gradients."""
+    nodes = (node for node, below in _graph_below(outputs).items() if not below)
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    return leaves + [output for output in outputs if output.is_leaf]
+
+
 def _weight_gradients(fork: Any, arrived: Sequence[Tensor | None], weights: list[Tensor]) -> None:
     edges = [GradientEdge(fork, index) for index, one in enumerate(arrived) if one is not None]
     if edges:
@@ -96,7 +103,7 @@ def _find_forks(
             for weight in weights:
                 routes.setdefault(weight, set()).add(node)
     for output in outputs:
-        for weight in [output] if output.is_leaf else weights_below.get(output.grad_fn, ()):
+        for weight in [output] if output.is_leaf else weights_below.get(output.grad_fn, []):
             routes.setdefault(weight, set()).add(None)
 
     forks: dict[Any, list[Tensor]] = {}

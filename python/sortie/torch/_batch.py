@@ -32,6 +32,7 @@ class Batch:
         self._inputs, self._target, self.keywords = inputs, target, keywords
         self._placement, self._device = placement, device
         self._cut_keywords: dict[str, Sequence[Any]] = {}
+        self._copies = False
         self.has_target = target is not None
         self.shape = None if inputs is None else _shape_of("inputs", inputs)
         self.rows = None if self.shape is None else self.shape[0]
@@ -44,13 +45,19 @@ class Batch:
         if self.has_target and not any(self._has_rows(tensor) for tensor in tensors_in(target)):
             raise InputError(
                 f"inputs has {self.rows} rows, but the target's shape is "
-                f"{list(_shape_of('target', target))}. Both must have the batch as their first axis."
+                f"{list(_shape_of('target', target))}. The first axis of both is the batch."
             )
         self.sizes = None  # of the micro-batches
         if self.rows is not None:
             own = _shares(self.rows, placement.replicas)
             self._first, self._own = sum(own[: placement.replica]), own[placement.replica]
             self.sizes = _shares(self._own, placement.micro_batches)
+
+    def copy(self) -> "Batch":
+        """One whose tensors a layer may change in place, without changing the caller's."""
+        other = Batch(self._inputs, self._target, self.keywords, self._placement, self._device)
+        other._copies = True
+        return other
 
     @functools.cached_property
     def inputs(self) -> Sequence[Any]:
@@ -78,15 +85,16 @@ class Batch:
         }
 
     def _has_rows(self, tensor: Tensor) -> bool:
-        return tensor.ndim > 0 and tensor.shape[0] == self.rows
+        return bool(tensor.ndim > 0 and tensor.shape[0] == self.rows)
 
     def _cut(self, value: Any) -> Sequence[Any]:
         count = self._placement.micro_batches
         if isinstance(value, Tensor) and self._has_rows(value):
-            own = value.narrow(0, self._first, self._own).to(self._device)
-            return own.tensor_split(count)
+            own = value.narrow(0, self._first, self._own).to(self._device, copy=self._copies)
+            # Autograd would take a change of one plain view for a change of all.
+            return list(own.unsafe_split_with_sizes(self.sizes or ()))
         if isinstance(value, Tensor):
-            return [value.to(self._device)] * count
+            return [value.to(self._device, copy=self._copies)] * count
         if next(tensors_in(value), None) is None:
             return [value] * count
         if isinstance(value, Mapping):
@@ -120,7 +128,9 @@ class Limit:
         """Estimates the bytes that the first micro-batch's output has in the largest one."""
         if layout.rows == 0:
             return 0
-        most_rows = _shares(_shares(self.most[0], placement.replicas)[0], placement.micro_batches)[0]
+        most_rows = _shares(_shares(self.most[0], placement.replicas)[0], placement.micro_batches)[
+            0
+        ]
         room = 0
         for _, shape, _, dtype, _ in layout.tensors:
             # A later call may be outside autocast.

@@ -6,7 +6,7 @@ from torch import Tensor
 from sortie._errors import InputError
 from sortie.torch._links import alias
 from sortie.torch._placement import Placement
-from sortie.torch._weights import Weight
+from sortie.torch._weights import Weight, real_elements
 
 
 class _Shared:
@@ -28,8 +28,11 @@ class _Shared:
         offset = 0
         for parameter in self.parameters:
             strides = torch.empty_like(parameter, device="meta").stride()
-            self.views.append(alias(self._flat, dtype, offset, tuple(parameter.shape), strides))
-            offset += _room_for(parameter.numel())
+            kind, first = (
+                (dtype.to_complex(), offset // 2) if parameter.is_complex() else (dtype, offset)
+            )
+            self.views.append(alias(self._flat, kind, first, tuple(parameter.shape), strides))
+            offset += _room_for(real_elements(parameter))
 
     def begin(self) -> None:
         self._flat.zero_()
@@ -48,7 +51,7 @@ class _Shared:
                 unused.append(index)
         for index in unused:
             self._unused[index].fill_(1)
-        return self._flat.data_ptr()
+        return int(self._flat.data_ptr())
 
     def hand_back(self) -> None:
         for parameter, view, unused in zip(

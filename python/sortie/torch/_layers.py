@@ -3,15 +3,15 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
 
 from sortie._errors import InputError
 
-Recipe = nn.Module | Callable[..., Any]
-Recipes = Iterable[Recipe] | Mapping[str, Recipe] | nn.ModuleDict
+Recipe: TypeAlias = nn.Module | Callable[..., Any]
+Recipes: TypeAlias = Iterable[Recipe] | Mapping[str, Recipe] | nn.ModuleDict
 
 ANY_KEYWORD = "**"
 
@@ -54,6 +54,11 @@ class _Function(nn.Module):
 
 def name_layers(layers: Recipes) -> dict[str, Recipe]:
     named: dict[str, Any]
+    if isinstance(layers, nn.Sequential) and type(layers).forward is not nn.Sequential.forward:
+        raise InputError(
+            f"layers is a {type(layers).__qualname__}, whose own forward() the Pipeline would not "
+            "call. Give a list of parts that do all of its work."
+        )
     if isinstance(layers, nn.Sequential | nn.ModuleList):
         named = dict(layers._modules)  # named_children() would drop a layer that is used twice
     elif isinstance(layers, Mapping | nn.ModuleDict):

@@ -121,9 +121,12 @@ class Pipeline:
             if finite:
                 runner.record(step, loss, self.grad_norm)
         if not finite:
+            advice = "Check the batch, or try a lower learning rate."
+            if math.isnan(loss) and math.isfinite(self.grad_norm):
+                advice = "If a micro-batch may have only ignored labels, return (sum, count)."
             raise RunError(
                 f"step {step} has loss {loss:g} and gradient norm {self.grad_norm:g}, so no rank "
-                "has updated its weights. Check the batch, or try a lower learning rate."
+                f"has updated its weights. {advice}"
             )
         self.steps = step
         if count == 0 and self.rank == 0:
@@ -228,7 +231,9 @@ class Pipeline:
             raise InputError("the Pipeline is closed.")
         if _layers.ANY_KEYWORD not in self._keywords:
             for name in keywords.keys() - self._keywords:
-                raise InputError(f'no layer\'s forward() has a parameter "{name}", nor has loss_fn.')
+                raise InputError(
+                    f'no layer\'s forward() has a parameter "{name}", nor has loss_fn.'
+                )
         batch = Batch(inputs, target, keywords, self._placement, self.device)
         limit = self._runner.limit
         if limit and batch.shape and (problem := limit.problem_with(batch.shape)):

@@ -99,7 +99,9 @@ class Runner:
         carrier = self._world.native.connect(
             self._outline, limit.most[0], rooms, rooms != sizes, self._update.gradients.sizes
         )
-        self._world.carriers[self._number] = Carrier(carrier, weakref.ref(self), self._outline.quiet)
+        self._world.carriers[self._number] = Carrier(
+            carrier, weakref.ref(self), self._outline.quiet
+        )
         if carrier.warning is not None and self._world.rank == 0:
             warnings.warn(carrier.warning, stacklevel=4)
         on_gpu = self._device.type == "cuda"

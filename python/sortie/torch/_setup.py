@@ -20,6 +20,8 @@ def check_arguments(
 ) -> None:
     if not callable(loss_fn):
         raise InputError(f"loss_fn is a {type(loss_fn).__qualname__}, but must be a function.")
+    if type(loss_fn).__module__.startswith("torch.") and getattr(loss_fn, "reduction", "") == "sum":
+        raise InputError('loss_fn has reduction="sum", but must return a mean, or (sum, count).')
     if not callable(optimizer):
         raise InputError(
             f"optimizer is a {type(optimizer).__qualname__}, but must be a function that makes one "

@@ -5,6 +5,7 @@ The carrier calls forward, backward and weight for every micro-batch, so these d
 
 import contextlib
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from sortie._errors import InputError
-from sortie.torch._backward import Work, input_gradients
+from sortie.torch._backward import Work, input_gradients, leaves_below
 from sortie.torch._batch import Batch
 from sortie.torch._gradients import Gradients
 from sortie.torch._layers import Callee, own_randomness
@@ -30,6 +31,7 @@ _CLIP_GUARD = 1e-6  # as in clip_grad_norm_
 @dataclass
 class _Chunk:
     layers: list[Callee]
+    unchecked: set[nn.Parameter] | None  # its parameters, until a graph has shown no others
     # Each is None at its end of the chain.
     inputs: Reader | None = None
     input_gradients: Writer | None = None
@@ -119,16 +121,17 @@ class Stage:
         return outputs
 
     def probe(self, batch: Batch, when: str) -> dict[int, Layout]:
-        """The outputs of its chunks for the first micro-batch. It leaves no trace in them."""
+        """The outputs of its chunks for the first micro-batch. It leaves no trace."""
         buffers = [
             (module, name, buffer, buffer.clone())
             for layer in self._modules
             for module in layer.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        self.begin_round(batch, when, None)
+        self.begin_round(batch.copy(), when, None)
         layouts = {}
-        with torch.no_grad(), own_randomness(self._device):
+        with torch.no_grad(), own_randomness(self._device), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # checkpoint
             for index, chunk in self._chunks.items():
                 value, rows, _ = self._take_input(chunk, 0, 0, DETOUR)
                 if chunk.outputs is not None:
@@ -167,6 +170,9 @@ class Stage:
             return NOTHING
         chunk = self._chunks[index]
         outputs, leaves, seed = saved
+        if chunk.unchecked is not None:
+            self._refuse_strays(index, outputs, chunk.unchecked)
+            chunk.unchecked = None
         gradients = [] if seed is None else [seed]
         if chunk.output_gradients is not None and layout != EMPTY:
             received = chunk.output_gradients.read(layout, micro_batch, slot)[0]
@@ -242,7 +248,11 @@ class Stage:
 
     def _make_chunk(self, index: int, layers: Mapping[str, nn.Module]) -> _Chunk:
         placement = self._placement
-        chunk = _Chunk([Callee(f'layer "{name}"', layers[name]) for name in placement.chunks[index]])
+        names = placement.chunks[index]
+        chunk = _Chunk(
+            [Callee(f'layer "{name}"', layers[name]) for name in names],
+            {parameter for name in names for parameter in layers[name].parameters()},
+        )
 
         def end(peer: int, what: str) -> tuple[World, int, str, torch.device]:
             name = f'{what} layer "{placement.chunks[min(index, peer)][-1]}"'
@@ -255,6 +265,18 @@ class Stage:
             chunk.outputs = Writer(*end(index + 1, "the output of"))
             chunk.output_gradients = Reader(*end(index + 1, "the gradient for"))
         return chunk
+
+    def _refuse_strays(self, index: int, outputs: list[Tensor], own: set[nn.Parameter]) -> None:
+        """No rank would sum a stray parameter's gradient, or update it."""
+        for leaf in leaves_below(outputs):
+            if isinstance(leaf, nn.Parameter) and leaf not in own:
+                users = self._placement.name_of(index)
+                users += " or loss_fn" if self._chunks[index].outputs is None else ""
+                raise InputError(
+                    f"a parameter of shape {list(leaf.shape)} is used by {users}, but belongs to "
+                    "no such layer, so it would not be trained. Make the function or method that "
+                    "uses it an nn.Module that holds it, among the layers, or freeze it."
+                )
 
     def _take_input(
         self, chunk: _Chunk, micro_batch: int, slot: int, layout: int

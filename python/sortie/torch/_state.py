@@ -121,7 +121,9 @@ class State:
             given = getattr(model.get(key, value), "shape", None)
             if isinstance(value, Tensor) and given != value.shape:
                 found = "is no tensor" if given is None else f"has shape {list(given)}"
-                return f'"{key}" {found} in the state dict, but is {list(value.shape)} in the model.'
+                return (
+                    f'"{key}" {found} in the state dict, but is {list(value.shape)} in the model.'
+                )
         return None
 
     def _misfit_of_optimizer(self, saved: Mapping[str, Any]) -> str | None:

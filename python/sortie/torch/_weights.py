@@ -20,7 +20,7 @@ class Weight:
     names: list[str]  # several if it is tied; the first is that of named_parameters()
     chunks: list[int]
     stages: list[int]  # the first counts it in the norm, and saves its optimizer state
-    elements: int
+    elements: int  # a complex number is two
     wide: bool  # of float64
     trained: bool
     own: nn.Parameter | None  # this rank's copy
@@ -42,7 +42,7 @@ def find_weights(
         f"{layer}.{name}": (
             placement.chunk_of[layer],
             identities.setdefault(parameter, f"built as {layer}.{name}"),
-            (f"{parameter.dtype} {list(parameter.shape)}", parameter.numel()),
+            (f"{parameter.dtype} {list(parameter.shape)}", real_elements(parameter)),
             parameter.requires_grad,
         )
         for layer, module in layers.items()
@@ -63,7 +63,7 @@ def find_weights(
                 chunks,
                 list(dict.fromkeys(placement.stage_of[chunk] for chunk in chunks)),
                 elements,
-                kind.startswith("torch.float64"),
+                kind.startswith(("torch.float64", "torch.complex128")),
                 any(facts[name][3] for name in names),
                 own[here[0]] if here else None,
             )
@@ -94,6 +94,10 @@ def equalize(
         if world.rank in readers:
             with torch.no_grad():
                 copies[name].copy_(values)
+
+
+def real_elements(tensor: Tensor) -> int:
+    return int(tensor.numel()) * (2 if tensor.is_complex() else 1)
 
 
 def _values_of(tensors: Mapping[str, Tensor], name: str) -> Tensor:
