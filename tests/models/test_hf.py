@@ -134,6 +134,16 @@ def test_only_the_assistant_counts(tiny, published, tmp_path, name, template, en
         assert tokenizer.decode(counted) == "".join(answers)
 
 
+@pytest.mark.parametrize("template", [None, MARKING], ids=["plain", "marking"])
+def test_a_turn_of_weight_0_does_not_count(tiny, tmp_path, template):
+    record = chat("Which rank", "The first", "Say a step", "a step")
+    record["messages"][1]["weight"] = 0
+    write_lines(tmp_path / "chats.jsonl", [record])
+    path = hf.chat_data(tiny, tmp_path / "chats.jsonl", tmp_path / "rows", template=template)
+    labels = load_file(path)["labels"]
+    assert AutoTokenizer.from_pretrained(tiny).decode(labels[labels != -100]) == "a step<|end|>"
+
+
 def test_chat_data_gives_the_loss_of_transformers(tiny, tmp_path):
     write_lines(tmp_path / "chats.jsonl", CHATS)
     path = hf.chat_data(tiny, tmp_path / "chats.jsonl", tmp_path / "rows.safetensors")
@@ -150,6 +160,8 @@ def test_every_bad_line_is_named(tiny, tmp_path):
         '{"text": "a"}': "no list of messages",
         '[{"role": "gpt", "content": "a"}]': "the role 'gpt'",
         '[{"role": "user", "content": 3}]': "a string",
+        '[{"role": "user", "content": "a", "weight": 0.5}]': "neither 0 nor 1",
+        '[{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{}]}]': "drop",
         json.dumps(chat("a")): "no assistant",
         json.dumps(chat("a", "\ud800")): "surrogate",
         json.dumps(chat("a", "rank " * 200)): "the model takes 96",

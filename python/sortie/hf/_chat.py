@@ -122,11 +122,17 @@ def _parse(line: str) -> tuple[Messages, Any]:
             message["content"] = "".join(part["text"] for part in parts)
         if not isinstance(message.get("content"), str):
             raise _BadLine(f'message {number} needs a "content" that is a string, or text parts.')
-    if not any(message["role"] == "assistant" for message in messages):
-        raise _BadLine("it has no assistant's turn, so nothing would be learnt from it.")
+        if message.get("weight") not in (None, 0, 1):
+            raise _BadLine(f'message {number} has a "weight" that is neither 0 nor 1.')
+    if not any(map(_is_learnt, messages)):
+        raise _BadLine("it has no assistant's turn that counts, so nothing would be learnt.")
     if messages[0]["role"] == "assistant":
         raise _BadLine("it starts with the assistant. Put a system or a user message first.")
     return messages, record.get("tools") if isinstance(record, dict) else None
+
+
+def _is_learnt(message: dict[str, Any]) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
 
 
 def _is_text(part: Any) -> bool:
@@ -142,9 +148,13 @@ def _encode(tokenizer: Any, template: str | None, messages: Messages, tools: Any
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise _BadLine(f"the chat template refuses it: {error}") from None
 
-    if _MARKS_ITS_TURNS.search(tokenizer.get_chat_template(template, tools)):
+    source = tokenizer.get_chat_template(template, tools)
+    if "tool_calls" not in source and any(message.get("tool_calls") for message in messages):
+        raise _BadLine("the chat template would drop its tool_calls. Give a template= with them.")
+    if _MARKS_ITS_TURNS.search(source):
         marked = apply(messages, return_dict=True, return_assistant_tokens_mask=True)
         ids, counts = marked["input_ids"], np.array(marked["assistant_masks"], bool)
+        _unmark_weightless(counts, messages)
         return np.array([ids, np.where(counts, ids, IGNORED)], np.int32)
 
     # A turn is what the template adds to its prompt. Tokens may merge there, so letters decide.
@@ -153,7 +163,7 @@ def _encode(tokenizer: Any, template: str | None, messages: Messages, tools: Any
     first, last = np.array(encoded.offset_mapping).reshape(-1, 2).T
     counts = np.zeros(len(first), bool)
     for index, message in enumerate(messages):
-        if message["role"] != "assistant":
+        if not _is_learnt(message):
             continue
         prompt = apply(messages[:index], tokenize=False, add_generation_prompt=True)
         end = len(os.path.commonprefix([text, apply(messages[: index + 1], tokenize=False)]))
@@ -164,6 +174,17 @@ def _encode(tokenizer: Any, template: str | None, messages: Messages, tools: Any
             )
         counts |= (last > len(prompt)) & (first < end)
     return np.array([encoded.input_ids, np.where(counts, encoded.input_ids, IGNORED)], np.int32)
+
+
+def _unmark_weightless(counts: Array, messages: Messages) -> None:
+    learnt = [_is_learnt(message) for message in messages if message["role"] == "assistant"]
+    if all(learnt):
+        return
+    spans = np.flatnonzero(np.diff(counts, prepend=False, append=False)).reshape(-1, 2)
+    if len(spans) != len(learnt):
+        raise _BadLine('the chat template does not mark each turn once, as "weight" needs.')
+    for (first, end), stays in zip(spans, learnt, strict=True):
+        counts[first:end] = stays
 
 
 def _fit(row: Array, max_length: int | None, context: int | None) -> Array:
