@@ -79,6 +79,8 @@ def _call(
         ) from error
     finally:
         current.call = outer
+    if any(map(_was_written, samples)):
+        raise TaskError("it writes to an input, which other ops may read. Let it work on a copy.")
     if returned is None:
         raise TaskError("it returned None. If it is a sink, give its op outputs=0.")
     types = []
@@ -89,6 +91,11 @@ def _call(
         except InputError as error:
             raise TaskError(f"it returned a {type(value).__name__}, and {error}") from None
     return types
+
+
+def _was_written(tensor: Any) -> bool:
+    """PyTorch has no read-only tensors, but counts the writes to each, outside inference mode."""
+    return hasattr(tensor, "is_inference") and not tensor.is_inference() and tensor._version > 0
 
 
 def _join(first: TensorType, second: TensorType, changes_rows: bool) -> TensorType:

@@ -3,6 +3,9 @@
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 import sortie
 from harness import Process, kept_port
 
@@ -58,3 +61,16 @@ def test_either_import_order(tmp_path):
     ):
         for process in (first, second):
             assert process.end().expect(0).stdout == "16.0 3\n"
+
+
+def test_a_module_is_a_task_unless_it_writes_to_its_input():
+    def run(module):
+        job = sortie.Job(data={"batch_size": 2})
+        job.fetch(job.task("mine").op(module, job.input("x", [-1]), outputs="y"))
+        return sortie.run(job, data=torch.tensor([-1.0, 2.0]), quiet=True).outputs["y"].tolist()
+
+    assert run(torch.nn.ReLU()) == [0, 2]
+    with torch.inference_mode():
+        assert run(torch.nn.ReLU()) == [0, 2]
+    with pytest.raises(sortie.InputError, match="writes to an input"):
+        run(torch.nn.ReLU(inplace=True))
