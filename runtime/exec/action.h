@@ -18,7 +18,7 @@ struct Call {
   std::span<const Tensor> outputs;
   Range micro_batch;  // its rows of the global batch
   int64_t rows = 0;   // of the outputs; an operator may change it
-  int token = 0;  // that it reads
+  int token = 0;      // that it reads
 };
 
 // Enqueues an instruction. Returns false while it waits, and is then called again.

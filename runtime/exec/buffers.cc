@@ -8,7 +8,11 @@ namespace sortie {
 namespace {
 
 void* base_of(const plan::Storage& storage, const plan::Graph& graph, const RankState& rank) {
-  if (storage.has_param() && rank.plan.params(storage.param()).by_rows()) return nullptr;
+  // Tables and the owner of opaque tasks keep their parameters themselves.
+  if (storage.has_param() &&
+      (rank.hooks.opaque != nullptr || rank.plan.params(storage.param()).by_rows())) {
+    return nullptr;
+  }
   switch (storage.region()) {
     case plan::Storage::WEIGHTS:
       return graph.training() ? rank.parameters.weights_of(storage.param())
