@@ -30,8 +30,8 @@ TUNED = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1
 
 def run_rank(workload: str, steps: int) -> None:
     import torch
-    import torch_peer
 
+    import torch_peer
     from sortie.torch import Pipeline
 
     torch.set_num_threads(1)

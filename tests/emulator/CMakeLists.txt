@@ -16,6 +16,7 @@ endforeach()
 
 # Objects, not an archive: nothing names the libraries' functions, which are found with dlsym.
 add_library(sortie_emulator OBJECT ${sources})
+set_target_properties(sortie_emulator PROPERTIES CXX_VISIBILITY_PRESET default)
 target_link_libraries(sortie_emulator PUBLIC sortie_cuda_host Boost::context)
 target_sources(sortie_emulator INTERFACE $<TARGET_OBJECTS:sortie_cuda_host>)
 target_compile_definitions(sortie_emulator INTERFACE SORTIE_EMULATED)

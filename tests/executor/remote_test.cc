@@ -161,7 +161,8 @@ TEST_F(Remote, SequencesArePrefetchedAsFarAsTheyAreRead) {
       param { name: 'table' shape: [12, 2] sparse: true }
       task { op { type: 'embedding' inputs: ['ids', 'table'] outputs: 'e' }
              op { type: 'tanh' inputs: 'e' outputs: 't' }
-             op { type: 'mean' inputs: 't' outputs: 'loss' } } loss: 'loss' }
+             op { type: 'pad' inputs: ['t', 'length'] outputs: 'whole' }
+             op { type: 'mean' inputs: 'whole' outputs: 'loss' } } loss: 'loss' }
       data { batch_size: 3 } optimizer { name: 'sgd' lr: 0.5 } steps: 4)");
   ragged.mutable_data()->add_path(folder.write("rows.csv", "1,2,3\n4\n5,1\n7,8,9,10,11\n2,2\n"));
   ragged.mutable_schedule()->set_micro_batches(1);
