@@ -64,7 +64,7 @@ class Remote : public JobTest {
 
   struct Words {
     std::string optimizer = "name: 'adagrad' lr: 0.1 eps: 0.001 clip_norm: 0.3";
-    std::string table = "";
+    std::string table{};
     std::string ids = "a";  // or "sum", which is computed
   };
 
@@ -121,8 +121,7 @@ TEST_F(Remote, EveryOptimizerGivesTheDenseResultWithDecayGroupsAndAverages) {
         "name: 'sgd' lr: 0.2 momentum: 0.9 clip_norm: 0.2",
         "name: 'sgd' lr: 0.2 weight_decay: 0.1 average { decay: 0.7 start: 2 }",
         "name: 'adagrad' lr: 0.1 eps: 0.001 average {}",
-        "name: 'adamw' lr: 0.02 eps: 0.001 group { match: 'table' lr_scale: 3 weight_decay: 0.2 "
-        "}"}) {
+        "name: 'adamw' lr: 0.02 eps: 0.001 group{match: 'table' lr_scale: 3 weight_decay: 0.2}"}) {
     Job dense = words({.optimizer = optimizer});
     const Job sparse = dense;
     dense.mutable_program()->mutable_param(0)->clear_sparse();

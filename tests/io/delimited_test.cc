@@ -47,8 +47,7 @@ class Delimited : public testing::Test {
 TEST_F(Delimited, EveryWayOfSavingTheRowsReadsTheSame) {
   for (const std::string& text : std::vector<std::string>{
            "4,1\n8,15,16,2\n3\n",
-           "\xef\xbb\xbf"
-           "4,1,,\r\n\r\n8,15,16,2\r\n,,,\r\n3,,,",
+           "\ufeff4,1,,\r\n\r\n8,15,16,2\r\n,,,\r\n3,,,",
            "4;1\r8;15;16;2\r3\r",
            "4 1\n 8  15 16 2 \n3\n",
            as_utf16("4\t1\r\n8\t15\t16\t2\r\n3\r\n"),

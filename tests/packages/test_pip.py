@@ -215,7 +215,7 @@ def test_the_wheel_shares_a_process_with_pytorch(order, wheel, tmp_path):
 
 def test_an_install_from_a_git_url_runs_two_ranks(repository, scratch, tmp_path):
     build = PipBuild(tmp_path)
-    url = f"sortie-executor @ git+{repository.as_uri()}"
+    url = f"sortie-executor @ git+file://localhost{repository}"
     venv = new_venv(scratch / "from-git", url, env=build.env)
     build.report_misses()
     check_two_ranks(venv / "bin/sortie")
