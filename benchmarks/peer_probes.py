@@ -22,12 +22,17 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
 
 
 def sgemm() -> None:
-    """GFLOP/s of two cores together."""
+    """GFLOP/s of two cores together, in the faster of PyTorch's and NumPy's libraries."""
+    import numpy as np
     import torch
 
     torch.set_num_threads(2)
     a, b, c = torch.randn(3, SIDE, SIDE)
-    print(2e-9 * SIDE**3 / median_seconds(lambda: torch.mm(a, b, out=c), 101))
+    seconds = min(
+        median_seconds(lambda: torch.mm(a, b, out=c), 101),
+        median_seconds(lambda: np.matmul(a.numpy(), b.numpy(), out=c.numpy()), 101),
+    )
+    print(2e-9 * SIDE**3 / seconds)
 
 
 def gloo_rank(rank: int, store: str) -> None:

@@ -4,8 +4,8 @@
     table.py [--build build] [--python VENV/bin/python]
 
 It builds what it needs and, without --python, installs PyTorch into build/peer. Each side first
-tries all its layouts once, and keeps the two fastest. These then run in turn, and a round's ratio
-compares the fastest of each side. The figures are medians over the rounds.
+tries all its layouts once. It keeps the fastest, and the second if that is within 15%. These then
+run in turn, and a round's ratio compares the fastest of each side. The figures are medians.
 """
 
 import argparse
@@ -22,24 +22,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from compare import HERE, STEPS, Timing, run_ours, run_peer, write_job
+from compare import GPTS, HERE, STEPS, Timing, run_ours, run_peer, write_job
 
 PEER = ["torch==2.14.1", "numpy"]
 GFLOP = {"gpt-tiny": 10.9, "gpt-small": 185}
+RIVAL = 1.15
 PLAIN = "--pp 2 --schedule 1f1b"
 OUR_PIPELINES = [PLAIN, "--pp 2 --schedule zb-h1", "--pp 2 --schedule zb-v"]
-OUR_OTHERS = [
-    f"{mesh} --micro-batches {count}"
-    for mesh in ("--dp 2", "--sharding 2", "--threads 2")
-    for count in (1, 2, 4)
-]
 PEER_PIPELINES = ["1f1b", "interleaved", "zbv"]
-PEER_OTHERS = [
-    "dp",
-    "dp --micro-batches 2",
-    "single --threads 2",
-    "single --threads 2 --micro-batches 1",
-]
 
 
 @dataclass(frozen=True)
@@ -53,26 +43,31 @@ class Row:
     floor_target: float | None = None
 
 
+def best_layout(workload: str, target: float, floor_target: float | None = None) -> Row:
+    """Both sides keep the workload's micro-batches of two rows."""
+    each = f"--micro-batches {GPTS[workload][-1] // 4}"  # per replica
+    ours = [*OUR_PIPELINES, f"--dp 2 {each}", f"--sharding 2 {each}", "--mp 2", "--threads 2"]
+    peers = [*PEER_PIPELINES, "dp", "single --threads 2"]
+    return Row(f"{workload}, best layout", workload, ours, peers, target, floor_target=floor_target)
+
+
+def whole_batch(workload: str) -> Row:
+    """What suits PyTorch best, where a batch fits in memory uncut."""
+    batch = f"--batch {GPTS[workload][-1]}"
+    ours = [f"{mesh} --micro-batches 1" for mesh in ("--dp 2", "--threads 2")]
+    peers = [f"dp --micro-batches 2 {batch}", f"single --threads 2 --micro-batches 1 {batch}"]
+    return Row(f"{workload}, no micro-batches", workload, ours, peers, 1)
+
+
 ROWS = [
     Row("relay, pp 2", "relay", [PLAIN], ["1f1b"], 30),
     Row("relay, pp 2, TCP", "relay", [f"{PLAIN} --transport tcp"], ["1f1b"], 3),
     Row("gpt-tiny, pp 2", "gpt-tiny", OUR_PIPELINES, PEER_PIPELINES, 2, floor_target=0.7),
-    Row(
-        "gpt-tiny, best layout",
-        "gpt-tiny",
-        OUR_PIPELINES + OUR_OTHERS,
-        PEER_PIPELINES + PEER_OTHERS,
-        1.8,
-    ),
+    best_layout("gpt-tiny", 1.8),
+    whole_batch("gpt-tiny"),
     Row("gpt-tiny, mp 2", "gpt-tiny", ["--mp 2"], ["tp"], 10),
-    Row(
-        "gpt-small, best layout",
-        "gpt-small",
-        OUR_PIPELINES + OUR_OTHERS,
-        PEER_PIPELINES + PEER_OTHERS,
-        1.25,
-        floor_target=0.85,
-    ),
+    best_layout("gpt-small", 1.25, floor_target=0.85),
+    whole_batch("gpt-small"),
     Row("gpt-tiny, start to step 1", "gpt-tiny", [PLAIN], ["1f1b"], 10, "first_step_s"),
     Row("gpt-tiny, peak memory", "gpt-tiny", [PLAIN], ["1f1b"], 5, "peak_mib"),
     Row("gpt-small, peak memory", "gpt-small", [PLAIN], ["1f1b"], 2, "peak_mib"),
@@ -130,8 +125,10 @@ class Side:
         return done[layout]
 
     def best(self, round_: int, layouts: list[str], figure: str) -> tuple[float, str]:
-        if len(layouts) > 2:
-            layouts = sorted(layouts, key=lambda layout: self.timing(0, layout).step_ms)[:2]
+        if len(layouts) > 1:
+            trials = {layout: self.timing(0, layout).step_ms for layout in layouts}
+            layouts = sorted(layouts, key=trials.__getitem__)[:2]
+            layouts = [one for one in layouts if trials[one] <= RIVAL * trials[layouts[0]]]
         return min((getattr(self.timing(round_, layout), figure), layout) for layout in layouts)
 
 
