@@ -4,7 +4,7 @@
     table.py [--build build] [--python VENV/bin/python]
 
 It builds what it needs and, without --python, installs PyTorch into build/peer. Each side first
-tries all its layouts once. It keeps the fastest, and the second if that is within 15%. These then
+tries all its layouts once. It keeps the fastest, and up to two more within 15% of it. These then
 run in turn, and a round's ratio compares the fastest of each side. The figures are medians.
 """
 
@@ -27,9 +27,11 @@ from compare import GPTS, HERE, STEPS, Timing, run_ours, run_peer, write_job
 PEER = ["torch==2.14.1", "numpy"]
 GFLOP = {"gpt-tiny": 10.9, "gpt-small": 185}
 RIVAL = 1.15
+MOST_RIVALS = 3
 PLAIN = "--pp 2 --schedule 1f1b"
 OUR_PIPELINES = [PLAIN, "--pp 2 --schedule zb-h1", "--pp 2 --schedule zb-v"]
 PEER_PIPELINES = ["1f1b", "interleaved", "zbv"]
+NEVER_COMPILED = ["zbv"]  # PyTorch refuses that
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,7 @@ class Side:
     def best(self, round_: int, layouts: list[str], figure: str) -> tuple[float, str]:
         if len(layouts) > 1:
             trials = {layout: self.timing(0, layout).step_ms for layout in layouts}
-            layouts = sorted(layouts, key=trials.__getitem__)[:2]
+            layouts = sorted(layouts, key=trials.__getitem__)[:MOST_RIVALS]
             layouts = [one for one in layouts if trials[one] <= RIVAL * trials[layouts[0]]]
         return min((getattr(self.timing(round_, layout), figure), layout) for layout in layouts)
 
@@ -149,8 +151,9 @@ def compare_workload(args: argparse.Namespace, rows: list[Row], job: Path) -> li
             rate = float(output(args.python, HERE / "peer_probes.py", "sgemm"))
             floors_ms.append(GFLOP[workload] / rate * 1e3)
         for row in rows:
-            compiles = args.compile and row.figure == "step_ms"
-            layouts = row.peers + [f"{layout} --compile" for layout in row.peers if compiles]
+            layouts = list(row.peers)
+            if args.compile and row.figure == "step_ms":
+                layouts += [f"{one} --compile" for one in row.peers if one not in NEVER_COMPILED]
             ours[row.name].append(us.best(round_, row.ours, row.figure))
             peers[row.name].append(them.best(round_, layouts, row.figure))
 
