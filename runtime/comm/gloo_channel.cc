@@ -4,8 +4,10 @@
 #include <fmt/core.h>
 #include <gloo/common/error.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include <chrono>
+#include <future>
 #include <limits>
 #include <utility>
 
@@ -62,6 +64,18 @@ void connect_pair(gloo::transport::Context& context, int member, const std::stri
   const size_t size = addresses.size() / (context.size - 1);
   const char* mine = addresses.data() + size * (context.rank - (member < context.rank ? 1 : 0));
   context.getPair(member)->connect({mine, mine + size});
+}
+
+// Gloo's thread spins while another holds a connection's lock. If on waking it took that very
+// thread's core, it would spin for a whole time slice. So it inherits a policy that does not
+// preempt.
+std::shared_ptr<gloo::transport::Device> create_device(const std::string& address) {
+  const auto create = [&] {
+    const sched_param no_priority{};
+    if (sched_getscheduler(0) == SCHED_OTHER) sched_setscheduler(0, SCHED_BATCH, &no_priority);
+    return gloo::transport::tcp::CreateDevice(address.c_str());
+  };
+  return std::async(std::launch::async, create).get();
 }
 
 }  // namespace
@@ -152,7 +166,7 @@ GlooDevice::GlooDevice(const std::string& address) {
   try {
     // Gloo would look a name up, and take an empty one for this host's public address.
     if (!is_numeric(address)) throw RunError("it is not a numeric IP address");
-    device_ = gloo::transport::tcp::CreateDevice(address.c_str());
+    device_ = create_device(address);
   } catch (const std::exception& error) {
     throw RunError(fmt::format("cannot listen on {} ({}). Give an address of this host.",
                                quote(address), cause_of(error)));
