@@ -34,11 +34,13 @@ class Size:
 
 
 def sizes() -> dict[str, tuple[Size, Size]]:
-    batches, tasks = Size(micro_batches=640), Size(tasks=100)
+    batches = Size(micro_batches=640)
+    # Neither size fits the cache, or this would time the step out of it.
+    tasks = Size(tasks=1000, micro_batches=16, steps=4)
     epoch = Size(rows=512_000, steps=1000)
     return {
         "640 micro-batches": (batches, replace(batches, micro_batches=640 * FACTOR)),
-        "100 tasks": (tasks, replace(tasks, tasks=100 * FACTOR)),
+        "1000 tasks": (tasks, replace(tasks, tasks=1000 * FACTOR)),
         "An epoch of 131 MB": (epoch, Size(rows=epoch.rows * FACTOR, steps=epoch.steps * FACTOR)),
     }
 
@@ -57,7 +59,7 @@ def write_job(folder: Path, size: Size) -> Path:
     write_data(folder / "data.safetensors", size.rows)
     values = ["x", *(f"h{index}" for index in range(size.tasks))]
     layers = "\n".join(
-        f"""param {{ name: "w{index}" shape: [{WIDTH}, {WIDTH}] }}
+        f"""param {{ name: "w{index}" shape: [{WIDTH}, {WIDTH}] init {{ normal: 0.001 }} }}
         task {{ name: "t{index}"
           op {{ type: "linear" inputs: ["{value}", "w{index}"] outputs: "z{index}" }}
           op {{ type: "add" inputs: ["{value}", "z{index}"] outputs: "s{index}" }}

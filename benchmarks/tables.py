@@ -4,8 +4,9 @@
     tables.py build/sortie [--rows 200000,10000000] ["--updater remote --servers 1" ...]
 
 Two trainers look up ids from all over the table. Traffic is what the loopback interface carries
-under `--transport tcp`, so the host should be quiet. A trainer's peak includes loading and saving.
-It fails if step time or traffic grows by 20%, or with servers, if a trainer's peak grows by 5%.
+under `--transport tcp`, so the host should be quiet. Saving fills rank 0's buffers of a few MB more
+often the longer it lasts, so a trainer's peak is given without it and with it. The run fails if step
+time or traffic grows by 20%, or with servers, if those peaks grow by 2% and 20%.
 The default sizes need 11 GB of memory and 3 GB of disk.
 """
 
@@ -26,7 +27,7 @@ TRAINERS = 2
 BATCH = 256
 WARM_UP = 5
 MOST_GROWTH = 0.2
-MOST_MEMORY_GROWTH = 0.05
+MOST_MEMORY_GROWTH = 0.02
 
 
 def write_job(folder: Path, rows: int, steps: int) -> Path:
@@ -42,12 +43,16 @@ def servers_in(flags: str) -> int:
     return int(found[1]) if found else 0
 
 
+def trainers_peak(sortie: str, job: Path, flags: str, *more_flags: str) -> float:
+    arguments = [str(job), "--device", "cpu", *flags.split(), *more_flags]
+    return max(peaks(sortie, arguments, TRAINERS + servers_in(flags))[:TRAINERS])
+
+
 def step_ms_and_peak(sortie: str, job: Path, flags: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as out:
-        arguments = [str(job), "--device", "cpu", "--out", out, *flags.split()]
-        by_rank = peaks(sortie, arguments, TRAINERS + servers_in(flags))
+        peak = trainers_peak(sortie, job, flags, "--out", out)
         lines = Path(out, "metrics.jsonl").read_text().splitlines()[WARM_UP:]
-    return statistics.median(json.loads(line)["step_ms"] for line in lines), max(by_rank[:TRAINERS])
+    return statistics.median(json.loads(line)["step_ms"] for line in lines), peak
 
 
 def loopback_bytes() -> int:
@@ -73,13 +78,15 @@ def kilobytes_per_step(sortie: str, job: Path, flags: str, steps: int) -> float:
 def measure(sortie: str, jobs: dict[int, Path], flags: str, steps: int, rounds: int) -> bool:
     """Prints a row for each size. Sizes take turns, so that a busy spell slows all alike."""
     runs = [[step_ms_and_peak(sortie, job, flags) for job in jobs.values()] for _ in range(rounds)]
-    most = [MOST_GROWTH, MOST_GROWTH, MOST_MEMORY_GROWTH if servers_in(flags) else float("inf")]
+    most = [MOST_GROWTH, MOST_GROWTH]
+    most += [MOST_MEMORY_GROWTH, MOST_GROWTH] if servers_in(flags) else [float("inf")] * 2
     first: list[float] = []
     holds = True
     for (rows, job), of_size in zip(jobs.items(), zip(*runs, strict=True), strict=True):
         figures = [
             statistics.median(ms for ms, _ in of_size),
             kilobytes_per_step(sortie, job, flags, steps),
+            trainers_peak(sortie, job, flags),
             max(peak for _, peak in of_size),
         ]
         first = first or figures
@@ -105,8 +112,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         sizes = map(int, args.rows.split(","))
         jobs = {rows: write_job(Path(folder, str(rows)), rows, args.steps) for rows in sizes}
-        print("| Flags | Rows | Step, ms | Traffic, kB a step | A trainer's peak, MB |")
-        print("|---|---|---|---|---|")
+        print("| Flags | Rows | Step, ms | Traffic, kB a step | A trainer's peak, MB | With saving |")
+        print("|---|---|---|---|---|---|")
         holds = [
             measure(sortie, jobs, flags, args.steps, args.rounds) for flags in updaters or UPDATERS
         ]
