@@ -20,7 +20,7 @@ def cpu_seconds(pid: str) -> float:
 
 
 def main() -> int:
-    if len(sys.argv) < 2:
+    if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
     command = [sys.argv[1], "run", str(JOB), "--quiet", *sys.argv[2:]]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as launcher:

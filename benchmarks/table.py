@@ -90,6 +90,7 @@ class Result:
     target: float
     floor_share: float | None = None
     floor_target: float | None = None
+    floor_ms: float | None = None
 
     def is_met(self) -> bool:
         near_floor = (self.floor_share or 0) >= (self.floor_target or 0)
@@ -100,7 +101,7 @@ class Result:
         ratio += f" ({min(self.ratios):.3g} to {max(self.ratios):.3g})"
         target = f"{self.target:g}"
         if self.floor_target:
-            ratio += f"; {self.floor_share:.0%} of the floor's speed"
+            ratio += f"; {self.floor_share:.0%} of the floor's speed ({self.floor_ms:.0f} ms)"
             target += f"; {self.floor_target:.0%}"
         ours = f"{self.ours:.4g} {self.unit}, `{self.our_layout}`"
         peer = f"{self.peer:.4g} {self.unit}, `{self.peer_layout}`"
@@ -171,6 +172,7 @@ def compare_workload(args: argparse.Namespace, rows: list[Row], job: Path) -> li
             row.target,
             share,
             row.floor_target,
+            statistics.median(floors_ms) if row.floor_target else None,
         )
 
     return [result(row) for row in rows]
@@ -208,6 +210,7 @@ def describe_setting(args: argparse.Namespace) -> dict[str, str]:
         "PyTorch": output(args.python, "-c", "import torch; print(torch.__version__)"),
         "Open MPI": output("mpirun.openmpi", "--version").splitlines()[0].split()[-1],
         "CPU": model[1] if model else platform.machine(),
+        "Cores": str(len(os.sched_getaffinity(0))),
         "System": platform.freedesktop_os_release()["PRETTY_NAME"],
         "Rounds": f"{args.rounds}, {'with' if args.compile else 'without'} torch.compile",
     }
@@ -224,15 +227,19 @@ def main() -> int:
     parser.add_argument("--rows", default="", help="only those whose name matches this expression")
     args = parser.parse_args()
     args.build = args.build.resolve()
+    wanted = re.compile(args.rows, re.IGNORECASE).search
+    rows = [row for row in ROWS if wanted(row.name)]
+    if not rows and not wanted(ALL_REDUCE):
+        names = "\n  ".join([*(row.name for row in ROWS), ALL_REDUCE])
+        parser.error(f"--rows {args.rows!r} matches none of:\n  {names}")
     set_up(args)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    rows = [row for row in ROWS if re.search(args.rows, row.name)]
     results = []
     for workload in dict.fromkeys(row.workload for row in rows):
         with tempfile.TemporaryDirectory() as folder:
             its_rows = [row for row in rows if row.workload == workload]
             results += compare_workload(args, its_rows, write_job(workload, Path(folder)))
-    if re.search(args.rows, ALL_REDUCE):
+    if wanted(ALL_REDUCE):
         results.append(compare_all_reduce(args))
 
     setting = describe_setting(args)

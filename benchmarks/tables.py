@@ -5,8 +5,8 @@
 
 Two trainers look up ids from all over the table. Traffic is what the loopback interface carries
 under `--transport tcp`, so the host should be quiet. Saving fills rank 0's buffers of a few MB more
-often the longer it lasts, so a trainer's peak is given without it and with it. The run fails if step
-time or traffic grows by 20%, or with servers, if those peaks grow by 2% and 20%.
+often the longer it lasts, so a trainer's peak is given without it and with it. The run fails if
+step time or traffic grows by 20%, or with servers, if those peaks grow by 2% and 20%.
 The default sizes need 11 GB of memory and 3 GB of disk.
 """
 
@@ -112,7 +112,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         sizes = map(int, args.rows.split(","))
         jobs = {rows: write_job(Path(folder, str(rows)), rows, args.steps) for rows in sizes}
-        print("| Flags | Rows | Step, ms | Traffic, kB a step | A trainer's peak, MB | With saving |")
+        print("| Flags | Rows | Step, ms | Traffic, kB a step | Trainer's peak, MB | With saving |")
         print("|---|---|---|---|---|---|")
         holds = [
             measure(sortie, jobs, flags, args.steps, args.rounds) for flags in updaters or UPDATERS
