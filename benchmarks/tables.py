@@ -6,7 +6,7 @@
 Two trainers look up ids from all over the table. Traffic is what the loopback interface carries
 under `--transport tcp`, so the host should be quiet. Saving fills rank 0's buffers of a few MB more
 often the longer it lasts, so a trainer's peak is given without it and with it. The run fails if
-step time or traffic grows by 20%, or with servers, if those peaks grow by 2% and 20%.
+step time or traffic grows by 20%, or with servers, if those peaks grow by 2% and 5%.
 The default sizes need 11 GB of memory and 3 GB of disk.
 """
 
@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from math import inf
 from pathlib import Path
 
 from compare import WORD2VEC, write_data
@@ -27,7 +28,7 @@ TRAINERS = 2
 BATCH = 256
 WARM_UP = 5
 MOST_GROWTH = 0.2
-MOST_MEMORY_GROWTH = 0.02
+MOST_MEMORY_GROWTH = (0.02, 0.05)
 
 
 def write_job(folder: Path, rows: int, steps: int) -> Path:
@@ -78,8 +79,8 @@ def kilobytes_per_step(sortie: str, job: Path, flags: str, steps: int) -> float:
 def measure(sortie: str, jobs: dict[int, Path], flags: str, steps: int, rounds: int) -> bool:
     """Prints a row for each size. Sizes take turns, so that a busy spell slows all alike."""
     runs = [[step_ms_and_peak(sortie, job, flags) for job in jobs.values()] for _ in range(rounds)]
-    most = [MOST_GROWTH, MOST_GROWTH]
-    most += [MOST_MEMORY_GROWTH, MOST_GROWTH] if servers_in(flags) else [float("inf")] * 2
+    most_without_saving, most_with_saving = MOST_MEMORY_GROWTH if servers_in(flags) else (inf, inf)
+    most = [MOST_GROWTH, MOST_GROWTH, most_without_saving, most_with_saving]
     first: list[float] = []
     holds = True
     for (rows, job), of_size in zip(jobs.items(), zip(*runs, strict=True), strict=True):

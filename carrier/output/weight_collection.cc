@@ -20,7 +20,7 @@ namespace {
 
 constexpr std::chrono::seconds kPatience = std::chrono::minutes(5);
 // How far rank 0 asks ahead of what it writes.
-constexpr int64_t kMostElementsAhead = 4 * kWeightPieceElements;
+constexpr int64_t kMostElementsAhead = 2 * kWeightPieceElements;
 constexpr size_t kMostWindowsAhead = 64;
 
 // A WeightPart, as rank 0 hears of it.
