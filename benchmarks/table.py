@@ -4,8 +4,9 @@
     table.py [--build build] [--python VENV/bin/python]
 
 It builds what it needs and, without --python, installs PyTorch into build/peer. Each side first
-tries all its layouts once. It keeps the fastest, and up to two more within 15% of it. These then
-run in turn, and a round's ratio compares the fastest of each side. The figures are medians.
+tries all its layouts, and a second time those within 60% of the fastest. It keeps the fastest, and
+up to two more within 15% of it. These then run in turn, and a round's ratio compares the fastest of
+each side. The figures are medians.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from compare import GPTS, HERE, STEPS, Timing, run_ours, run_peer, write_job
 
 PEER = ["torch==2.14.1", "numpy"]
 GFLOP = {"gpt-tiny": 10.9, "gpt-small": 185}
+NOISE = 1.6  # by which single timings vary
 RIVAL = 1.15
 MOST_RIVALS = 3
 PLAIN = "--pp 2 --schedule 1f1b"
@@ -92,13 +94,18 @@ class Result:
     floor_target: float | None = None
     floor_ms: float | None = None
 
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
     def is_met(self) -> bool:
         near_floor = (self.floor_share or 0) >= (self.floor_target or 0)
-        return statistics.median(self.ratios) >= self.target and near_floor
+        return self.ratio() >= self.target and near_floor
+
+    def fields(self) -> dict[str, object]:
+        return asdict(self) | {"ratio": self.ratio(), "met": self.is_met()}
 
     def markdown(self) -> str:
-        ratio = f"{statistics.median(self.ratios):.3g}"
-        ratio += f" ({min(self.ratios):.3g} to {max(self.ratios):.3g})"
+        ratio = f"{self.ratio():.3g} ({min(self.ratios):.3g} to {max(self.ratios):.3g})"
         target = f"{self.target:g}"
         if self.floor_target:
             ratio += f"; {self.floor_share:.0%} of the floor's speed ({self.floor_ms:.0f} ms)"
@@ -127,9 +134,15 @@ class Side:
             print(f"  {self.name} {layout}: {done[layout].step_ms:.2f} ms", file=sys.stderr)
         return done[layout]
 
+    def trials(self, layouts: list[str]) -> dict[str, float]:
+        """The least of each layout's trials, which are rounds 0 and -1."""
+        first = {layout: self.timing(0, layout).step_ms for layout in layouts}
+        doubtful = [layout for layout in layouts if first[layout] <= NOISE * min(first.values())]
+        return first | {one: min(first[one], self.timing(-1, one).step_ms) for one in doubtful}
+
     def best(self, round_: int, layouts: list[str], figure: str) -> tuple[float, str]:
         if len(layouts) > 1:
-            trials = {layout: self.timing(0, layout).step_ms for layout in layouts}
+            trials = self.trials(layouts)
             layouts = sorted(layouts, key=trials.__getitem__)[:MOST_RIVALS]
             layouts = [one for one in layouts if trials[one] <= RIVAL * trials[layouts[0]]]
         return min((getattr(self.timing(round_, layout), figure), layout) for layout in layouts)
@@ -238,7 +251,9 @@ def main() -> int:
     for workload in dict.fromkeys(row.workload for row in rows):
         with tempfile.TemporaryDirectory() as folder:
             its_rows = [row for row in rows if row.workload == workload]
-            results += compare_workload(args, its_rows, write_job(workload, Path(folder)))
+            for result in compare_workload(args, its_rows, write_job(workload, Path(folder))):
+                print(result.markdown(), file=sys.stderr)  # in case a later row fails
+                results.append(result)
     if wanted(ALL_REDUCE):
         results.append(compare_all_reduce(args))
 
@@ -246,7 +261,7 @@ def main() -> int:
     print("| Workload | Sortie | Peer | Ratio (range) | Target | Met |\n|---|---|---|---|---|---|")
     print("\n".join(result.markdown() for result in results), end="\n\n")
     print("\n".join(f"- {name}: {value}" for name, value in setting.items()), end="\n\n")
-    print(json.dumps({"setting": setting, "rows": [asdict(result) for result in results]}))
+    print(json.dumps({"setting": setting, "rows": [result.fields() for result in results]}))
     return 0 if all(result.is_met() for result in results) else 1
 
 
