@@ -74,6 +74,8 @@ def run(
             finished = _run_all_ranks(staged, options, saves=trains and out is not None)
         else:
             finished = _launched.run_rank(staged, options, rank)
+        if out is None and not rank and not options.get("quiet"):
+            print("sortie: that folder was temporary. Pass out= to keep it.", file=sys.stderr)
         return Result(folder, trains, out is not None, finished, rank or 0)
 
 
