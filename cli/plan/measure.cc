@@ -17,6 +17,7 @@
 #include "cli/plan/layout_flags.h"
 #include "cli/say.h"
 #include "graph/planner/median_costs.h"
+#include "graph/planner/trial_costs.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 
@@ -42,15 +43,6 @@ int ranks_at_hand(const Job& job) {
   cpu_set_t cores;
   const int usable = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
   return std::max(1, usable / std::max(1, job.threads()));
-}
-
-double tasks_ms(const Timings& timings) {
-  double ms = 0;
-  for (const Timings::Task& task : timings.tasks()) {
-    ms += task.forward_ms() + task.input_gradient_ms() + task.weight_gradient_ms() +
-          task.collectives_ms();
-  }
-  return ms;
 }
 
 class Measurer {
@@ -164,28 +156,12 @@ class Measurer {
       // Fewer than asked for, if the data is that short.
       const double rows = timings.ranks(0).rows() / micro_batches;
       if (rows <= noted_rows) return sizes;
-      note_tasks(timings, noted_rows = rows);
+      add_task_costs(timings, noted_rows = rows, costs_);
       const int64_t next = std::min(sizes.back() * kRowsFactor, outline_.batch_size);
       const bool too_long = tasks_ms(timings) / micro_batches * kRowsFactor > kLongestMicroBatchMs;
       if (next == sizes.back() || too_long) return sizes;
       if (!attempt([&] { latest.second = run(latest.first, next); })) return sizes;
       sizes.push_back(next);
-    }
-  }
-
-  void note_tasks(const Timings& timings, double rows) {
-    const int micro_batches = timings.shape().micro_batches();
-    for (const Timings::Task& timed : timings.tasks()) {
-      const double forward_collectives = timed.collectives_ms() / (outline_.training ? 2 : 1);
-      Costs::Task& task = *costs_.add_tasks();
-      task.set_name(timed.name());
-      task.set_rows(rows);
-      task.set_mp(timings.shape().mp());
-      task.set_forward_ms((timed.forward_ms() + forward_collectives) / micro_batches);
-      task.set_input_gradient_ms(
-          (timed.input_gradient_ms() + timed.collectives_ms() - forward_collectives) /
-          micro_batches);
-      task.set_weight_gradient_ms(timed.weight_gradient_ms() / micro_batches);
     }
   }
 
