@@ -16,6 +16,7 @@
 #include "cli/last_words.h"
 #include "cli/process.h"
 #include "cli/rank_environment.h"
+#include "cli/say.h"
 #include "cli/script_rank.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
@@ -94,6 +95,15 @@ struct Interrupts {
   std::atomic<bool> abandoned = false;
 };
 
+// Python runs signal handlers on its main thread alone, so nothing can free a task on another.
+void announce_stuck_task(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const std::exception& cause) {
+    say(std::string(cause.what()) + "\nThe run will raise this once its task returns.");
+  }
+}
+
 void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts) {
   Request request(words, tasks);
   const nb::gil_scoped_release unlocked;
@@ -107,8 +117,13 @@ void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts)
       .on_host_memory = request.observer(),
       .requests = &interrupts.requests};
   // The process is the user's, so a task that is stuck gets an exception instead of an exit.
-  setup.abandon = [&interrupts, thread = pthread_self()](const std::exception_ptr& /*error*/) {
-    if (interrupts.handled && !interrupts.abandoned.exchange(true)) pthread_kill(thread, SIGINT);
+  setup.abandon = [&interrupts, thread = pthread_self()](const std::exception_ptr& error) {
+    if (interrupts.abandoned.exchange(true)) return;
+    if (interrupts.handled) {
+      pthread_kill(thread, SIGINT);
+    } else {
+      announce_stuck_task(error);
+    }
   };
   run_rank(prepared, setup, request.operators());
 }

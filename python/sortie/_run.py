@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -94,24 +95,36 @@ def _run_all_ranks(staged: Staged, options: dict[str, Any], saves: bool) -> dict
     return _worker.finished(staged.folder, needs.ranks) if staged.tasks else {}
 
 
+def _pass_on(handler: object, number: int, frame: FrameType | None) -> None:
+    """Do with a signal what `handler` would have done."""
+    if callable(handler):
+        handler(number, frame)
+    elif handler == signal.SIG_DFL:
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+
 def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
     interrupts = _native.Interrupts()
     interrupted = False
+    own_handler = signal.getsignal(signal.SIGINT)
 
-    def on_interrupt(*_: object) -> None:
+    def on_interrupt(number: int, frame: FrameType | None) -> None:
         nonlocal interrupted
         if interrupts.abandoned() and not interrupted:
             if current.call is not None:
                 raise TimeoutError("the job has given up on this task")
             return
+        if own_handler is not signal.default_int_handler:
+            return _pass_on(own_handler, number, frame)
         interrupted = True
         if not saves or not interrupts.request_stop():
             raise KeyboardInterrupt
         print("sortie: stopping after this step. Press Ctrl-C again to stop now.", file=sys.stderr)
 
+    # Even a process that ignores Ctrl-C needs the signal, to free a task that is stuck.
     interrupts.handled = (
-        threading.current_thread() is threading.main_thread()
-        and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        threading.current_thread() is threading.main_thread() and own_handler is not None
     )
     if interrupts.handled:
         signal.signal(signal.SIGINT, on_interrupt)
@@ -122,7 +135,7 @@ def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
         raise KeyboardInterrupt from None
     finally:
         if interrupts.handled:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, own_handler)
     if interrupted:
         raise KeyboardInterrupt
 

@@ -2,9 +2,11 @@
 
 import gc
 import linecache
+import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -201,10 +203,51 @@ def test_a_restart_resumes_from_the_checkpoint(tmp_path):
     np.testing.assert_array_equal(result.weights["w"], run(trained("identity")).weights["w"])
 
 
-def test_a_stuck_task_gets_an_exception():
-    stuck = Operator(lambda x: time.sleep(3600), returns=lambda x: x)
-    with pytest.raises(sortie.RunError, match=r"(?s)progress.*time\.sleep\(3600\)"):
+@pytest.fixture
+def handle_sigint():
+    before = signal.getsignal(signal.SIGINT)
+    yield lambda handler: signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.parametrize(
+    "handler", [signal.default_int_handler, signal.SIG_IGN, signal.SIG_DFL, lambda *_: None]
+)
+def test_a_stuck_task_gets_an_exception(handle_sigint, handler):
+    handle_sigint(handler)
+    stuck = Operator(lambda x: time.sleep(60), returns=lambda x: x)
+    with pytest.raises(sortie.RunError, match=r"(?s)progress.*time\.sleep\(60\)"):
         run(through(stuck), stall_timeout=1)
+    assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_a_scripts_own_handler_still_gets_ctrl_c(handle_sigint):
+    heard = []
+
+    def interrupt(x):
+        signal.raise_signal(signal.SIGINT)
+        return x
+
+    handle_sigint(lambda number, _: heard.append(number))
+    result = run(through(Operator(interrupt, returns=lambda x: x)))
+    assert set(heard) == {signal.SIGINT}
+    np.testing.assert_array_equal(result.outputs["y"], ROWS)
+
+
+def test_a_task_that_is_stuck_on_another_thread_is_announced(capfd):
+    def wait_to_be_announced(x):
+        said, deadline = "", time.monotonic() + 60
+        while "once its task returns" not in said and time.monotonic() < deadline:
+            time.sleep(0.05)
+            said += capfd.readouterr().err
+        announcements.append(said)
+        return x
+
+    announcements = []
+    job = through(Operator(wait_to_be_announced, returns=lambda x: x))
+    with ThreadPoolExecutor(1) as pool, pytest.raises(sortie.RunError):
+        pool.submit(run, job, stall_timeout=1).result()
+    assert "progress" in announcements[0]
 
 
 SAME = TensorType("float32", [-1, 3])
