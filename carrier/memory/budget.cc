@@ -194,6 +194,10 @@ std::string describe_memory(const PreparedJob& prepared, const Operators& operat
          "To check it against other hosts or GPUs, give a rank's share of one with --memory.";
 }
 
+int64_t least_memory(const PreparedJob& prepared) {
+  return stated_budget(prepared.job).need(prepared);
+}
+
 void check_stated_memory(const PreparedJob& prepared, const Operators& operators) {
   if (!prepared.job.has_memory()) return;
   const Budget budget = stated_budget(prepared.job);

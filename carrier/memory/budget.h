@@ -1,6 +1,7 @@
 // Whether a job's planned bytes fit in what its ranks may use.
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "carrier/prepare.h"
@@ -10,6 +11,9 @@ namespace sortie {
 // For `check`: what the ranks need, against the job's `memory`, or else against this host's GPUs or
 // memory. If that is too little, it says what to change.
 std::string describe_memory(const PreparedJob& prepared, const Operators& operators);
+
+// What `memory` must be at least: the bytes of the rank or server that needs most.
+int64_t least_memory(const PreparedJob& prepared);
 
 // These throw InputError that says what to change.
 void check_stated_memory(const PreparedJob& prepared, const Operators& operators);

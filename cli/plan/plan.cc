@@ -8,10 +8,12 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "carrier/memory/budget.h"
 #include "carrier/timing/json_file.h"
 #include "carrier/timing/words.h"
 #include "cli/plan/layout_flags.h"
 #include "cli/plan/measure.h"
+#include "cli/say.h"
 #include "graph/schedules/rules.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
@@ -63,7 +65,21 @@ SearchRequest request_for(const Job& job, const FlagValues& flags, const PlanOpt
           .micro_batches = fixed("--micro-batches", job.schedule().micro_batches()),
           .schedule = fixed("--schedule", job.schedule().name()),
           .recompute = fixed("--recompute", job.recompute()),
-          .keeps_cuts = flags.contains("--cuts")};
+          .cut_stages = fixed("--cuts", int64_t{job.schedule().cuts_size()} + 1)};
+}
+
+int ranks_beside_servers(int ranks, const plan::Plan& plan) {
+  const int servers = plan.tables().servers();
+  if (ranks <= servers) {
+    throw InputError(fmt::format(
+        "--ranks: {} leaves no rank to train beside the job's {}. Give more, or fewer --servers.",
+        ranks, counted(servers, "server")));
+  }
+  if (servers > 0) {
+    say(fmt::format("beside {}, the mesh has {}.", counted(servers, "server"),
+                    counted(ranks - servers, "rank")));
+  }
+  return ranks - servers;
 }
 
 CostModel read_costs(const std::string& path, const JobOutline& outline, timing::Costs& costs) {
@@ -120,29 +136,35 @@ std::string plan_job(const JobSource& source, const FlagValues& flags, const Pla
                      const Operators& operators, Launcher launcher) {
   check_options(options);
   // The search holds each layout against the memory itself.
-  const auto plan_with = [&](const FlagValues& values) {
+  const auto prepare_with = [&](const FlagValues& values) {
     JobSource laid_out = apply_flags(source, values);
     laid_out.job.clear_memory();
-    return prepare_job(std::move(laid_out), operators).plan;
+    return prepare_job(std::move(laid_out), operators);
   };
   SearchRequest request = request_for(apply_flags(source, flags).job, flags, options);
   // These narrow the search, and need not suit the job's own schedule.
   FlagValues own_flags = flags;
   own_flags.erase("--max-in-flight");
   if (!flags.contains("--schedule")) own_flags.erase("--chunks");
+  if (!flags.contains("--pp")) own_flags.erase("--cuts");
   const JobSource flagged = apply_flags(source, own_flags);
-  const plan::Plan own_plan = plan_with(own_flags);
+  const plan::Plan own_plan = prepare_with(own_flags).plan;
   if (std::ranges::any_of(own_plan.graphs(), &plan::Graph::has_loop)) {
     source.map.fail("program",
                     "plan cannot predict a job with loops, as their length depends on the data.");
   }
+  request.ranks = ranks_beside_servers(options.ranks, own_plan);
   const JobOutline outline = outline_of(own_plan);
   const auto all_flags = [&](const JobLayout& layout) {
     FlagValues values = flags_for(layout, source.job);
     values.insert(flags.begin(), flags.end());
     return values;
   };
-  request.build = [&](const JobLayout& layout) { return plan_with(all_flags(layout)); };
+  request.build = [&](const JobLayout& layout) {
+    PreparedJob prepared = prepare_with(all_flags(layout));
+    const int64_t bytes = least_memory(prepared);
+    return BuiltLayout{std::move(prepared.plan), bytes};
+  };
 
   timing::Costs costs;
   if (options.costs.empty())

@@ -179,12 +179,4 @@ double predict_step_ms(const plan::Plan& plan, const CostModel& costs) {
   return Replay(plan, costs).step_ms();
 }
 
-int64_t predict_bytes(const plan::Plan& plan) {
-  int64_t most = 0;
-  for (int stage = 0; stage < plan.mesh().pp(); ++stage) {
-    most = std::max(most, planned_bytes(plan, stage).total());
-  }
-  return most;
-}
-
 }  // namespace sortie

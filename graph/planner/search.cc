@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 #include <limits>
 #include <numeric>
 #include <set>
@@ -22,6 +23,8 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr int kMostMicroBatches = 1024;
 // Bounds the search's time: a Plan takes about as long to build as it has lane entries.
 constexpr int64_t kMostLaneEntries = 5'000'000;
+// Moving cuts has as many again, and is not tried on a layout that needs this many times too much.
+constexpr int64_t kHopelessExcess = 2;
 // Cuts of its own must gain this much over the builder's to be worth a flag.
 constexpr double kLeastGain = 0.01;
 
@@ -108,7 +111,9 @@ class Search {
       layout.schedule = name;
       layout.chunks = request_.chunks.value_or(schedule.usual_chunks);
       const int64_t stages = int64_t{layout.pp} * layout.chunks;
-      if (stages >= 1 && stages <= std::ssize(job_.tasks)) layouts.push_back(layout);
+      if (stages >= 1 && stages <= std::ssize(job_.tasks) && allows(request_.cut_stages, stages)) {
+        layouts.push_back(layout);
+      }
     }
     return layouts;
   }
@@ -158,27 +163,28 @@ class Search {
     return result_.best.size() < request_.wanted ? kNever : result_.best.back().step_ms;
   }
 
-  std::vector<std::string> cuts_for(const JobLayout& layout) const {
+  // None where the split is not the search's to choose.
+  std::vector<size_t> even_cuts_for(const JobLayout& layout) const {
+    if (job_.pinned || request_.cut_stages) return {};
+    return even_cuts(task_costs(layout), static_cast<size_t>(layout.pp) * layout.chunks);
+  }
+
+  JobLayout cut_at(JobLayout layout, const std::vector<size_t>& cuts) const {
     // --cuts is a comma list.
     const auto has_comma = [](const std::string& name) {
       return name.find(',') != std::string::npos;
     };
-    if (job_.pinned || request_.keeps_cuts) return {};
-    std::vector<std::string> cuts;
-    for (const size_t task :
-         even_cuts(task_costs(layout), static_cast<size_t>(layout.pp) * layout.chunks)) {
-      cuts.push_back(job_.tasks[task]);
-    }
-    if (std::ranges::any_of(cuts, has_comma)) cuts.clear();
-    return cuts;
+    for (const size_t task : cuts) layout.cuts.push_back(job_.tasks[task]);
+    if (std::ranges::any_of(layout.cuts, has_comma)) layout.cuts.clear();
+    return layout;
   }
 
-  std::optional<Proposal> predict(const JobLayout& layout) {
+  std::optional<Proposal> predict(const JobLayout& layout, int64_t& lane_entries) {
     try {
-      const plan::Plan plan = request_.build(layout);
-      for (const plan::Lane& lane : plan.graphs(0).lanes()) lane_entries_ += lane.order_size();
+      const auto [plan, bytes] = request_.build(layout);
+      for (const plan::Lane& lane : plan.graphs(0).lanes()) lane_entries += lane.order_size();
       if (const auto warning = schedule_warning(plan, layout.schedule)) throw InputError(*warning);
-      return Proposal{layout, predict_step_ms(plan, costs_), predict_bytes(plan)};
+      return Proposal{layout, predict_step_ms(plan, costs_), bytes};
     } catch (const InputError& error) {
       if (refusal_.empty()) refusal_ = error.what();
       return std::nullopt;
@@ -189,32 +195,64 @@ class Search {
     return !request_.memory || proposal.bytes <= *request_.memory;
   }
 
+  // Recomputing and uneven splits only ever cost time, so they are for when memory is short.
   void consider(JobLayout layout) {
-    layout.cuts = cuts_for(layout);
-    layout.recompute = request_.recompute.value_or(false);
-    std::optional<Proposal> proposal = predict(layout);
-    // Recomputing only ever costs time.
-    if (proposal && !fits(*proposal) && !request_.recompute && job_.training) {
-      least_bytes_ = std::min(least_bytes_.value_or(proposal->bytes), proposal->bytes);
-      layout.recompute = true;
-      proposal = predict(layout);
+    const std::vector<size_t> cuts = even_cuts_for(layout);
+    for (const bool recompute : {false, true}) {
+      if (request_.recompute ? *request_.recompute != recompute : recompute && !job_.training) {
+        continue;
+      }
+      layout.recompute = recompute;
+      const std::optional<Proposal> even = offer(cut_at(layout, cuts), lane_entries_);
+      if (!even || fits(*even)) return;
+      if (cuts.empty()) continue;
+      offer(layout, lane_entries_);
+      move_cuts_until_it_fits(layout, cuts, even->bytes);
     }
-    if (!proposal) return;
+  }
+
+  // Moves a cut by one task at a time, while that relieves the fullest rank.
+  void move_cuts_until_it_fits(const JobLayout& layout, std::vector<size_t> cuts, int64_t bytes) {
+    const int64_t memory = request_.memory.value_or(bytes);
+    if (bytes / kHopelessExcess > memory) return;
+    const size_t moves = 2 * cuts.size();
+    for (size_t move = 0, failed = 0; failed < moves && bytes > memory; move = (move + 1) % moves) {
+      if (moving_entries_ >= kMostLaneEntries) return;
+      ++failed;
+      std::vector<size_t> moved = cuts;
+      moved[move / 2] = move % 2 == 0 ? cuts[move / 2] - 1 : cuts[move / 2] + 1;
+      const bool empties_a_stage =
+          moved.front() == 0 || moved.back() == job_.tasks.size() ||
+          std::ranges::adjacent_find(moved, std::greater_equal()) != moved.end();
+      if (empties_a_stage) continue;
+      const std::optional<Proposal> proposal = offer(cut_at(layout, moved), moving_entries_);
+      if (!proposal || proposal->bytes >= bytes) continue;
+      cuts = moved;
+      bytes = proposal->bytes;
+      failed = 0;
+    }
+  }
+
+  // Keeps the layout if it fits and is among the best.
+  std::optional<Proposal> offer(const JobLayout& layout, int64_t& lane_entries) {
+    std::optional<Proposal> proposal = predict(layout, lane_entries);
+    if (!proposal) return proposal;
     least_bytes_ = std::min(least_bytes_.value_or(proposal->bytes), proposal->bytes);
-    if (!fits(*proposal) || proposal->step_ms >= time_to_beat(layout)) return;
+    if (!fits(*proposal) || proposal->step_ms >= time_to_beat(layout)) return proposal;
     std::vector<Proposal>& best = result_.best;
     std::erase_if(best,
                   [&](const Proposal& old) { return family_of(old.layout) == family_of(layout); });
     best.insert(std::ranges::upper_bound(best, proposal->step_ms, {}, &Proposal::step_ms),
                 *proposal);
     best.resize(std::min(best.size(), request_.wanted));
+    return proposal;
   }
 
   void drop_needless_cuts(Proposal& proposal) {
     if (proposal.layout.cuts.empty()) return;
     JobLayout layout = proposal.layout;
     layout.cuts.clear();
-    const std::optional<Proposal> plain = predict(layout);
+    const std::optional<Proposal> plain = predict(layout, lane_entries_);
     if (plain && fits(*plain) && plain->step_ms <= proposal.step_ms * (1 + kLeastGain)) {
       proposal = *plain;
     }
@@ -223,10 +261,10 @@ class Search {
   [[noreturn]] void refuse() const {
     if (least_bytes_ && request_.memory) {
       throw InputError(fmt::format(
-          "no layout on {} fits in {} a rank: the smallest needs {}. Use more ranks, more memory "
-          "or a smaller batch_size.",
+          "no layout on {} fits in {} a rank: the smallest needs {} ({} bytes). Use more ranks, "
+          "more memory or a smaller batch_size.",
           counted(request_.ranks, "rank"), format_bytes(*request_.memory),
-          format_bytes(*least_bytes_)));
+          format_bytes(*least_bytes_), *least_bytes_));
     }
     throw InputError(fmt::format(
         "the job has no layout on {}{}", counted(request_.ranks, "rank"),
@@ -240,6 +278,7 @@ class Search {
   std::vector<Candidate> candidates_;
   SearchResult result_;
   int64_t lane_entries_ = 0;
+  int64_t moving_entries_ = 0;
   std::optional<int64_t> least_bytes_;
   std::string refusal_;
 };

@@ -37,8 +37,13 @@ struct JobOutline {
 
 JobOutline outline_of(const plan::Plan& plan);
 
+struct BuiltLayout {
+  plan::Plan plan;
+  int64_t bytes = 0;  // of the rank that needs most
+};
+
 struct SearchRequest {
-  int ranks = 1;
+  int ranks = 1;  // of the mesh
   std::optional<int64_t> memory;
   size_t wanted = 5;
 
@@ -46,10 +51,10 @@ struct SearchRequest {
   std::optional<int> dp, pp, sharding, mp, chunks, micro_batches;
   std::optional<std::string> schedule;
   std::optional<bool> recompute;
-  bool keeps_cuts = false;
+  std::optional<int64_t> cut_stages;  // the virtual stages of the user's own cuts
 
   // Throws InputError for a layout that the job does not allow.
-  std::function<plan::Plan(const JobLayout&)> build;
+  std::function<BuiltLayout(const JobLayout&)> build;
 };
 
 struct Proposal {

@@ -263,6 +263,37 @@ def test_plan_keeps_within_the_memory(job):
     sortie("plan", job.path, *flags, "--memory", 10).expect(2, "the smallest needs")
 
 
+@pytest.mark.parametrize("dearest", ["embed", "head"])
+def test_plan_gives_up_the_even_split_where_only_another_fits(job, dearest):
+    flags = ["--ranks", 2, "--pp", 2, "--schedule", "1f1b", "--micro-batches", 2]
+    flags += ["--recompute=false", "--costs", costs_file(job, EVEN | {dearest: 9})]
+    needs = [layouts(job.path, *flags, "--cuts", cut)[0]["bytes"] for cut in ("middle", "head")]
+    assert needs[0] != needs[1]
+    assert layouts(job.path, *flags, "--memory", min(needs))[0]["bytes"] == min(needs)
+    sortie("plan", job.path, *flags, "--memory", min(needs) - 1).expect(2, f"({min(needs)} bytes)")
+
+
+@pytest.mark.parametrize(
+    "more", [("--updater", "remote", "--servers", 1), ("--checkpoint-every", 1)]
+)
+def test_plan_counts_the_memory_that_check_does(job, more):
+    for layout in layouts(job.path, "--ranks", 3, "--costs", costs_file(job, EVEN), *more):
+        sortie("check", job.path, *layout["flags"], "--memory", layout["bytes"]).expect(0)
+        sortie("check", job.path, *layout["flags"], "--memory", layout["bytes"] - 1).expect(2)
+
+
+def test_plan_counts_servers_among_the_ranks(job):
+    flags = [job.path, "--costs", costs_file(job, EVEN), "--updater", "remote", "--servers", 2]
+    (only,) = layouts(*flags, "--ranks", 3)
+    assert shlex.join(only["flags"]).startswith("--dp 1 --pp 1 --mp 1 --schedule")
+    sortie("plan", *flags, "--ranks", 2).expect(2, "leaves no rank", "2 servers")
+
+
+def test_cuts_alone_fix_the_number_of_stages(job):
+    found = layouts(job.path, "--ranks", 4, "--costs", costs_file(job, EVEN), "--cuts", "head")
+    assert {layout["flags"][layout["flags"].index("--pp") + 1] for layout in found} == {"2"}
+
+
 def test_flags_that_narrow_the_search_need_not_suit_the_jobs_own_schedule(job):
     flags = [job.path, "--costs", costs_file(job, EVEN)]
     for layout in layouts(*flags, "--ranks", 3, "--pp", 3, "--max-in-flight", 2):
