@@ -107,7 +107,7 @@ std::string schedule_to_text(const SchedulePicture& picture, int columns, bool c
     per_shortest = std::floor(per_shortest);  // so that equal actions look equal
   Label label = Label::kLetters;
   if (per_shortest > static_cast<double>(std::to_string(pipeline.micro_batches - 1).size())) {
-    const bool all_fits = per_shortest >= static_cast<double>(longest_name);
+    const bool all_fits = per_shortest > static_cast<double>(longest_name);
     label = with_chunk && all_fits ? Label::kWhole : Label::kMicroBatch;
   }
   const auto column_of = [&](int64_t time) {
@@ -135,6 +135,7 @@ std::string schedule_to_text(const SchedulePicture& picture, int columns, bool c
     }
     text.append(column_of(picture.playback.makespan) - column, '.') += '\n';
   }
+  if (per_shortest < 1) text += "Some actions are too short to show. --format svg has them all.\n";
   text += '\n';
   for (const Action::Kind kind : kinds_in(picture.actions)) {
     text += fmt::format("{} {}   ", letter_of(kind), kLooks.at(kind).meaning);

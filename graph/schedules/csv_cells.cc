@@ -36,7 +36,8 @@ std::vector<Fields> split_table(std::string_view text, const std::string& path) 
   for (size_t i = 0; i < text.size(); ++i) {
     const char letter = text[i];
     Fields& row = rows.back();
-    if (letter == '#' && !quoted && row.size() == 1 && row[0].empty()) {
+    if (letter == '#' && row.size() == 1 && row[0].empty()) {
+      quoted = false;  // as a spreadsheet saves a comment that has a separator
       i = std::min(text.find('\n', i), text.size()) - 1;
     } else if (letter == '"') {
       quoted = !quoted;

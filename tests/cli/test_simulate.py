@@ -140,6 +140,7 @@ def test_the_drawing_shows_each_rank_in_time():
     large = sortie("simulate", "--schedule", "zb-v", "--pp", 16, "--micro-batches", 256).expect(0)
     assert re.fullmatch("rank  0 [FIWfiw.]+", large.stdout.splitlines()[2])
     assert max(map(len, large.stdout.splitlines())) == 120
+    assert "Some actions are too short to show" in large.stdout
 
 
 def test_a_files_name_stays_text(tmp_path):
@@ -205,6 +206,7 @@ def test_a_written_file_reads_back(schedule, tmp_path):
         b"\n0f0, 0f1 ,(0f2; 0b0)overlap_f_b,0i1,0b2,0w1,,\r1f0,1b0,\xc2\xa01f1,1b1,1f2,1b2\r",
         "0F0\t0F1\t0F2\t0B0\t0I1\t0B2\t0W1\r\n1F0\t1B0\t1F1\t1B1\t1F2\t1B2\r\n".encode("utf-16"),
         b"0F0,0F1,(0F2,0B0)OVERLAP_F_B,0I1,0B2,0W1\n1F0,1B0,1F1,1B1,1F2,1B2\n",
+        b'"# a, note",,\n0F0,0F1,0F2,0B0,0I1,0B2,0W1\n1F0,1B0,1F1,1B1,1F2,1B2\n',
         b'# my "best", so far\n"0F0,0F1,0F2,0B0,0I1,0B2,0W1"\n"1F0,1B0,1F1,1B1,1F2,1B2"\n',
         b"0UNSHARD,0F0,0SEND_F0,0F1,0F2,0RECV_B0,0B0,0I1,0B2,0W1,0REDUCE_GRAD,0RESHARD\n"
         b"1RECV_F0,1F0,1B0,1SEND_B0,1WAIT_SEND_B0,1F1,1B1,1F2,1B2,1WAIT_REDUCE_GRAD\n",
