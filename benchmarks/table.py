@@ -4,7 +4,7 @@
     table.py [--build build] [--python VENV/bin/python]
 
 It builds what it needs and, without --python, installs PyTorch into build/peer. Each side first
-tries all its layouts, and a second time those within 60% of the fastest. It keeps the fastest, and
+tries a row's layouts, and a second time those within 60% of the fastest. It keeps the fastest, and
 up to two more within 15% of it. These then run in turn, and a round's ratio compares the fastest of
 each side. The figures are medians.
 """
@@ -31,7 +31,7 @@ NOISE = 1.6  # by which single timings vary
 RIVAL = 1.15
 MOST_RIVALS = 3
 PLAIN = "--pp 2 --schedule 1f1b"
-OUR_PIPELINES = [PLAIN, "--pp 2 --schedule zb-h1", "--pp 2 --schedule zb-v"]
+OUR_PIPELINES = [f"--pp 2 --schedule {name}" for name in ("1f1b", "interleaved", "zb-h1", "zb-v")]
 PEER_PIPELINES = ["1f1b", "interleaved", "zbv"]
 NEVER_COMPILED = ["zbv"]  # PyTorch refuses that
 
@@ -64,8 +64,8 @@ def whole_batch(workload: str) -> Row:
 
 
 ROWS = [
-    Row("relay, pp 2", "relay", [PLAIN], ["1f1b"], 30),
-    Row("relay, pp 2, TCP", "relay", [f"{PLAIN} --transport tcp"], ["1f1b"], 3),
+    Row("relay, pp 2", "relay", [PLAIN], ["1f1b", "gpipe"], 30),
+    Row("relay, pp 2, TCP", "relay", [f"{PLAIN} --transport tcp"], ["1f1b", "gpipe"], 3),
     Row("gpt-tiny, pp 2", "gpt-tiny", OUR_PIPELINES, PEER_PIPELINES, 2, floor_target=0.7),
     best_layout("gpt-tiny", 1.8),
     whole_batch("gpt-tiny"),
@@ -158,6 +158,7 @@ def compare_workload(args: argparse.Namespace, rows: list[Row], job: Path) -> li
     steps = STEPS[workload]
     us = Side("sortie", lambda flags: run_ours(args.build / "sortie", job, steps, flags))
     them = Side("PyTorch", lambda layout: run_peer(args.python, workload, steps, layout))
+    lean = Side("PyTorch, lean", lambda one: run_peer(args.python, workload, steps, one, False))
     ours, peers, floors_ms = defaultdict(list), defaultdict(list), []
     for round_ in range(1, args.rounds + 1):
         print(f"{workload}, round {round_}", file=sys.stderr)
@@ -169,7 +170,8 @@ def compare_workload(args: argparse.Namespace, rows: list[Row], job: Path) -> li
             if args.compile and row.figure == "step_ms":
                 layouts += [f"{one} --compile" for one in row.peers if one not in NEVER_COMPILED]
             ours[row.name].append(us.best(round_, row.ours, row.figure))
-            peers[row.name].append(them.best(round_, layouts, row.figure))
+            peer = lean if row.figure == "peak_mib" else them
+            peers[row.name].append(peer.best(round_, layouts, row.figure))
 
     def result(row: Row) -> Result:
         own, peer = ours[row.name], peers[row.name]
