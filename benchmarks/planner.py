@@ -3,8 +3,9 @@
 
     planner.py build/sortie gpt-small
 
-The layouts are the planner's own best, and a grid that does not depend on it. They run in turn, and
-each counts with its median over the rounds. The range of a layout's runs shows the host's noise.
+The host's speed drifts, so planning and running take turns: each round plans afresh, and then runs
+the layouts. These are the first round's best, every round's pick, and a grid that does not depend
+on the planner. Each figure is a median over the rounds, and the ranges show the noise.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 from compare import STEPS, time_ours, write_job
@@ -46,29 +48,37 @@ def main() -> int:
     parser.add_argument("--micro-batches", type=int, nargs="*", default=[2, 8], help="of the grid")
     args = parser.parse_args()
     sortie = args.sortie.resolve()
+    layouts, picks = grid(args.micro_batches), []
+    predicted, measured = defaultdict(list), defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        job, costs = write_job(args.workload, Path(folder)), f"{folder}/costs.json"
-        predicted = plan(sortie, job, "--save-costs", costs)
-        pick = next(iter(predicted))
-        for flags in grid(args.micro_batches):
-            predicted |= plan(sortie, job, "--costs", costs, "--top", "1", *flags.split())
-        rounds = [
-            {flags: time_ours(sortie, job, STEPS[args.workload], flags) for flags in predicted}
-            for _ in range(args.rounds)
-        ]
-    measured = {flags: statistics.median(times[flags] for times in rounds) for flags in predicted}
-    errors = {flags: predicted[flags] / measured[flags] - 1 for flags in predicted}
-    print("| Layout | Predicted ms | Measured ms (range) | Error |\n|---|---|---|---|")
-    for flags in sorted(measured, key=measured.__getitem__):
-        runs = [times[flags] for times in rounds]
+        job = write_job(args.workload, Path(folder))
+        for round_ in range(args.rounds):
+            costs = f"{folder}/costs-{round_}.json"
+            best = list(plan(sortie, job, "--save-costs", costs))
+            picks.append(best[0])
+            layouts += best[:1] if round_ else best
+            step_ms: dict[str, float] = {}
+            for flags in layouts:
+                step_ms |= plan(sortie, job, "--costs", costs, "--top", "1", *flags.split())
+            for flags, ms in step_ms.items():
+                predicted[flags].append(ms)
+                measured[flags].append(time_ours(sortie, job, STEPS[args.workload], flags))
+    typical = {flags: statistics.median(runs) for flags, runs in measured.items()}
+    worst = 0.0
+    print("| Layout | Predicted ms | Measured ms | Error (range) |\n|---|---|---|---|")
+    for flags in sorted(typical, key=typical.__getitem__):
+        pairs = zip(predicted[flags], measured[flags], strict=True)
+        errors = [guess / truth - 1 for guess, truth in pairs]
+        worst = max(worst, abs(statistics.median(errors)))
         print(
-            f"| `{flags}` | {predicted[flags]:.1f} | {measured[flags]:.1f} "
-            f"({min(runs):.0f} to {max(runs):.0f}) | {errors[flags]:+.1%} |"
+            f"| `{flags}` | {statistics.median(predicted[flags]):.0f} | {typical[flags]:.0f} | "
+            f"{statistics.median(errors):+.1%} ({min(errors):+.0%} to {max(errors):+.0%}) |"
         )
-    worst = max(abs(error) for error in errors.values())
-    regret = measured[pick] / min(measured.values()) - 1
+    regrets = [typical[pick] / min(typical.values()) - 1 for pick in picks]
+    regret = statistics.median(regrets)
     print(
-        f"\nThe largest error is {worst:.1%}. The pick is {regret:.1%} slower than the best: {pick}"
+        f"\nThe largest error is {worst:.1%}. The pick is {regret:.1%} "
+        f"({min(regrets):.0%} to {max(regrets):.0%}) slower than the best."
     )
     return 0 if worst <= 0.15 and regret <= 0.1 else 1
 
