@@ -13,6 +13,7 @@
 #include "carrier/output/reporter.h"
 #include "cli/carrier_command.h"
 #include "cli/commands.h"
+#include "cli/ending.h"
 #include "cli/last_words.h"
 #include "cli/process.h"
 #include "cli/rank_environment.h"
@@ -95,15 +96,6 @@ struct Interrupts {
   std::atomic<bool> abandoned = false;
 };
 
-// Python runs signal handlers on its main thread alone, so nothing can free a task on another.
-void announce_stuck_task(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const std::exception& cause) {
-    say(std::string(cause.what()) + "\nThe run will raise this once its task returns.");
-  }
-}
-
 void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts) {
   Request request(words, tasks);
   const nb::gil_scoped_release unlocked;
@@ -122,7 +114,8 @@ void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts)
     if (interrupts.handled) {
       pthread_kill(thread, SIGINT);
     } else {
-      announce_stuck_task(error);
+      // Python runs signal handlers on its main thread alone, so nothing can free the task.
+      say(Ending::of(error).text + "\nThe run will raise this once its task returns.");
     }
   };
   run_rank(prepared, setup, request.operators());

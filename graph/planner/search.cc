@@ -199,9 +199,8 @@ class Search {
   void consider(JobLayout layout) {
     const std::vector<size_t> cuts = even_cuts_for(layout);
     for (const bool recompute : {false, true}) {
-      if (request_.recompute ? *request_.recompute != recompute : recompute && !job_.training) {
-        continue;
-      }
+      const bool usual = !recompute || job_.training;
+      if (!allows(request_.recompute, recompute) || (!usual && !request_.recompute)) continue;
       layout.recompute = recompute;
       const std::optional<Proposal> even = offer(cut_at(layout, cuts), lane_entries_);
       if (!even || fits(*even)) return;
