@@ -15,11 +15,11 @@ include(cmake/rooms.cmake)
 include(cmake/protos.cmake)
 
 # Includes point one way: a room may include only the rooms that it USES, and theirs.
-sortie_room(base LINKS fmt::fmt)
+sortie_room(base LINKS fmt::fmt libcsv libunistring)
 sortie_room(proto USES base LINKS sortie_protos)
 sortie_room(graph USES proto LINKS nlohmann_json::nlohmann_json)
 sortie_room(runtime USES proto
-            LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy Gloo xxHash)
+            LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy xxHash)
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)
 sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
 sortie_room(cli USES carrier LINKS CLI11::CLI11)

@@ -1,11 +1,13 @@
 #include "base/text.h"
 
 #include <fmt/core.h>
+#include <unistr.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <numeric>
+#include <utility>
 
 namespace sortie {
 namespace {
@@ -40,18 +42,46 @@ size_t distance(std::string_view a, std::string_view b) {
   return row.back();
 }
 
+struct Character {
+  char32_t code = 0;
+  size_t bytes = 0;  // 0 unless it is UTF-8
+};
+
+Character first_character(std::string_view text) {
+  ucs4_t code = 0;
+  const int bytes = u8_mbtoucr(&code, reinterpret_cast<const uint8_t*>(text.data()), text.size());
+  if (bytes < 0) return {};
+  return {code, static_cast<size_t>(bytes)};
+}
+
+// Beyond ASCII: the C1 controls, all that set the direction of text or end a line, and the two that
+// XML forbids.
+bool is_wide_control(char32_t code) {
+  constexpr auto kRanges = std::to_array<std::pair<char32_t, char32_t>>({{0x80, 0x9f},
+                                                                         {0x61c, 0x61c},
+                                                                         {0x200e, 0x200f},
+                                                                         {0x2028, 0x202e},
+                                                                         {0x2066, 0x2069},
+                                                                         {0xfffe, 0xffff}});
+  return std::ranges::any_of(
+      kRanges, [&](const auto& range) { return code >= range.first && code <= range.second; });
+}
+
 std::string escape(std::string_view text, std::string_view also) {
   std::string escaped;
-  for (const char letter : text) {
-    const auto code = static_cast<unsigned char>(letter);
-    if (letter == '\n') {
+  while (!text.empty()) {
+    const auto [code, bytes] = first_character(text);
+    if (code == '\n') {
       escaped += "\\n";
-    } else if (code < 0x20 || code == 0x7f) {
-      escaped += fmt::format("\\x{:02x}", code);
+    } else if (bytes == 0 || code < 0x20 || code == 0x7f) {
+      escaped += fmt::format("\\x{:02x}", static_cast<unsigned char>(text[0]));
+    } else if (is_wide_control(code)) {
+      escaped += fmt::format("\\u{:04x}", static_cast<uint32_t>(code));
     } else {
-      if (also.find(letter) != std::string_view::npos) escaped += '\\';
-      escaped += letter;
+      if (also.find(text[0]) != std::string_view::npos) escaped += '\\';
+      escaped += text.substr(0, bytes);
     }
+    text.remove_prefix(std::max<size_t>(bytes, 1));
   }
   return escaped;
 }

@@ -1,4 +1,4 @@
-// Text as people's editors and spreadsheets save it.
+// Text in UTF-8, and how to point at a fault in it.
 #pragma once
 
 #include <cstddef>
@@ -7,13 +7,17 @@
 
 namespace sortie {
 
-// Whether the first bytes are those of UTF-16 or UTF-32.
-bool is_wide_text(std::string_view bytes);
+inline constexpr std::string_view kByteOrderMark = "\xef\xbb\xbf";
+inline constexpr std::string_view kNotText =
+    "this is not text in UTF-8. If it is in UTF-16 or another encoding, save it as UTF-8.";
 
-// Whether the bytes have control characters that no text in UTF-8 or UTF-16 has.
+// Whether the bytes have control characters that no text has.
 bool looks_binary(std::string_view bytes);
 
-// UTF-8 with no byte order mark, and with "\n" for every line end. Throws InputError.
+// How many of the first bytes are valid UTF-8 without such characters.
+size_t text_length(std::string_view bytes);
+
+// The text with no byte order mark, and with "\n" for every line end. Throws InputError.
 std::string decode_text(std::string_view bytes, const std::string& path);
 
 bool is_utf8(std::string_view text);
@@ -38,7 +42,7 @@ std::string explain_lookalike(std::string_view text, int line);
 // A JSON parser's error on that line (0 if it is unknown), reworded for people.
 std::string explain_json_error(std::string_view error, std::string_view text, int line);
 
-// The start of a value that may be too long to show.
+// The start of a value that may be too long to show, or not UTF-8.
 std::string shortened(std::string_view text);
 
 }  // namespace sortie

@@ -2,7 +2,7 @@
 #include <cstdlib>
 
 #include "carrier/carrier.h"
-#include "carrier/memory/budget.h"
+#include "carrier/check_run.h"
 #include "carrier/output/reporter.h"
 #include "sortie/sortie.h"
 
@@ -13,11 +13,11 @@ Job load_job(const std::string& path) {
 }
 
 void check_job(const Job& job, const Operators& operators) {
-  check_stated_memory(prepare_job({job, SourceMap()}, operators), operators);
+  check_run(prepare_job({job, SourceMap()}, operators), {}, operators);
 }
 
 void run_carrier(const Job& job, const CarrierOptions& options, const Operators& operators) {
-  const PreparedJob prepared = prepare_job({job, SourceMap()}, operators);
+  const PreparedJob prepared = prepare_run({job, SourceMap()}, options, operators);
   if (options.rank == 0) {
     check_output_folder(options.out,
                         may_reuse_folder(options.out, options.overwrite, options.resume));

@@ -5,9 +5,9 @@
 
 #include <cstdio>
 
+#include "carrier/check_run.h"
 #include "carrier/fingerprint.h"
 #include "carrier/generation/job_prompts.h"
-#include "carrier/memory/budget.h"
 #include "carrier/network.h"
 #include "carrier/output/weight_collection.h"
 #include "carrier/steps.h"
@@ -66,8 +66,7 @@ ControlOptions control_options(const PreparedJob& prepared, const CarrierSetup& 
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
   ControlOptions options = control_options(prepared, setup);
   const int rank = options.rank;
-  if (setup.options.weights_out != nullptr) check_streamable(prepared);
-  check_stated_memory(prepared, operators);
+  check_run(prepared, setup.options, operators);
   if (VLOG_IS_ON(3)) {
     for (const std::string& line : explain_rank(prepared.plan, rank)) {
       VLOG(3) << "[rank " << rank << "] " << line;
@@ -95,6 +94,10 @@ void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Oper
   try {
     Reporter* const own_reporter = reporter ? &*reporter : nullptr;
     checkpoints.emplace(prepared, setup.options, *control, own_reporter);
+    if (checkpoints->is_finished()) {
+      control->finish([&reporter] { reporter->finish_again(); });
+      return checkpoints->conclude();
+    }
     if (serves) {
       stopped = server.emplace(prepared, setup, *control, doorbell).run(*checkpoints);
     } else {

@@ -24,7 +24,8 @@ struct CarrierSetup {
   std::function<std::unique_ptr<Ring>(std::unique_ptr<Ring>)> wrap_ring;
   std::function<void(const Parameters&)> after_last_step;
   std::function<void(const std::shared_ptr<std::byte>&, size_t)> on_host_memory;  // see Device
-  OpaqueWork* opaque = nullptr;  // of a Plan whose tasks are opaque
+  std::ostream* answers = nullptr;  // of a job that generates; by default standard output
+  OpaqueWork* opaque = nullptr;     // of a Plan whose tasks are opaque
 
   std::string launch;       // what a launcher calls this start of the job; ranks must agree on it
   bool same_files = false;  // whoever started the ranks has seen to it that they read the same

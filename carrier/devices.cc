@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdlib>
 #include <map>
+#include <sstream>
+#include <utility>
 
 #include "base/text.h"
 #include "proto/sparse.h"
@@ -26,13 +28,21 @@ void pose_as_own_host(int rank) {
   setenv("NCCL_SHM_DISABLE", "1", 0);
 }
 
-// Paddle's launcher names a rank's GPU. Others hide all but one, or leave it to the local rank.
-void keep_bound_gpu(GpuSurvey& survey) {
+// Paddle's launcher lists a rank's GPUs. Others hide all but one, or leave it to the local rank.
+void keep_bound_gpus(GpuSurvey& survey) {
   const char* bound = std::getenv("FLAGS_selected_gpus");
-  if (bound == nullptr || survey.gpus.empty()) return;
-  std::erase_if(survey.gpus, [&](const Gpu& gpu) { return std::to_string(gpu.index) != bound; });
-  if (survey.gpus.empty()) {
-    survey.why_none = fmt::format("FLAGS_selected_gpus is {}, which is no GPU here", quote(bound));
+  if (bound == nullptr || *bound == '\0' || survey.gpus.empty()) return;
+  const std::vector<Gpu> all = std::exchange(survey.gpus, {});
+  std::istringstream list(bound);
+  for (std::string index; std::getline(list >> std::ws, index, ',');) {
+    const auto gpu =
+        std::ranges::find(all, index, [](const Gpu& gpu) { return std::to_string(gpu.index); });
+    if (gpu == all.end()) {
+      survey = {.why_none =
+                    fmt::format("FLAGS_selected_gpus has {}, which is no GPU here", quote(index))};
+      return;
+    }
+    survey.gpus.push_back(*gpu);
   }
 }
 
@@ -76,7 +86,7 @@ Hardware survey_hardware(const Job& job, std::optional<int> rank) {
   // the GPU may be waiting for a transfer that only this host's polling moves.
   if (!job.cpu_stages().empty()) setenv("CUDA_MODULE_LOADING", "EAGER", 0);
   GpuSurvey survey = find_gpus();
-  keep_bound_gpu(survey);
+  keep_bound_gpus(survey);
   for (const Gpu& gpu : survey.gpus) hardware.facts.add_gpus(gpu.uuid);
   hardware.facts.set_why_no_gpu(survey.why_none);
   hardware.gpus = std::move(survey.gpus);
@@ -126,8 +136,10 @@ void check_fit(const plan::Plan& plan, int stage, const std::string& device, int
 }
 
 void check_local_devices(const Job& job, const plan::Plan& plan) {
-  // Starting the driver takes time, so under `auto` the ranks check for themselves.
-  if (job.device() != "cuda" && precision_of(job) != Precision::kBf16) return;
+  if (job.device() == "cuda" || precision_of(job) == Precision::kBf16) check_local_gpus(job, plan);
+}
+
+void check_local_gpus(const Job& job, const plan::Plan& plan) {
   const RankMesh mesh = mesh_of(plan);
   const Hardware hardware = survey_hardware(job, std::nullopt);
   const DeviceChoice choice = choose_devices(job, plan, std::vector(mesh.size(), hardware.facts));

@@ -36,6 +36,9 @@ Precision precision_of(const Job& job);
 void check_fit(const plan::Plan& plan, int stage, const std::string& device, int64_t available);
 
 // Finds what choose_devices and check_fit would, if all ranks ran where this process does.
+void check_local_gpus(const Job& job, const plan::Plan& plan);
+// The same, if the job needs GPUs. Starting the driver takes time, so under `auto` a launcher
+// leaves it to the ranks.
 void check_local_devices(const Job& job, const plan::Plan& plan);
 
 }  // namespace sortie

@@ -4,6 +4,7 @@
 #include <glog/logging.h>
 
 #include "base/text.h"
+#include "carrier/data/data_watch.h"
 #include "carrier/results.h"
 #include "carrier/tables/rank_tables.h"
 #include "carrier/tables/table_parts.h"
@@ -35,6 +36,9 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
     : control_(control),
       doorbell_(doorbell),
       rank_(setup.options.rank),
+      watch_(prepared.watch.get()),
+      awaits_checksums_(watch_ != nullptr && rank_ == 0 && prepared.plan.has_optimizer() &&
+                        !setup.options.out.empty()),
       whereabouts_(prepared.plan, control, doorbell),
       links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
@@ -50,7 +54,7 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
         prepared, rank_, &state_,
         RankTables::Carrier{control, doorbell, whereabouts_, links_, host_, buses_});
   }
-  timer_ = make_step_timer(prepared.job, state_, control, on_gpus);
+  timer_ = make_step_timer(prepared.job, state_, control, on_gpus, links_.threads().most);
   for (int graph = 0; graph < prepared.plan.graphs_size(); ++graph) {
     workers_.push_back(make_graph_worker(state_, graph));
     if (timer_ && graph == 0) workers_.back() = timer_->watch(std::move(workers_.back()));
@@ -66,6 +70,10 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
       },
       tables_ ? tables_->parcel_options() : ParcelOptions());
   state_.totals.watch_stop_request([&control] { return control.stop_requested(); });
+  if (watch_ != nullptr) {
+    watch_->read_small_files();
+    state_.totals.watch_data([this] { return watch_->glance(); });
+  }
   if (!setup.options.resume) load_weights(prepared);
 }
 
@@ -102,7 +110,7 @@ std::unique_ptr<Device> Engine::open_device(const PreparedJob& prepared,
                                             const CarrierSetup& setup) const {
   std::unique_ptr<Device> device = links_.gpu()
                                        ? make_cuda_device(*links_.gpu(), precision_of(prepared.job))
-                                       : make_cpu_device(std::max(1, prepared.job.threads()));
+                                       : make_cpu_device(links_.threads().own);
   device->observe_host_memory(setup.on_host_memory);
   if (!links_.gpu()) return device;
   check_fit(prepared.plan, mesh_of(prepared.plan).coordinates_of(rank_).pp,
@@ -139,6 +147,7 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
       .poison = setup.poison,
       .entering = [this](const plan::Instruction& next) { whereabouts_.enter(next); },
       .opaque = setup.opaque,
+      .data_has_changed = [this] { return watch_ != nullptr && watch_->look_at_all(); },
   };
 }
 
@@ -165,7 +174,29 @@ bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
   return links_.gpu() && (sequencer.launch_waits() || state_.communicator.must_be_polled());
 }
 
-const RoundTotals& Engine::run_round(int graph, const Round& round) {
+const RoundTotals& Engine::run_round(int graph, const Round& round) try {
+  // Only now, as a checkpoint that was resumed may have known them.
+  if (std::exchange(awaits_checksums_, false)) watch_->read_in_background();
+  if (!data_has_changed()) fire_round(graph, round);
+  return state_.totals.result();
+} catch (const PeerFailure&) {
+  throw;
+} catch (const Stopped&) {
+  throw;
+} catch (const RunError& error) {
+  if (!state_.hooks.data_has_changed()) throw;
+  throw RunError(fmt::format("{} What failed: {}", watch_->change(), error.what()));
+}
+
+std::string Engine::describe_changed_data() {
+  const std::string key = "changed data";
+  const int witness = state_.totals.result().data_changed_on.value();
+  if (witness == 0) return watch_->change();
+  if (witness == rank_) control_.set(key, watch_->change());
+  return rank_ == 0 ? fmt::format("on rank {}, {}", witness, control_.get(key)) : "";
+}
+
+void Engine::fire_round(int graph, const Round& round) {
   Sequencer& sequencer = *sequencers_[graph];
   state_.begin_round(round);
   if (tables_) tables_->begin_round(state_.plan.graphs(graph).training());
@@ -195,7 +226,6 @@ const RoundTotals& Engine::run_round(int graph, const Round& round) {
     sequencer.retry();
   }
   if (timed) timer_->end_step();
-  return state_.totals.result();
 }
 
 void Engine::finish_timing() {

@@ -13,6 +13,7 @@
 
 namespace sortie {
 
+class DataWatch;
 class RankTables;
 
 // One connected rank of the mesh, and the loop of its issuing thread.
@@ -25,6 +26,14 @@ class Engine {
 
   // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
   const RoundTotals& run_round(int graph, const Round& round);
+  // All ranks learn that in the same round, which updates nothing. Later rounds do not run.
+  bool data_has_changed() const { return state_.totals.result().data_changed_on.has_value(); }
+  // Then all call this, and rank 0 gets a message that names the file.
+  std::string describe_changed_data();
+  // `requested` is asked as each round ends, and all ranks' totals have its answer.
+  void watch_save_request(std::function<bool()> requested) {
+    state_.totals.watch_save_request(std::move(requested));
+  }
   // Sends rank 0 the timings that it lacks.
   void finish_timing();
 
@@ -38,6 +47,7 @@ class Engine {
  private:
   std::unique_ptr<Device> open_device(const PreparedJob& prepared, const CarrierSetup& setup) const;
   void load_weights(const PreparedJob& prepared);
+  void fire_round(int graph, const Round& round);
   RankHooks hooks(const CarrierSetup& setup);
   void route(int rank, const Message& message);
   bool poll_peers(Sequencer& sequencer);
@@ -47,6 +57,8 @@ class Engine {
   Control& control_;
   Doorbell& doorbell_;
   int rank_;
+  DataWatch* watch_;       // null without data
+  bool awaits_checksums_;  // that a checkpoint will need, and no one is finding yet
   Whereabouts whereabouts_;
   Links links_;
   std::chrono::microseconds spin_;

@@ -4,7 +4,6 @@
 #include <google/protobuf/text_format.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "base/random.h"
 #include "base/text.h"
@@ -46,22 +45,14 @@ void add_fields(const google::protobuf::Message& message, const std::string& pre
   }
 }
 
-void add_files(Job& job, Fingerprint& print) {
-  using Use = JobPath::Use;
-  std::map<std::string, std::vector<std::string>> files;
-  for (const JobPath& path : paths_in(job)) {
-    for (const std::string& file : files_behind(path)) {
-      const std::string name = std::filesystem::path(file).filename();
-      const bool holds_weights = name.starts_with("model") && name.ends_with(".safetensors");
-      if (path.use == Use::kData) files["data"].push_back(file);
-      if (path.use == Use::kValidation) files["validation data"].push_back(file);
-      if (path.use == Use::kWeights ||
-          (path.use == Use::kModel && holds_weights && !job.has_weights())) {
-        files["weights"].push_back(file);
-      }
-    }
-  }
-  for (const auto& [name, paths] : files) print[name] = digest_of_files(paths);
+void add_files(const Job& job, Fingerprint& print) {
+  const auto add = [&](const std::string& name, const auto& paths) {
+    if (paths.empty()) return;
+    print[name] = digest_of_files(std::vector<std::string>(paths.begin(), paths.end()));
+  };
+  add("data", job.data().path());
+  add("validation data", job.validation().path());
+  add("weights", weight_files_of(job));
 }
 
 }  // namespace

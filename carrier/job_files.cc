@@ -109,7 +109,20 @@ std::vector<std::string> files_behind(const JobPath& path) {
   if (path.use == JobPath::Use::kWeights && path.path->ends_with(".json")) {
     files = files_in(fs::absolute(*path.path).parent_path(), {".safetensors"});
   }
-  files.push_back(*path.path);
+  // A run that resumes may have lost its first weights.
+  std::error_code absent;
+  if (path.use != JobPath::Use::kWeights || fs::exists(*path.path, absent))
+    files.push_back(*path.path);
+  return files;
+}
+
+std::vector<std::string> weight_files_of(Job job) {
+  if (job.has_weights()) return files_behind({JobPath::Use::kWeights, job.mutable_weights()});
+  if (!job.model().has_path()) return {};
+  std::vector<std::string> files = files_in(job.model().path(), {".safetensors"});
+  std::erase_if(files, [](const std::string& file) {
+    return !fs::path(file).filename().native().starts_with("model");
+  });
   return files;
 }
 

@@ -22,8 +22,11 @@ std::vector<JobPath> paths_in(Job& job);
 // The file itself, with the shards beside an index; or what a model's folder holds for the model.
 std::vector<std::string> files_behind(const JobPath& path);
 
+// Those that its parameters start from.
+std::vector<std::string> weight_files_of(Job job);
+
 // Of the files' sizes and contents, and not of their names. Beyond 64 MiB in all, it reads evenly
-// spaced samples, as every rank does this at every start. Throws InputError or RunError.
+// spaced samples, and leaves the rest to compare_copies(). Throws InputError or RunError.
 std::string digest_of_files(std::span<const std::string> paths);
 
 // SHA-256 of a whole file, in hex.

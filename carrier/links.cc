@@ -1,7 +1,6 @@
 #include "carrier/links.h"
 
 #include <fmt/core.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <set>
@@ -22,11 +21,6 @@ constexpr std::chrono::microseconds kSpin{200};
 
 std::string hardware_key(int rank) {
   return fmt::format("hardware/{}", rank);
-}
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 std::set<int> edge_peers(const plan::Plan& plan, int rank) {
@@ -61,6 +55,8 @@ Links::Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardw
       control_(control),
       doorbell_(doorbell),
       address_(agree_on_address(control, setup.options.rank, prepared.job.cluster().nic())),
+      threads_(agree_on_threads(control, setup.options.rank, ranks_of(prepared.plan),
+                                prepared.job.threads())),
       neighbours_(ranks_of(prepared.plan)) {
   const int rank = setup.options.rank;
   wire::Hardware own = hardware.facts;
@@ -84,8 +80,7 @@ std::chrono::microseconds Links::spin() const {
   // The network's threads need cores too.
   const bool all_here =
       std::find(neighbours_.begin(), neighbours_.end(), false) == neighbours_.end();
-  const auto threads = std::ssize(neighbours_) * std::max(1, prepared_.job.threads());
-  return all_here && threads <= usable_cores() ? kSpin : std::chrono::microseconds(0);
+  return all_here && threads_.have_cores ? kSpin : std::chrono::microseconds(0);
 }
 
 RingLibrary& Links::library_for(const std::vector<int>& members) {

@@ -7,6 +7,7 @@
 #include "carrier/bus/message_bus.h"
 #include "carrier/carrier.h"
 #include "carrier/control/control.h"
+#include "carrier/cores.h"
 #include "carrier/devices.h"
 #include "runtime/comm/ring.h"
 
@@ -16,12 +17,14 @@ namespace sortie {
 // them.
 class Links {
  public:
-  // Learns what each rank has: its host, and so whether it shares this one's, and its device.
+  // Learns what each rank has: its host, and so whether it shares this one's, its device and its
+  // cores.
   Links(const PreparedJob& prepared, const CarrierSetup& setup, const Hardware& hardware,
         Control& control, Doorbell& doorbell);
 
   const DeviceChoice& devices() const { return devices_; }
   const std::optional<Gpu>& gpu() const { return gpu_; }  // this rank's
+  const Threads& threads() const { return threads_; }
 
   // Whether some peer's messages need CAF's middleman.
   bool networked() const { return !remote_peers_.empty(); }
@@ -55,6 +58,7 @@ class Links {
   Control& control_;
   Doorbell& doorbell_;
   std::string address_;
+  Threads threads_;
   std::vector<bool> neighbours_;  // by rank
   DeviceChoice devices_;
   std::optional<Gpu> gpu_;

@@ -5,9 +5,14 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "carrier/check_run.h"
+#include "carrier/data/data_watch.h"
+#include "carrier/output/companions.h"
+#include "carrier/output/finished_run.h"
 #include "graph/builder.h"
 #include "graph/models/generation.h"
 #include "graph/models/model.h"
+#include "graph/models/tokenizer_files.h"
 #include "graph/passes/sequences.h"
 #include "proto/views.h"
 #include "runtime/io/batching.h"
@@ -28,8 +33,11 @@ auto blaming(const SourceMap& map, const std::string& field, Open open) {
 
 class Preparer {
  public:
-  Preparer(JobSource source, const Operators& operators)
-      : job_(source.job), map_(std::move(source.map)), operators_(operators) {
+  Preparer(JobSource source, const Operators& operators, std::vector<std::string> saved = {})
+      : job_(source.job),
+        map_(std::move(source.map)),
+        operators_(operators),
+        saved_(std::move(saved)) {
     prepared_.job = std::move(source.job);
   }
 
@@ -44,8 +52,8 @@ class Preparer {
       open_data();
     }
     if (job_.has_weights()) {
-      prepared_.weights =
-          blaming(map_, "weights", [&] { return std::make_unique<WeightFiles>(job_.weights()); });
+      blaming(map_, "weights",
+              [&] { open_weights([&] { return std::make_unique<WeightFiles>(job_.weights()); }); });
     }
     if (job_.has_model()) expand_model();
     count_steps();
@@ -87,6 +95,7 @@ class Preparer {
                                     "\"FILE\" batch_size: ROWS }}`.",
                                     request.paths.empty() ? "data.path" : "data.batch_size"));
     }
+    prepared_.watch = std::make_shared<DataWatch>(job_);
     prepared_.data = blaming(map_, "data.path[0]", [&] { return open_dataset(request); });
     if (job_.has_validation()) open_validation(std::move(request));
     // No batch is larger than the data, so no memory is planned for one.
@@ -96,20 +105,57 @@ class Preparer {
   }
 
   void open_validation(DataRequest request) {
-    request.paths.assign(job_.validation().path().begin(), job_.validation().path().end());
-    if (request.paths.empty()) map_.fail("validation", "validation needs a path.");
-    if (request.language_model) request.sequence_length = sequence_length();
+    DataRequest held_out = request;
+    held_out.paths.assign(job_.validation().path().begin(), job_.validation().path().end());
+    if (held_out.paths.empty()) map_.fail("validation", "validation needs a path.");
+    held_out.columns = prepared_.data->columns();
+    if (request.language_model) {
+      held_out.sequence_length = request.sequence_length.value_or(sequence_length());
+      held_out.least_width = sequence_length();
+    }
     prepared_.validation =
-        blaming(map_, "validation.path[0]", [&] { return open_dataset(request); });
+        blaming(map_, "validation.path[0]", [&] { return open_dataset(held_out); });
+    if (!request.language_model) return;
+    // One graph reads both, so the narrower is padded.
+    request.least_width = prepared_.validation->columns()[0].type.shape[1];
+    if (request.least_width == sequence_length()) return;
+    prepared_.data = blaming(map_, "data.path[0]", [&] { return open_dataset(request); });
   }
 
   int64_t sequence_length() const { return prepared_.data->columns()[0].type.shape[1]; }
+
+  template <typename Open>
+  void open_weights(Open open) {
+    try {
+      prepared_.weights = open();
+    } catch (const InputError&) {
+      if (saved_.empty()) throw;
+      weights_lost_ = true;
+    }
+  }
+
+  // Parameters are named after the weights. Without those, the checkpoint tells.
+  Program build_as_saved(ModelRequest request) const {
+    Program fresh = build_model(request);
+    const auto is_saved = [&](const Param& param) {
+      return std::ranges::count(saved_, param.name()) > 0;
+    };
+    if (!weights_lost_ && std::ranges::all_of(fresh.param(), is_saved)) return fresh;
+    request.stored_names = saved_;
+    request.weights_path = "the run to resume";
+    try {
+      return build_model(request);
+    } catch (const InputError&) {
+      if (weights_lost_) throw;
+      return fresh;  // of another job, which resuming will say
+    }
+  }
 
   void expand_model() {
     const std::string& folder = job_.model().path();
     if (folder.empty()) map_.fail("model", "the model needs a path: its folder.");
     Program program = blaming(map_, "model.path", [&] {
-      if (!prepared_.weights) prepared_.weights = WeightFiles::in_folder(folder);
+      if (!job_.has_weights()) open_weights([&] { return WeightFiles::in_folder(folder); });
       ModelRequest request{.folder = folder};
       if (prepared_.data) request.sequence_length = sequence_length();
       if (prepared_.weights) {
@@ -117,7 +163,7 @@ class Preparer {
         request.weights_path = prepared_.weights->path();
       }
       if (job_.has_generation()) request.generation = &job_.generation();
-      return build_model(request);
+      return prepared_.weights || saved_.empty() ? build_model(request) : build_as_saved(request);
     });
     const bool text = (prepared_.data && prepared_.data->is_text()) ||
                       (prepared_.validation && prepared_.validation->is_text());
@@ -127,6 +173,7 @@ class Preparer {
                             "token file made with that tokenizer.",
                             printable(folder)));
     }
+    prepared_.chat_format = blaming(map_, "data.path[0]", [&] { return chat_format_of(job_); });
     program.mutable_fetch()->MergeFrom(job_.model().fetch());
     *job_.mutable_program() = std::move(program);
     map_.set_origin("program", map_.where("model.path") + ": the model");
@@ -182,6 +229,8 @@ class Preparer {
   Job job_;  // with what the files tell filled in
   SourceMap map_;
   const Operators& operators_;
+  std::vector<std::string> saved_;  // the parameters of the run to resume
+  bool weights_lost_ = false;
   PreparedJob prepared_;
 };
 
@@ -195,6 +244,13 @@ std::chrono::milliseconds stall_timeout(const Job& job) {
 
 PreparedJob prepare_job(JobSource source, const Operators& operators) {
   return Preparer(std::move(source), operators).prepare();
+}
+
+PreparedJob prepare_run(JobSource source, const CarrierOptions& options,
+                        const Operators& operators) {
+  std::vector<std::string> saved;
+  if (options.resume && !options.out.empty()) saved = saved_parameters(options.out);
+  return Preparer(std::move(source), operators, std::move(saved)).prepare();
 }
 
 }  // namespace sortie

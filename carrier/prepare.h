@@ -11,6 +11,8 @@
 
 namespace sortie {
 
+class DataWatch;
+
 // A job whose files have been checked and whose Plan has been verified.
 struct PreparedJob {
   Job job;          // as given
@@ -20,6 +22,8 @@ struct PreparedJob {
   std::unique_ptr<Dataset> data;  // these three are null when the job has none
   std::unique_ptr<Dataset> validation;
   std::unique_ptr<WeightFiles> weights;
+  std::shared_ptr<DataWatch> watch;  // over the files of `data` and `validation`
+  std::string chat_format;           // of `data`: see chat_format_of()
 };
 
 std::chrono::milliseconds stall_timeout(const Job& job);

@@ -29,6 +29,13 @@ const plan::Instruction* find_instruction(const plan::Graph& graph, Wanted wante
   return nullptr;
 }
 
+void add_losses(RoundTotals& all, const RoundTotals& more) {
+  for (size_t i = 0; i < all.losses.size(); ++i) {
+    all.losses[i].sum += more.losses[i].sum;
+    all.losses[i].count += more.losses[i].count;
+  }
+}
+
 // A step of a job with loops, and the totals of all its graphs.
 RoundTotals run_phases(Engine& engine, const Round& round) {
   const plan::Plan& plan = engine.state().plan;
@@ -42,10 +49,8 @@ RoundTotals run_phases(Engine& engine, const Round& round) {
     const RoundTotals& totals = engine.run_round(graph, round);
     all.stream_ended |= totals.stream_ended;
     all.stop_requested |= totals.stop_requested;
-    for (size_t i = 0; i < all.losses.size(); ++i) {
-      all.losses[i].sum += totals.losses[i].sum;
-      all.losses[i].count += totals.losses[i].count;
-    }
+    all.save_requested |= totals.save_requested;
+    add_losses(all, totals);
   }
   return all;
 }
@@ -75,6 +80,7 @@ class Steps {
   std::optional<std::string> run() {
     RunPosition done = checkpoints_.begin(engine_.holder(prepared_));
     if (engine_.tables() != nullptr) engine_.tables()->start(done.step);
+    engine_.watch_save_request([&checkpoints = checkpoints_] { return checkpoints.is_overdue(); });
     Clock::time_point previous_end = Clock::now();
     Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
     while (!is_last(done)) {
@@ -82,26 +88,33 @@ class Steps {
       round.rows_before = done.rows;
       round.rows = batching_ ? batching_->batch_rows(round.step) : plan_.batch_size();
       const RoundTotals& totals = run_step(round);
+      if (engine_.data_has_changed()) stop_at_changed_data(done);
       done.stream_ended = totals.stream_ended;
       if (plan_.has_optimizer() && totals.ran_dry()) break;
       if (plan_.has_optimizer() && !totals.finite(plan_)) stop_at_non_finite(round, totals);
       done.step = round.step;
       done.rows += round.rows;
       const bool stops = totals.stop_requested && !is_last(done);
+      const bool saves = checkpoints_.is_due(done) || (totals.save_requested && !is_last(done));
       StepMetrics metrics = metrics_of(round, totals);
+      if (!plan_.has_optimizer() && metrics.loss) score(totals, is_last(done), metrics);
       const double normalization = totals.normalization(plan_);
       if (validates(round.step, is_last(done))) metrics.validation_loss = validate(round.step);
+      if (engine_.data_has_changed()) metrics.validation_loss.reset();
 
       const Clock::time_point end = Clock::now();
       metrics.step_ms = std::chrono::duration<double, std::milli>(end - previous_end).count();
       previous_end = end;
       report(metrics, normalization);
+      if (engine_.data_has_changed()) stop_at_changed_data(done);
       if (stops) {
         pause_tables({Pause::Reason::kStop, done});
         return save_and_stop(checkpoints_, done);
       }
-      if (checkpoints_.is_due(done)) pause_tables({Pause::Reason::kCheckpoint, done});
-      checkpoints_.step_ended(done);
+      checkpoints_.poll();
+      if (!saves) continue;
+      pause_tables({Pause::Reason::kCheckpoint, done});
+      checkpoints_.save(done);
     }
     pause_tables({Pause::Reason::kEnd, done});
     checkpoints_.run_ended(done);
@@ -175,6 +188,13 @@ class Steps {
     return metrics;
   }
 
+  // Batches differ in what they count, so the mean of their losses would not do.
+  void score(const RoundTotals& totals, bool last, StepMetrics& metrics) {
+    scored_.losses.resize(totals.losses.size());
+    add_losses(scored_, totals);
+    if (last) metrics.overall_loss = scored_.loss(plan_);
+  }
+
   bool validates(int64_t step, bool last) const {
     const int64_t every = prepared_.job.validation().every();
     return prepared_.validation && (last || (every > 0 && step % every == 0));
@@ -190,11 +210,7 @@ class Steps {
     Round round{.step = step, .data = prepared_.validation.get(), .batching = &batching};
     for (round.batch = 1; round.batch <= batches; ++round.batch, round.rows_before += round.rows) {
       round.rows = batching.batch_rows(round.batch);
-      const RoundTotals& totals = engine_.run_round(kValidationGraph, round);
-      for (size_t i = 0; i < all.losses.size(); ++i) {
-        all.losses[i].sum += totals.losses[i].sum;
-        all.losses[i].count += totals.losses[i].count;
-      }
+      add_losses(all, engine_.run_round(kValidationGraph, round));
     }
     return all.loss(plan_);
   }
@@ -216,6 +232,19 @@ class Steps {
         engine_.run_round(kMainGraph, round).first_non_finite;
     fail_as(culprit ? culprit->rank : 0,
             cause + (culprit ? describe_origin(graph, culprit->sequence) : ""));
+  }
+
+  // No update has come of the changed data, so the steps so far are worth saving.
+  [[noreturn]] void stop_at_changed_data(const RunPosition& done) {
+    pause_tables({Pause::Reason::kStop, done});
+    const std::string change = engine_.describe_changed_data();
+    std::string outcome;
+    try {
+      outcome = save_and_stop(checkpoints_, done);
+    } catch (const RunError& unsaved) {
+      outcome = unsaved.what();
+    }
+    fail_as(0, fmt::format("{} The run {}", change, outcome));
   }
 
   // The others wait to hear it, so that the failure names the right rank.
@@ -246,6 +275,7 @@ class Steps {
   Reporter* reporter_;
   std::optional<Batching> batching_;
   RoundTotals over_phases_;
+  RoundTotals scored_;  // by all steps of a job without an optimizer
   std::deque<Unreported> unreported_;
 };
 

@@ -13,7 +13,7 @@
 
 namespace sortie {
 
-void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell,
+void run_carrier_command(Invocation asked, const Operators& operators, Farewell& farewell,
                          const HostMemoryObserver& on_host_memory) {
   std::optional<StandardOutput> output;  // first, before any operator can print
   if (asked.to_stdout) output.emplace();
@@ -25,7 +25,9 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
     refuse_flags_of_run(asked);
     fit_to_world(source, asked.rank);
   }
-  const PreparedJob prepared = prepare_job(std::move(source), operators);
+  const PreparedJob prepared = prepare_invocation(std::move(source), asked, operators);
+  std::optional<StandardOutput> answers;  // NCCL logs to standard output
+  if (prepared.job.has_generation() && !output) answers.emplace();
   const Cluster& cluster = prepared.job.cluster();
   const RankPlace place =
       supervised ? RankPlace{asked.rank.value_or(0), asked.master}
@@ -34,6 +36,8 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
     say("warning: cluster.max_restarts counts only under `run`, which did not start this rank.");
   }
   if (output && place.rank == 0 && !supervised) output->check();
+  // The other ranks hear of it from rank 0. Under `run`, the launcher has decided.
+  const auto fresh = !supervised && place.rank == 0 ? give_folder(asked, prepared) : nullptr;
   run_rank(prepared,
            {.options = {place.rank, place.master, asked.out, asked.overwrite, asked.resume,
                         output ? &output->stream() : nullptr},
@@ -41,6 +45,7 @@ void run_carrier_command(const Invocation& asked, const Operators& operators, Fa
             .token = job_token(),
             .quiet = asked.quiet,
             .on_host_memory = on_host_memory,
+            .answers = answers ? &answers->stream() : nullptr,
             .launch = place.launch,
             .same_files = supervised,
             .spans_hosts = place.spans_hosts.value_or(cluster.has_nic() && !job_token().empty()),

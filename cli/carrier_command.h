@@ -8,7 +8,7 @@
 namespace sortie {
 
 // `sortie carrier`: finds this process's place in the job, and runs that rank.
-void run_carrier_command(const Invocation& asked, const Operators& operators, Farewell& farewell,
+void run_carrier_command(Invocation asked, const Operators& operators, Farewell& farewell,
                          const HostMemoryObserver& on_host_memory);
 
 }  // namespace sortie

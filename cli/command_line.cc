@@ -54,11 +54,12 @@ void add_run_options(CLI::App& app, Invocation& asked) {
       throw InputError(fmt::format("--out: expected a folder, found {}.", quote(text)));
     }
     asked.to_stdout |= text == "-";
+    asked.no_save |= text == "-";
     asked.out = text == "-" ? "" : text;
   });
   app.add_flag_callback(
       "--stdout", [&] { asked.to_stdout = true; },
-      "Write the weights to standard output, as does --out -");
+      "Write the weights to standard output; with --out -, only there");
   app.add_flag_callback(
       "--overwrite", [&] { asked.overwrite = true; }, "Replace earlier results in --out");
   app.add_flag_callback(
@@ -107,6 +108,8 @@ void add_own_options(CLI::App& app, Command command, Invocation& asked) {
     add_run_options(app, asked);
     app.add_flag_callback(
         "--resume", [&] { asked.resume = true; }, "Go on from the newest checkpoint in --out");
+    app.add_flag_callback(
+        "--no-save", [&] { asked.no_save = true; }, "Keep nothing; default: a new folder in out/");
   }
   if (command == Command::kGraph) {
     add_value(app, "--format", "NAME", "text (the default), dot or json",
@@ -309,6 +312,11 @@ Invocation parse_command_line(int argc, const char* const* argv) {
     if (word != "--") refuse_word(app, *app.get_subcommand(entry->name), word);
   }
   asked.command = entry->command;
+  const CLI::Option* const no_save =
+      app.get_subcommand(entry->name)->get_option_no_throw("--no-save");
+  if (no_save != nullptr && no_save->count() > 0 && !asked.out.empty()) {
+    throw InputError("--no-save keeps nothing, and --out names a folder. Leave one of them out.");
+  }
   return asked;
 }
 

@@ -37,6 +37,7 @@ struct Invocation {
 
   std::string out;
   bool to_stdout = false;  // the weights
+  bool no_save = false;    // no folder, also if the job trains
   bool overwrite = false;
   bool resume = false;
   bool quiet = false;

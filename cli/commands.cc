@@ -74,7 +74,7 @@ PreparedJob prepare_and_explain(const Invocation& asked, const Operators& operat
 void check(const Invocation& asked, const Operators& operators) {
   const PreparedJob prepared = prepare_and_explain(asked, operators);
   print(plan_summary(prepared.plan) + describe_memory(prepared, operators));
-  check_stated_memory(prepared, operators);
+  check_without_launch(asked, prepared, operators);
 }
 
 void graph(const Invocation& asked, const Operators& operators) {

@@ -103,10 +103,10 @@ void run_doctor(const std::function<void(const std::string&)>& print) {
 
   std::vector<SelfTest> tests = kernel_tests(survey);
   tests.push_back(host_ring_test("shared memory", make_shared_memory_library));
-  tests.push_back(host_ring_test("TCP and Gloo, on loopback",
-                                 [secret = fresh_token()](const RingContext& context) {
-                                   return make_network_library(context, secret);
-                                 }));
+  tests.push_back(
+      host_ring_test("TCP, on loopback", [secret = fresh_token()](const RingContext& context) {
+        return make_network_library(context, secret);
+      }));
   tests.push_back(nccl_test(survey.gpus));
   print("Self-test");
   int failed = 0;

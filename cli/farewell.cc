@@ -14,9 +14,11 @@ int Farewell::bid(const std::exception_ptr& error) {
   const std::scoped_lock lock(mutex_);
   if (status_) return *status_;
   const Ending ending = Ending::of(error);
-  // A stop is no news, so the launcher says it once for all.
-  if (!has_launcher() || ending.reason != Ending::Reason::kStopped) say(ending.text);
-  if (has_launcher()) LastWords(rank_, ending.reason, ending.text).send(last_words_);
+  if (has_launcher()) {
+    LastWords(rank_, ending).send(last_words_);
+  } else {
+    say(ending.text);
+  }
   status_ = ending.exit_status();
   return *status_;
 }

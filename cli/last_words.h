@@ -1,9 +1,9 @@
-// How a rank tells its launcher why it stops.
+// How a rank tells its launcher why it stops. The launcher prints that for one rank only.
 #pragma once
 
-#include <array>
+#include <map>
 #include <optional>
-#include <string_view>
+#include <string>
 
 #include "cli/ending.h"
 
@@ -12,19 +12,29 @@ namespace sortie {
 struct LastWords {
   using Reason = Ending::Reason;
 
-  LastWords() = default;
-  LastWords(int rank, Reason reason, std::string_view message);  // keeps its first line
+  // A script's `traceback` has all of its exception's message, so then only its first line is kept.
+  LastWords(int rank, Ending ending, std::string traceback = "");
 
-  // Words that do not fit in the pipe are lost: the first ones count.
+  // Gives up if the launcher does not read.
   void send(int pipe) const;
-  static std::optional<LastWords> receive(int pipe);
 
-  // Throws the line that ends a run in which these words came first.
+  // Throws the message that ends a run in which these words came first.
   [[noreturn]] void throw_verdict() const;
 
-  int rank = 0;
-  Reason reason = Reason::kFailed;
-  std::array<char, 1016> text{};  // ends in NUL
+  int rank;
+  Reason reason;
+  std::string text;
+  std::string traceback;
+};
+
+// All ranks share one pipe, so long words come in pieces, with those of others between them.
+class LastWordsReader {
+ public:
+  // The words that the next piece belongs to, as far as they have come.
+  std::optional<LastWords> receive(int pipe);
+
+ private:
+  std::map<int, std::string> texts_;  // by rank
 };
 
 }  // namespace sortie

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "carrier/carrier.h"
+#include "carrier/cores.h"
 #include "cli/job_flags.h"
 #include "cli/rank_environment.h"
 #include "cli/rank_signals.h"
@@ -31,6 +32,10 @@ void supervise(LocalRanks ranks, SignalWatch& signals) {
   // Never an argument, which any user of the host can read.
   common.set_variable(kTokenVariable, ranks.token);
   common.set_variable(kUpdaterVariable, ranks.updater);
+  // Else the libraries of each rank's operators would take a thread for every core.
+  if (!ranks.program.empty() && variable_text("OMP_NUM_THREADS").empty()) {
+    common.set_variable("OMP_NUM_THREADS", std::to_string(default_threads(ranks.count)));
+  }
   common.hand_down(kLastWordsVariable, supervisor.last_words_pipe());
   common.held_signals.assign(kRankSignals.begin(), kRankSignals.end());
 

@@ -9,6 +9,7 @@
 
 #include "base/random.h"
 #include "base/text.h"
+#include "carrier/control/control.h"
 #include "carrier/control/socket.h"
 #include "cli/number.h"
 #include "graph/passes/add_tables.h"
@@ -44,7 +45,7 @@ struct Launch {
   std::string master;       // HOST:PORT, if it reserves a port for the job
   std::string master_host;  // otherwise
   std::string id;
-  bool name_may_be_late = false;
+  bool may_number_jobs = false;  // as in a sweep, whose members have one rank each
 
   Launch& with_local_size(const std::optional<Variable>& local) {
     if (local && world_size) spans_hosts = local->value < world_size->value;
@@ -123,10 +124,17 @@ std::optional<Launch> slurm() {
 }
 
 std::optional<Launch> kubernetes() {
-  Launch launch{.rank = number_in({"JOB_COMPLETION_INDEX"}), .name_may_be_late = true};
+  Launch launch{.rank = number_in({"JOB_COMPLETION_INDEX"}), .may_number_jobs = true};
   if (!launch.rank) return std::nullopt;
   launch.world_size = number_in({"WORLD_SIZE"});
   return launch;
+}
+
+// Whatever gives it its rank: Kubeflow sets torchrun's variables, and a StatefulSet's pods get
+// flags.
+bool is_in_pod() {
+  return !variable_text("KUBERNETES_SERVICE_HOST").empty() ||
+         !variable_text("JOB_COMPLETION_INDEX").empty();
 }
 
 // Launchers nest, so the innermost comes first. With --rank, it is some outer one.
@@ -135,10 +143,7 @@ Launch find_launch(std::optional<int> rank_flag) {
     std::optional<Launch> launch = read();
     if (!launch) continue;
     if (!rank_flag) return *launch;
-    return {.master = launch->master,
-            .master_host = launch->master_host,
-            .id = launch->id,
-            .name_may_be_late = launch->name_may_be_late};
+    return {.master = launch->master, .master_host = launch->master_host, .id = launch->id};
   }
   return {.world_size = number_in({"WORLD_SIZE"})};
 }
@@ -152,6 +157,7 @@ int find_rank(std::optional<int> flag, const Launch& launch, int world_size, int
         "{} is {}, but {}. Start that many, or change the mesh with --dp, --pp and --mp.",
         launch.world_size->name, launch.world_size->value, has_ranks));
   }
+  if (world_size == 1 && launch.may_number_jobs) return 0;
   const std::optional<Variable> rank = flag ? Variable{"--rank", *flag} : launch.rank;
   if (!rank && world_size > 1) {
     throw InputError(has_ranks +
@@ -168,13 +174,11 @@ int find_rank(std::optional<int> flag, const Launch& launch, int world_size, int
 std::optional<int> port_from_variables() {
   const std::optional<Variable> port = number_in({"MASTER_PORT"});
   if (!port) return std::nullopt;
-  // torchrun's agent may hold MASTER_PORT for a store of its own.
-  const int offset = variable_text("TORCHELASTIC_USE_AGENT_STORE") == "True" ? 1 : 0;
-  if (port->value < 1 || port->value > kHighestPort - offset) {
-    throw InputError(fmt::format("MASTER_PORT: must be from 1 to {}, not {}.",
-                                 kHighestPort - offset, port->value));
+  if (port->value < 1 || port->value > kHighestPort) {
+    throw InputError(
+        fmt::format("MASTER_PORT: must be from 1 to {}, not {}.", kHighestPort, port->value));
   }
-  return port->value + offset;
+  return port->value;
 }
 
 // So that jobs on one host rarely meet. Without an id, ranks on one host have a parent in common.
@@ -186,6 +190,7 @@ int derived_port(const Launch& launch) {
 
 std::string find_master(const Launch& launch, const std::string& in_job) {
   Endpoint master = in_job.empty() ? Endpoint() : Endpoint::parse(in_job);
+  bool is_agent = false;
   if (!launch.master.empty()) {
     master = Endpoint::parse(launch.master);
   } else {
@@ -193,7 +198,9 @@ std::string find_master(const Launch& launch, const std::string& in_job) {
       if (host.empty()) continue;
       master.host = host.starts_with('[') ? Endpoint::parse(host + ":1").host : host;
     }
-    master.port = port_from_variables().value_or(master.port);
+    const std::optional<int> port = port_from_variables();
+    master.port = port.value_or(master.port);
+    is_agent = port && variable_text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   }
   // A launcher names a host by its public name even if all ranks are on it.
   if (launch.spans_hosts == false && !master.is_loopback()) master.host = "127.0.0.1";
@@ -203,7 +210,7 @@ std::string find_master(const Launch& launch, const std::string& in_job) {
         "MASTER_PORT, or put cluster.master in the job.");
   }
   if (master.port == 0) master.port = derived_port(launch);
-  return master.text();
+  return std::string(is_agent ? kAgentScheme : "") + master.text();
 }
 
 }  // namespace
@@ -234,7 +241,7 @@ RankPlace locate_rank(std::optional<int> rank_flag, const std::string& master_fl
   // `run` gives both, and whatever launcher it runs under is not this rank's.
   const Launch launch = rank_flag && !master_flag.empty() ? Launch() : find_launch(rank_flag);
   RankPlace place{find_rank(rank_flag, launch, world_size, servers_of(job)), master_flag,
-                  rank_flag ? "" : launch.id, launch.spans_hosts, launch.name_may_be_late};
+                  rank_flag ? "" : launch.id, launch.spans_hosts, is_in_pod()};
   if (place.master.empty() && world_size > 1) {
     place.master = find_master(launch, job.cluster().master());
   }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,10 @@ void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const O
                        const std::function<void(const Invocation&)>& attempt) {
   const std::filesystem::file_time_type earlier_claim = claim_time(asked.out);
   const bool began_fresh = !asked.resume || checkpoints_in(asked.out).empty();
+  const bool may_overwrite = asked.overwrite;
+  // A restart belongs in the folder that the run began in, also if that has been moved.
+  std::optional<PinnedFolder> folder;
+  if (most > 0 && !asked.out.empty()) folder.emplace(asked.out);
   for (int restarts = 0;; ++restarts) {
     try {
       return attempt(asked);
@@ -62,12 +67,16 @@ void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const O
       }
       say(failure.what());
     }
+    if (folder) {
+      folder->check_exists();
+      asked.out = folder->name();
+    }
     // Until this run has claimed the folder, the checkpoints in it are those of the one it
     // replaces.
     if (!asked.out.empty() && (!asked.overwrite || claim_time(asked.out) != earlier_claim)) {
       const std::vector<std::string> saved = checkpoints_in(asked.out);
-      asked.overwrite = began_fresh && !saved.empty() && std::ranges::all_of(saved, is_partial);
-      asked.resume = !asked.overwrite;
+      asked.resume = !began_fresh || saved.empty() || !std::ranges::all_of(saved, is_partial);
+      asked.overwrite = may_overwrite || !asked.resume;
     }
     say(fmt::format("restart {} of {}, from {}.", restarts + 1, most,
                     asked.resume ? "the last checkpoint" : "the beginning"));

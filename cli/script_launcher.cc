@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/cores.h"
 #include "carrier/output/reporter.h"
 #include "cli/launcher.h"
 #include "cli/rank_environment.h"
@@ -23,11 +24,10 @@ void check_request(const Invocation& asked) {
   if (asked.flags.contains("--hosts")) refuse("--hosts", "Start it with torchrun or srun.");
   if (asked.flags.contains("--max-restarts")) refuse("--max-restarts", "Start it with torchrun.");
   if (asked.to_stdout) refuse("--stdout", "Have the script write its own weights.");
-  if (asked.resume) refuse("--resume", "Have the script load its own checkpoint.");
   if (std::error_code ignored; !std::filesystem::is_regular_file(asked.job, ignored)) {
     throw InputError(printable(asked.job) + ": there is no such script.");
   }
-  check_output_folder(asked.out, asked.overwrite);
+  check_output_folder(asked.out, asked.overwrite || asked.resume);
 }
 
 int count_ranks(const JobSource& source) {
@@ -42,6 +42,8 @@ FlagValues flags_for_ranks(const Invocation& asked) {
   FlagValues flags = asked.flags;
   if (!asked.out.empty()) flags["--out"] = asked.out;
   if (asked.overwrite) flags["--overwrite"] = "true";
+  if (asked.no_save) flags["--no-save"] = "true";
+  if (asked.resume) flags["--resume"] = "true";
   if (asked.quiet) flags["--quiet"] = "true";
   if (asked.verbosity) flags["--v"] = std::to_string(*asked.verbosity);
   return flags;
@@ -58,9 +60,11 @@ ChildCommand common_command(const Invocation& asked, const Job& job, int ranks) 
   command.set_variable("WORLD_SIZE", std::to_string(ranks));
   command.set_variable("LOCAL_WORLD_SIZE", std::to_string(ranks));
   command.set_variable("TORCHELASTIC_USE_AGENT_STORE", "False");
-  // Else each rank would take a thread for every core.
-  if (job.has_threads() || (ranks > 1 && variable_text("OMP_NUM_THREADS").empty())) {
-    command.set_variable("OMP_NUM_THREADS", std::to_string(job.has_threads() ? job.threads() : 1));
+  // Else each rank would take a thread for every core, whatever the CPU quota.
+  if (job.has_threads() || variable_text("OMP_NUM_THREADS").empty()) {
+    command.set_variable(
+        "OMP_NUM_THREADS",
+        std::to_string(job.has_threads() ? job.threads() : default_threads(ranks)));
   }
   // A Pipeline takes no request for a report, and the signal would kill it.
   command.held_signals = {SIGQUIT};
@@ -75,7 +79,8 @@ bool is_script(std::string_view word) {
 
 void run_script_command(const Invocation& asked) {
   check_request(asked);
-  const JobSource source = apply_flags({Job(), SourceMap()}, asked.flags);
+  JobSource source = apply_flags({Job(), SourceMap()}, asked.flags);
+  take_checkpoint_settings(source);
   const int ranks = count_ranks(source);
   ChildCommand common = common_command(asked, source.job, ranks);
   Socket listener;
@@ -87,7 +92,7 @@ void run_script_command(const Invocation& asked) {
     common.set_variable("MASTER_PORT", std::to_string(listen_on_loopback().local_endpoint().port));
   }
 
-  SignalWatch signals;
+  SignalWatch signals(SignalWatch::Stop::kAfterTheStep);
   Supervisor supervisor(signals, heartbeat_timeout(source.job), 0);
   common.hand_down(kLastWordsVariable, supervisor.last_words_pipe());
   for (int rank = 0; rank < ranks && !signals.interrupted(); ++rank) {
@@ -98,7 +103,14 @@ void run_script_command(const Invocation& asked) {
     supervisor.start(command);
     listener = Socket();  // rank 0 has it now
   }
-  supervisor.wait();
+  try {
+    supervisor.wait();
+  } catch (const RunError& error) {
+    // That is how ranks are asked to stop, and only an open Pipeline listens.
+    const bool unheard = std::string_view(error.what()).ends_with(describe_end(SIGUSR1));
+    if (!unheard || !signals.stop_requested()) throw;
+    throw RunError("stopped on request, while the script had no Pipeline open.");
+  }
   signals.throw_if_interrupted();
 }
 

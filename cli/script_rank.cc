@@ -13,6 +13,7 @@
 #include "cli/number.h"
 #include "cli/rank_environment.h"
 #include "cli/say.h"
+#include "graph/passes/settings.h"
 #include "graph/schedules/csv.h"
 
 namespace sortie {
@@ -84,6 +85,11 @@ const std::vector<std::string>& pipeline_flags() {
                                               "--trace",
                                               "--out",
                                               "--overwrite",
+                                              "--resume",
+                                              "--no-save",
+                                              "--checkpoint-every",
+                                              "--checkpoint-minutes",
+                                              "--checkpoint-keep",
                                               "--quiet",
                                               "--v"};
   return flags;
@@ -105,6 +111,15 @@ std::optional<FlagValues> script_flags() {
     flags[entry.substr(0, equals)] = entry.substr(equals + 1);
   }
   return flags;
+}
+
+Checkpoint take_checkpoint_settings(JobSource& source) {
+  Job training;
+  training.mutable_optimizer()->set_name("sgd");
+  *training.mutable_checkpoint() = source.job.checkpoint();
+  source.job.clear_checkpoint();
+  read_settings(training, source.map);
+  return training.checkpoint();
 }
 
 ScriptRank::ScriptRank()
@@ -143,13 +158,22 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
   ScriptJob job{.source = apply_flags({Job(), SourceMap("Pipeline")}, flags),
                 .out = flags["--out"],
                 .overwrite = flags["--overwrite"] == "true",
+                .resume = flags["--resume"] == "true",
+                .saves = flags["--no-save"] != "true",
                 .quiet = flags["--quiet"] == "true"};
   for (const JobFlag& flag : job_flags()) {
     if (!launched.contains(flag.name)) job.source.map.set_origin(flag.field, "Pipeline");
   }
+  job.checkpoint = take_checkpoint_settings(job.source);
   fill_mesh(*job.source.job.mutable_mesh(), world_size_);
   if (job.source.job.trace() && job.out.empty()) {
     throw InputError("a trace needs an output folder. Give the Pipeline `out`, or `run` --out.");
+  }
+  if (job.resume && job.out.empty()) {
+    throw InputError("--resume needs --out, the folder that has the checkpoints.");
+  }
+  if (!job.saves && job.checkpoint.ByteSizeLong() > 0) {
+    throw InputError("--no-save contradicts the settings for checkpoints. Leave one of them out.");
   }
   if (flags.contains("--v")) start_logging({.verbosity = parse_number<int>("--v", flags["--v"])});
   return job;
@@ -178,8 +202,10 @@ ControlOptions ScriptRank::control_options(const Job& job) {
   return options;
 }
 
-void ScriptRank::send_last_words(Ending::Reason reason, const std::string& text) const {
-  if (last_words_ >= 0) LastWords(rank_, reason, text).send(last_words_);
+bool ScriptRank::send_last_words(Ending::Reason reason, const std::string& text,
+                                 const std::string& traceback) const {
+  if (last_words_ >= 0) LastWords(rank_, {reason, text}, traceback).send(last_words_);
+  return last_words_ >= 0;
 }
 
 }  // namespace sortie

@@ -21,12 +21,18 @@ std::string encode_script_flags(const FlagValues& flags);
 // Set if `sortie run` started this script.
 std::optional<FlagValues> script_flags();
 
+// Removes them from the job, which has no optimizer to go with them. Throws InputError.
+Checkpoint take_checkpoint_settings(JobSource& source);
+
 // What one Pipeline is asked to do.
 struct ScriptJob {
   JobSource source;
   std::string out;
   bool overwrite = false;
+  bool resume = false;
+  bool saves = true;
   bool quiet = false;
+  Checkpoint checkpoint;
 };
 
 // It takes the descriptors that `run` hands down, so a process has one.
@@ -44,8 +50,9 @@ class ScriptRank {
   // For joining the other ranks, which a process with any does once.
   ControlOptions control_options(const Job& job);
 
-  // Tells `run` why the script is about to end. It has printed that itself.
-  void send_last_words(Ending::Reason reason, const std::string& text) const;
+  // Tells `run` why the script is about to end. False if `run` did not start it.
+  bool send_last_words(Ending::Reason reason, const std::string& text,
+                       const std::string& traceback) const;
 
  private:
   int world_size_;

@@ -1,4 +1,4 @@
-// Standard output as the stream for the weights.
+// Standard output as the stream for the weights, or for generated tokens.
 #pragma once
 
 #include <functional>

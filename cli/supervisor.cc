@@ -4,7 +4,9 @@
 #include <sys/wait.h>
 
 #include <algorithm>
+#include <cstdio>
 
+#include "base/printable_lines.h"
 #include "cli/exit_status.h"
 #include "sortie/errors.h"
 
@@ -48,42 +50,37 @@ void Supervisor::wait() {
 }
 
 void Supervisor::watch() {
-  // Ranks notice a frozen peer themselves, unless none is left to notice.
   std::optional<Clock::time_point> frozen_at;
+  std::optional<Clock::time_point> overdue_at;
   while (!signals_.interrupted()) {
     take_news();
     if (!any_alive() || first_failed_ || first_follower_) return;
-    pass_on_requests();
-    const auto has_succeeded = [](const Rank& rank) {
-      return rank.status && succeeded(*rank.status);
-    };
-    if (std::ranges::any_of(ranks_, has_succeeded)) return await_stragglers();
-    if (any_running()) {
-      frozen_at.reset();
-    } else if (!frozen_at) {
-      frozen_at = Clock::now() + heartbeat_timeout_;
-    } else if (Clock::now() >= *frozen_at) {
-      throw RunError(
-          fmt::format("rank {} is frozen: a signal stopped it {:g} s ago.",
-                      first_rank_ + (std::ranges::find_if(ranks_, &Rank::stopped) - ranks_.begin()),
-                      std::chrono::duration<double>(heartbeat_timeout_).count()));
-    }
-    const bool was_suspended = signals_.wait(last_words_.reader(), frozen_at);
-    if (was_suspended) frozen_at.reset();  // Ctrl-Z stops the ranks along with their launcher
-  }
-}
-
-void Supervisor::await_stragglers() {
-  const Clock::time_point deadline = Clock::now() + kTimeToLeave;
-  for (; any_alive() && !signals_.interrupted(); take_news()) {
-    if (first_failed_ || first_follower_) return;
-    if (Clock::now() >= deadline) {
+    // Once one rank has succeeded, the job is over, and there is nothing to ask of the others.
+    if (!any_succeeded()) {
+      pass_on_requests();
+    } else if (!overdue_at) {
+      overdue_at = Clock::now() + kTimeToLeave;
+    } else if (Clock::now() >= *overdue_at) {
       const auto alive =
           std::ranges::find_if(ranks_, [](const Rank& rank) { return !rank.status; });
       throw RunError(fmt::format("the job has finished, but rank {} has not exited in {} minutes.",
                                  first_rank_ + (alive - ranks_.begin()), kTimeToLeave.count()));
     }
-    signals_.wait(last_words_.reader(), deadline);
+    // Ranks notice a frozen peer themselves, unless none runs, or their heartbeats have ended.
+    const auto stopped = std::ranges::find_if(ranks_, &Rank::stopped);
+    if (stopped == ranks_.end() || (any_running() && !any_succeeded())) {
+      frozen_at.reset();
+    } else if (!frozen_at) {
+      frozen_at = Clock::now() + heartbeat_timeout_;
+    } else if (Clock::now() >= *frozen_at) {
+      throw RunError(fmt::format("{}rank {} is frozen: a signal stopped it {:g} s ago.",
+                                 any_succeeded() ? "the job has finished, but " : "",
+                                 first_rank_ + (stopped - ranks_.begin()),
+                                 std::chrono::duration<double>(heartbeat_timeout_).count()));
+    }
+    const bool was_suspended =
+        signals_.wait(last_words_.reader(), frozen_at ? frozen_at : overdue_at);
+    if (was_suspended) frozen_at.reset();  // Ctrl-Z stops the ranks along with their launcher
   }
 }
 
@@ -115,7 +112,7 @@ void Supervisor::take_news() {
 
   // Read second: a rank speaks before it ends, so one that has ended silently really is silent.
   std::optional<int> first_to_own_up;
-  while (const std::optional<LastWords> words = LastWords::receive(last_words_.reader())) {
+  while (const std::optional<LastWords> words = words_reader_.receive(last_words_.reader())) {
     const int index = words->rank - first_rank_;
     ranks_.at(index).words = words;
     std::optional<int>& first = words->reason == Reason::kFollowed  ? first_follower_
@@ -154,11 +151,19 @@ bool Supervisor::any_running() const {
                              [](const Rank& rank) { return !rank.status && !rank.stopped; });
 }
 
+bool Supervisor::any_succeeded() const {
+  return std::ranges::any_of(
+      ranks_, [](const Rank& rank) { return rank.status && succeeded(*rank.status); });
+}
+
 void Supervisor::throw_verdict() const {
   // A rank that was still joining takes a master that has stopped for dead.
   const int first = first_failed_.value_or(first_stopped_.value_or(first_follower_.value_or(0)));
   const Rank& rank = ranks_[first];
-  if (rank.words) rank.words->throw_verdict();
+  if (rank.words) {
+    std::fputs(printable_lines(rank.words->traceback).c_str(), stderr);
+    rank.words->throw_verdict();
+  }
   throw RunError(
       fmt::format("rank {} failed first: it {}", first_rank_ + first, describe_end(*rank.status)));
 }

@@ -26,7 +26,7 @@ class Supervisor {
   void start(const ChildCommand& command);
 
   // Passes on requests to stop or to report, and returns when every rank has succeeded. Otherwise
-  // ends them all, and throws Stopped, or an error of one line that names the first failure.
+  // ends them all, and throws Stopped, or an error that names the first failure.
   void wait();
 
  private:
@@ -41,7 +41,6 @@ class Supervisor {
 
   // Returns at the first failure or interrupt, or when all ranks have ended.
   void watch();
-  void await_stragglers();
   void pass_on_requests();
   void await_ends(Clock::time_point deadline);
   void take_news();
@@ -49,12 +48,14 @@ class Supervisor {
   void kill_all();
   bool any_alive() const;
   bool any_running() const;
+  bool any_succeeded() const;
   [[noreturn]] void throw_verdict() const;
 
   SignalWatch& signals_;
   Clock::duration heartbeat_timeout_;
   int first_rank_;
   Pipe last_words_;
+  LastWordsReader words_reader_;
   std::vector<Rank> ranks_;
   bool stopping_ = false;
   std::optional<int> first_failed_;  // these three are indices of ranks_

@@ -29,7 +29,7 @@ install(CODE [[
 
 # What gpu-check needs, where it is in a checkout.
 install(PROGRAMS scripts/gpu-check DESTINATION scripts ${bundle})
-install(FILES scripts/gpu_check.py DESTINATION scripts ${bundle})
+install(FILES scripts/gpu_check.py scripts/gpu_runner.py DESTINATION scripts ${bundle})
 install(PROGRAMS benchmarks/gpu_gpt.py DESTINATION benchmarks ${bundle})
 install(FILES benchmarks/gpu_gpt_peer.py DESTINATION benchmarks ${bundle})
 install(FILES tests/cli/check_cases.py DESTINATION tests/cli ${bundle})

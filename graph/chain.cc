@@ -196,6 +196,8 @@ plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
   lay_out_parameters(plan);
   mark_weight_kernels(*plan.mutable_graphs(0));
   open_windows(plan);
+  // The totals have a sum and a count for each loss.
+  while (2 * plan.losses_size() < sizes.sums) plan.add_losses()->set_name("the owner's sums");
   size_rings(plan);
   verify_plan(plan);
   return plan;

@@ -49,6 +49,7 @@ struct ChainSizes {
   std::vector<int64_t> token_bytes;  // the most between each chunk and the next, either way
   bool tokens_vary = false;          // so that only the bytes in use should travel
   std::vector<Shared> shared;        // the Plan's parameters
+  int sums = 2;                      // numbers that all ranks add up as a round ends
 };
 
 // A verified Plan with a graph that trains and one that evaluates. If tokens vary, its rows are

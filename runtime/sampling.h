@@ -1,4 +1,4 @@
-// How `sample` chooses, as docs/kernels.md defines it. GPU kernels call the constexpr members.
+// How a token is chosen, as docs/kernels.md defines it. GPU kernels call the constexpr members.
 #pragma once
 
 #include <algorithm>
@@ -10,6 +10,11 @@
 #include "sortie/operator.h"
 
 namespace sortie {
+
+// Lowers a logit of either sign, if the penalty is above 1.
+constexpr float penalized(float logit, float penalty) {
+  return logit < 0 ? logit * penalty : logit / penalty;
+}
 
 struct Sampling {
   explicit Sampling(const Attributes& attributes)

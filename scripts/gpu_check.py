@@ -1,15 +1,13 @@
-"""Check Sortie on this host's GPUs: its self-test, the reference cases, and a benchmark.
+"""Check Sortie on this host's GPUs: its self-test, the reference cases, failures, and a benchmark.
 
 Inside a bundle, it checks the bundle. In a checkout it builds first, or else checks build/bundle
 if the host lacks what a build needs. Logs go to $OUT, or to a new folder under out/.
 """
 
 import argparse
-import contextlib
 import functools
 import os
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -19,6 +17,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from gpu_runner import Failed, Runner, Skipped, last_line, rank_process
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests/cli"))
@@ -27,69 +28,8 @@ from check_cases import Mismatch, compare_output  # noqa: E402
 
 CASES = ROOT / "tests/cases"
 ALL_CASES = sorted(path.parent.name for path in CASES.glob("*/job.pbtxt"))
-GRACE_S = 2
 # All ranks are on this host. The user's own settings come first.
 NCCL_DEFAULTS = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "NCCL_DEBUG": "WARN"}
-
-
-class Failed(Exception):
-    """A part did not pass."""
-
-
-class Skipped(Exception):
-    """A part cannot run on this host."""
-
-
-@dataclass
-class Runner:
-    """Runs a part's commands, until its deadline, into its log."""
-
-    log: Path
-    deadline: float
-    environment: dict[str, str]
-    output: str = ""  # of the last command, however it ended
-
-    def run(self, *words: object, **settings: str) -> None:
-        command = [str(word) for word in words]
-        self.output = ""
-        if time.monotonic() >= self.deadline:
-            raise Failed("no time was left")
-        with self.log.open("a+", errors="replace") as log:
-            shown = [*(f"{name}={value}" for name, value in settings.items()), *command]
-            print("$", shlex.join(shown), file=log, flush=True)
-            start = log.tell()
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env=self.environment | settings,
-                start_new_session=True,
-            )
-            try:
-                status = process.wait(self.deadline - time.monotonic())
-            except subprocess.TimeoutExpired:
-                raise Failed("stopped at its deadline") from None
-            finally:
-                stop(process)
-                log.seek(start)
-                self.output = log.read()
-        if status != 0:
-            raise Failed(f"exit status {status}: {last_line(self.output)}")
-
-
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """Ends a command that still runs, with all that it started."""
-    if process.poll() is not None:
-        return
-    for ending in (signal.SIGTERM, signal.SIGKILL):
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, ending)
-            process.wait(GRACE_S)
-
-
-def last_line(text: str) -> str:
-    return text.strip().rpartition("\n")[2] or "no output"
 
 
 @dataclass
@@ -103,6 +43,13 @@ class Checks:
     def gpus(self) -> int:
         return sum(bool(re.match(r" +GPU \d+: ", line)) for line in self.host)
 
+    def sharing(self, ranks: int) -> dict[str, Any]:
+        return {"SORTIE_SHARE_GPUS": "1"} if ranks > self.gpus else {}
+
+    def on_two_ranks(self, runner: Runner, *words: object, **options: Any) -> None:
+        flags = ["--device", "cuda", "--pp", 2, "--stall-timeout", 30]
+        runner.run(self.args.sortie, *words, *flags, **self.sharing(2), **options)
+
     def doctor(self, runner: Runner) -> str:
         try:
             runner.run(self.args.sortie, "doctor")
@@ -113,7 +60,7 @@ class Checks:
             raise Failed(f"there is no GPU: {none[1] if none else last_line(runner.output)}")
         return f"{runner.output.count('  ok  ')} self-tests"
 
-    def case(self, runner: Runner, name: str, command: Sequence[object], **settings: str) -> None:
+    def case(self, runner: Runner, name: str, command: Sequence[object], **settings: Any) -> None:
         with tempfile.TemporaryDirectory() as out:
             flags = ["--device", "cuda", "--stall-timeout", 30, "--out", out]
             runner.run(*command, CASES / name / "job.pbtxt", *flags, **settings)
@@ -121,7 +68,7 @@ class Checks:
 
     def mesh(self, runner: Runner, ranks: int, flags: str, only: Sequence[str] = ()) -> str:
         names = self.args.case or only or ALL_CASES
-        sharing = {"SORTIE_SHARE_GPUS": "1"} if ranks > self.gpus else {}
+        sharing = self.sharing(ranks)
         failures = []
         for name in names:
             try:
@@ -131,6 +78,56 @@ class Checks:
         if failures:
             raise Failed(f"{len(failures)} of {len(names)} cases" + "".join(failures))
         return ", ".join(names) + (f"; {ranks} ranks on {self.gpus} GPU(s)" if sharing else "")
+
+    def resume(self, runner: Runner) -> str:
+        with tempfile.TemporaryDirectory() as folder:
+            whole, resumed = Path(folder, "whole"), Path(folder, "resumed")
+            train = ["run", CASES / "llama/job.pbtxt", "--precision", "bf16", "--resume"]
+            for out, steps in [(whole, 4), (resumed, 2), (resumed, 4)]:
+                flags = ["--out", out, "--steps", steps, "--checkpoint-every", 2]
+                self.on_two_ranks(runner, *train, *flags)
+            if len({(out / "model.safetensors").read_bytes() for out in (whole, resumed)}) != 1:
+                raise Failed("a resumed run ends with other weights than an undisturbed one")
+        return "llama in bf16 on pp 2, with the same bits"
+
+    def generation(self, runner: Runner) -> str:
+        def new_ids() -> list[str]:
+            return re.findall(r"^[\d,]+$", runner.output, re.MULTILINE)
+
+        prompts = ["--prompt-ids", "88,50,73,72,93", "--prompt-ids", 85, "--max-new-tokens", 8]
+        for name, draw in [("gpt2", []), ("llama", ["--top-k", 20, "--top-p", 0.9])]:
+            words = ["generate", CASES / name / "model", *prompts, *draw, "--quiet"]
+            runner.run(self.args.sortie, *words, "--device", "cpu")
+            wanted = new_ids()
+            self.on_two_ranks(runner, *words)
+            if len(wanted) != 2 or new_ids() != wanted:
+                raise Failed(f"{name} gives {new_ids()}, and on the CPU {wanted}")
+        return "gpt2 greedy and llama sampled on pp 2, with the CPU's tokens"
+
+    def lost_rank(self, runner: Runner, ending: signal.Signals, verdict: str) -> str:
+        struck = 0.0
+
+        def strike(launcher: int) -> bool:
+            nonlocal struck
+            metrics = Path(out, "metrics.jsonl")
+            if not (metrics.exists() and metrics.stat().st_size):
+                return False
+            victim = rank_process(launcher, 1)
+            if victim is None:
+                raise Skipped("the ranks are not processes")
+            os.kill(victim, ending)
+            struck = time.monotonic()
+            return True
+
+        with tempfile.TemporaryDirectory() as out:
+            flags = ["--steps", 10**9, "--heartbeat-timeout", 3, "--out", out, "--quiet"]
+            try:
+                self.on_two_ranks(runner, "run", CASES / "gpt2/job.pbtxt", *flags, meanwhile=strike)
+            except Failed as failure:
+                if not re.match(f"exit status 1: .*rank 1 .*{verdict}", str(failure)):
+                    raise
+                return f"the job ended {time.monotonic() - struck:.1f} s later, and named it"
+        raise Failed("the job ended as a success")
 
     def sanitizer(self, runner: Runner) -> str:
         folders = [*os.get_exec_path(), "/usr/local/cuda/bin"]
@@ -150,7 +147,7 @@ class Checks:
 
     def benchmark(self, runner: Runner) -> str:
         script = ROOT / "benchmarks/gpu_gpt.py"
-        flags = ["--size", self.args.size, "--python", self.args.python]
+        flags = ["--size", self.args.size, "--python", self.args.python, "--rounds", 2]
         runner.run(sys.executable, script, self.args.sortie, *flags)
         return last_line(runner.output)
 
@@ -160,16 +157,23 @@ class Checks:
         def mesh(ranks: int, flags: str = "", *only: str) -> Callable[[Runner], str]:
             return functools.partial(self.mesh, ranks=ranks, flags=flags, only=only)
 
+        def lost_rank(ending: signal.Signals, verdict: str) -> Callable[[Runner], str]:
+            return functools.partial(self.lost_rank, ending=ending, verdict=verdict)
+
         return [
             ("doctor", 10, self.doctor),
-            ("one rank", 8, mesh(1)),
-            ("benchmark", 22, self.benchmark),
-            ("pp 2", 10, mesh(2, "--pp 2")),
-            ("dp 2", 10, mesh(2, "--dp 2")),
-            ("mp 2", 10, mesh(2, "--mp 2")),
-            ("a CPU stage", 8, mesh(2, "--dp 2 --pp 2 --cpu-stages 0")),
-            ("sanitizer", 9, self.sanitizer),
-            ("2 x 2 x 2", 13, mesh(8, "--dp 2 --pp 2 --mp 2", "gpt2", "tied")),
+            ("one rank", 6, mesh(1)),
+            ("benchmark", 20, self.benchmark),
+            ("pp 2", 7, mesh(2, "--pp 2")),
+            ("dp 2", 7, mesh(2, "--dp 2")),
+            ("mp 2", 7, mesh(2, "--mp 2")),
+            ("resume", 5, self.resume),
+            ("killed rank", 4, lost_rank(signal.SIGKILL, "SIGKILL")),
+            ("frozen rank", 4, lost_rank(signal.SIGSTOP, "frozen")),
+            ("generation", 5, self.generation),
+            ("a CPU stage", 7, mesh(2, "--dp 2 --pp 2 --cpu-stages 0")),
+            ("sanitizer", 8, self.sanitizer),
+            ("2 x 2 x 2", 10, mesh(8, "--dp 2 --pp 2 --mp 2", "gpt2", "tied")),
         ]
 
 

@@ -7,16 +7,16 @@ cores=$(nproc)
 
 build_packages=(
   g++ cmake ninja-build ccache mold
-  libcaf-dev libcli11-dev libfmt-dev libgloo-dev libgoogle-glog-dev libhwy-dev
-  libopenblas-pthread-dev libprotobuf-dev libssl-dev libxxhash-dev nlohmann-json3-dev
-  protobuf-compiler
+  libcaf-dev libcli11-dev libcsv-dev libfmt-dev libgoogle-glog-dev libhwy-dev
+  libopenblas-pthread-dev libprotobuf-dev libssl-dev libunistring-dev libxxhash-dev
+  nlohmann-json3-dev protobuf-compiler
 )
 test_packages=(
   libboost-context-dev libgmock-dev libgtest-dev librapidcheck-dev python3-dev python3-venv
 )
 shell_packages=(fish zsh)
 packaging_packages=(dpkg-dev file git python3-dev python3-venv)
-launcher_packages=(iproute2 libwrap0 mpich openmpi-bin openssh-client)
+launcher_packages=(iproute2 libwrap0 mpich openmpi-bin openssh-client strace)
 lint_packages=(clang-format clang-tidy libbenchmark-dev shellcheck)
 fuzz_packages=(libclang-rt-dev)
 
@@ -86,10 +86,11 @@ build() {
 need_sshd() {
   local folder=$root/build/sshd
   if [[ -x /usr/sbin/sshd || -x $folder/usr/sbin/sshd ]]; then return; fi
+  command -v apt-get >/dev/null || return 0 # need_packages has said what to install
   mkdir -p "$folder"
   fetch() { (cd "$folder" && apt-get -qq download openssh-server && dpkg -x ./*.deb .) 2>/dev/null; }
   fetch || { apt-get -qq update 2>/dev/null && fetch; } ||
-    say "Cannot fetch openssh-server, so the tests of --hosts will be skipped"
+    refuse 1 "cannot fetch openssh-server, which the tests of --hosts need. Install it."
 }
 
 need_python_tools() {

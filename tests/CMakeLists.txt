@@ -41,6 +41,14 @@ if(SORTIE_HAS_CUDA)
                        TIMEOUT 600 ENVIRONMENT "RC_PARAMS=seed=2 max_success=60")
 endif()
 
+# For a host with a GPU, so ctest does not run it.
+if(SORTIE_HAS_CUDA)
+  add_executable(on_card_test on_card.cc $<TARGET_OBJECTS:kernels_test>
+                 $<FILTER:$<TARGET_OBJECTS:gpu_test>,INCLUDE,products_test>)
+  target_include_directories(on_card_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_link_libraries(on_card_test PRIVATE sortie_test_support sortie_gpu)
+endif()
+
 # Driven by the Python tests in cli/.
 add_executable(faulty_sortie cli/faulty_sortie.cc)
 target_link_libraries(faulty_sortie PRIVATE sortie::sortie)

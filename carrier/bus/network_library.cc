@@ -1,7 +1,9 @@
 #include "carrier/bus/network_library.h"
 
 #include <utility>
+#include <vector>
 
+#include "carrier/bus/socket_group.h"
 #include "carrier/bus/socket_link.h"
 
 namespace sortie {
@@ -13,15 +15,17 @@ class NetworkLibrary final : public RingLibrary {
       : context_(std::move(context)), secret_(std::move(secret)) {}
 
   std::unique_ptr<Ring> connect(const RingSpec& spec) override {
-    if (spec.link) return connect_socket_link(spec, context_, secret_);
-    if (!gloo_) gloo_ = make_gloo_library(context_);
-    return gloo_->connect(spec);
+    std::vector<PeerSocket> peers;
+    for (int member = 0; member < std::ssize(spec.members); ++member) {
+      if (member != spec.index) peers.emplace_back(spec, member, context_, secret_);
+    }
+    return spec.link ? make_socket_link(spec, context_.doorbell, std::move(peers.front()))
+                     : make_socket_group(spec, context_.doorbell, std::move(peers));
   }
 
  private:
   RingContext context_;
   std::string secret_;
-  std::unique_ptr<RingLibrary> gloo_;
 };
 
 }  // namespace

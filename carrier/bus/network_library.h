@@ -7,7 +7,7 @@
 
 namespace sortie {
 
-// Rings between hosts: groups over Gloo, and links over sockets that are greeted with `secret`.
+// Rings between hosts: groups and links, on sockets that are greeted with `secret`.
 std::unique_ptr<RingLibrary> make_network_library(const RingContext& context, std::string secret);
 
 }  // namespace sortie

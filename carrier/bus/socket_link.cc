@@ -2,12 +2,9 @@
 // so the issuing thread moves one itself, and a worker takes over only when it would block.
 #include "carrier/bus/socket_link.h"
 
-#include <fmt/core.h>
 #include <sys/epoll.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
-#include <array>
 #include <cerrno>
 #include <mutex>
 #include <optional>
@@ -15,18 +12,12 @@
 #include <thread>
 #include <utility>
 
-#include "base/text.h"
-#include "carrier/control/greeting.h"
 #include "runtime/comm/host_ring.h"
 #include "sortie/errors.h"
 
 namespace sortie {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr auto kConnectTimeout = 60s;
-constexpr auto kSlice = 50ms;  // how soon a wait notices that the job has failed
 // Larger transfers go to the worker at once, so that they overlap compute.
 constexpr size_t kLargestEagerBytes = size_t{256} << 10;
 
@@ -64,13 +55,12 @@ class SocketAlarm {
 
 class SocketLink final : public HostRing {
  public:
-  SocketLink(const RingSpec& spec, Doorbell& doorbell, Socket socket)
+  SocketLink(const RingSpec& spec, Doorbell& doorbell, PeerSocket socket)
       : HostRing(spec, doorbell),
         socket_(std::move(socket)),
         alarm_(socket_.fd(), sends() ? EPOLLOUT : EPOLLIN),
         worker_([this] { work(); }) {}
 
-  // What has been sent still arrives.
   ~SocketLink() override {
     {
       const std::lock_guard lock(mutex_);
@@ -120,7 +110,7 @@ class SocketLink final : public HostRing {
   void move_all() try {
     for (auto transfer = next_transfer(false); transfer; transfer = next_transfer(true)) {
       if (!(sends() ? send_rest(*transfer) : receive_rest(*transfer))) return leave_to_worker();
-      moved_ = 0;
+      moved_ = signature_read_ = 0;
       finish_oldest();
       doorbell().ring();
     }
@@ -139,47 +129,20 @@ class SocketLink final : public HostRing {
   // These two return whether the transfer is whole.
 
   bool send_rest(const RingOperation& transfer) {
-    const auto part = [](const void* data, size_t bytes, size_t sent) {
-      return iovec{const_cast<char*>(static_cast<const char*>(data)) + sent, bytes - sent};
-    };
-    while (moved_ < sizeof(Signature) + transfer.signature.bytes) {
-      const size_t of_signature = std::min(moved_, sizeof(Signature));
-      std::array parts = {part(&transfer.signature, sizeof(Signature), of_signature),
-                          part(transfer.input, transfer.signature.bytes, moved_ - of_signature)};
-      const msghdr message{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
-      if (!count(sendmsg(socket_.fd(), &message, MSG_NOSIGNAL))) return false;
-    }
-    return true;
+    return socket_.send(std::as_bytes(std::span(&transfer.signature, 1)),
+                        {transfer.input, transfer.signature.bytes}, moved_);
   }
 
   // The signature is read alone, so that a transfer of the wrong size writes nothing.
   bool receive_rest(const RingOperation& transfer) {
-    if (!receive_until(0, std::as_writable_bytes(std::span(&announced_, 1)))) return false;
+    if (!socket_.receive(std::as_writable_bytes(std::span(&announced_, 1)), signature_read_)) {
+      return false;
+    }
     check_same(transfer.signature, announced_, 0);
-    return receive_until(sizeof(Signature), {transfer.output, transfer.signature.bytes});
+    return socket_.receive({transfer.output, transfer.signature.bytes}, moved_);
   }
 
-  bool receive_until(size_t offset, std::span<std::byte> part) {
-    while (moved_ < offset + part.size()) {
-      const std::span rest = part.subspan(moved_ - offset);
-      if (!count(recv(socket_.fd(), rest.data(), rest.size(), 0))) return false;
-    }
-    return true;
-  }
-
-  // Takes a system call's result. Returns whether more may move at once.
-  bool count(ssize_t result) {
-    if (result > 0) {
-      moved_ += result;
-      return true;
-    }
-    if (result < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    const std::string cause = result == 0 ? "it has left" : std::generic_category().message(errno);
-    throw RunError(
-        fmt::format("lost the connection to rank {} ({})", spec().members[1 - me()], cause));
-  }
-
-  const Socket socket_;
+  const PeerSocket socket_;
   const SocketAlarm alarm_;
 
   std::mutex mutex_;  // guards the rest of this block
@@ -187,52 +150,18 @@ class SocketLink final : public HostRing {
   Mover mover_ = Mover::kNobody;
   bool closing_ = false;
 
-  size_t moved_ = 0;  // of the oldest transfer, with its signature
+  // Of the oldest transfer.
+  size_t moved_ = 0;
+  size_t signature_read_ = 0;
   Signature announced_;
 
   std::thread worker_;
 };
 
-std::string key(const RingSpec& spec, int member) {
-  return fmt::format("socket/{}/{}", spec.name, member);
-}
-
-Socket call(const RingSpec& spec, const RingContext& context, const std::string& secret) {
-  context.store.set(key(spec, 0), "");
-  const Endpoint endpoint = Endpoint::parse(context.store.get(key(spec, 1)));
-  const Deadline deadline = deadline_after(kConnectTimeout);
-  Socket socket = Socket::connect(endpoint, deadline);
-  greet(socket, secret, deadline);
-  return socket;
-}
-
-Socket answer(const RingSpec& spec, const RingContext& context, const std::string& secret) {
-  // The caller may be slow to get here, and the store has its own deadline for that.
-  context.store.get(key(spec, 0));
-  Socket listener = Socket::listen({context.address, 0});
-  context.store.set(key(spec, 1), listener.local_endpoint().text());
-  Gate gate(std::move(listener), secret);
-  Poller poller;
-  const Deadline deadline = deadline_after(kConnectTimeout);
-  while (std::chrono::steady_clock::now() < deadline) {
-    if (context.check) context.check();
-    gate.watch(poller);
-    poller.wait(kSlice);
-    std::vector<Socket> admitted = gate.admit(poller);
-    if (!admitted.empty()) return std::move(admitted.front());
-  }
-  throw RunError(fmt::format("it did not call within {} s", kConnectTimeout.count()));
-}
-
 }  // namespace
 
-std::unique_ptr<Ring> connect_socket_link(const RingSpec& spec, const RingContext& context,
-                                          const std::string& secret) try {
-  Socket socket = (spec.index == 0 ? call : answer)(spec, context, secret);
-  return std::make_unique<SocketLink>(spec, context.doorbell, std::move(socket));
-} catch (const std::runtime_error& error) {
-  throw RunError(fmt::format("cannot connect ring {} to rank {}: {}", quote(spec.name),
-                             spec.members[1 - spec.index], error.what()));
+std::unique_ptr<Ring> make_socket_link(const RingSpec& spec, Doorbell& doorbell, PeerSocket peer) {
+  return std::make_unique<SocketLink>(spec, doorbell, std::move(peer));
 }
 
 }  // namespace sortie

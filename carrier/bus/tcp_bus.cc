@@ -150,17 +150,18 @@ class Connector {
     for (const int peer : options_.peers) {
       if (!is_higher(peer)) call(peer);
     }
-    if (listener) answer_calls(Gate(std::move(listener), token_));
+    if (listener) answer_calls(Gate(std::move(listener), secret_of(options_.rank)));
     return std::move(gateways_);
   }
 
  private:
+  // Jobs on loopback may have no secret, and one's rank must not end up on another's bus.
+  std::string secret_of(int listener) const { return token_ + address_key(listener); }
+
   void call(int peer) {
     const Endpoint endpoint = Endpoint::parse(options_.store.get(address_key(peer)));
     try {
-      const Deadline deadline = deadline_after(kConnectTimeout);
-      Socket socket = Socket::connect(endpoint, deadline);
-      greet(socket, token_, deadline);
+      Socket socket = call_gate(endpoint, secret_of(peer), deadline_after(kConnectTimeout));
       gateways_[peer] = trade_gateways(open_basp(std::move(socket)));
     } catch (const std::runtime_error& error) {
       throw RunError(

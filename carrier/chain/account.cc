@@ -20,9 +20,12 @@ PreparedJob as_shown(const PreparedJob& prepared) {
 
 }  // namespace
 
-ChainAccount::ChainAccount(const PreparedJob& prepared, const std::string& folder, bool overwrite)
-    : shown_(as_shown(prepared)), folder_(folder, overwrite), times_(shown_, folder) {
-  folder_.begin(job_to_text(shown_.job), 0);
+ChainAccount::ChainAccount(const PreparedJob& prepared, const std::string& folder, bool overwrite,
+                           int64_t steps_done)
+    : shown_(as_shown(prepared)),
+      folder_(folder, overwrite),
+      times_(shown_, folder_.path(), folder) {
+  folder_.begin(job_to_text(shown_.job), steps_done);
 }
 
 void ChainAccount::step_ended(StepMetrics metrics) {
@@ -41,8 +44,7 @@ void ChainAccount::take_result(const std::string& result) {
 
 std::string ChainAccount::finish() {
   std::string summary = times_.finish();
-  // As if it had written a model, so that one which the script has saved here stays.
-  folder_.conclude(kModelFile, {});
+  folder_.conclude();
   return summary;
 }
 

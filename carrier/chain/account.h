@@ -12,7 +12,8 @@ namespace sortie {
 // Rank 0's output folder for a chain: its metrics, timings and trace. The script saves the model.
 class ChainAccount {
  public:
-  ChainAccount(const PreparedJob& prepared, const std::string& folder, bool overwrite);
+  ChainAccount(const PreparedJob& prepared, const std::string& folder, bool overwrite,
+               int64_t steps_done);
 
   // Fills in `step_ms`, as the time since the step before.
   void step_ended(StepMetrics metrics);

@@ -39,7 +39,8 @@ int cargo_edge(const ActionSite& site, bool incoming) {
 }  // namespace
 
 ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<ChainChunk>& chunks,
-                     ChainSizes sizes, CarrierSetup setup, const Hardware& hardware)
+                     ChainSizes sizes, CarrierSetup setup, const Hardware& hardware,
+                     int64_t steps_done)
     : world_(world),
       sizes_(std::move(sizes)),
       setup_(std::move(setup)),
@@ -59,7 +60,7 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
     layouts_.emplace_back(graph.edges_size(), std::vector<int64_t>(plan.micro_batches()));
   }
   if (rank == 0 && !setup_.options.out.empty()) {
-    account_.emplace(prepared_, setup_.options.out, setup_.options.overwrite);
+    account_.emplace(prepared_, setup_.options.out, setup_.options.overwrite, steps_done);
   }
   line_ = world.open_line([this](const std::string& result) {
     if (account_) account_->take_result(result);
@@ -79,7 +80,7 @@ Tensor ChainRank::arena() const {
 }
 
 Tensor ChainRank::totals() const {
-  return {engine_->state().totals.own(), DType::kF64, {totals::size(1)}};
+  return {engine_->state().totals.own(), DType::kF64, {totals::size(prepared_.plan.losses_size())}};
 }
 
 std::optional<std::string> ChainRank::warning() const {
@@ -100,7 +101,9 @@ void ChainRank::record(const StepMetrics& metrics) {
 std::string ChainRank::finish() {
   engine_->finish_timing();
   world_.flush_results();
-  return account_ ? account_->finish() : "";
+  std::string summary = account_ ? account_->finish() : "";
+  account_.reset();  // frees the folder now, as tensors may keep this object alive
+  return summary;
 }
 
 int64_t& ChainRank::layout_of(int graph, int edge, int token) {

@@ -45,9 +45,9 @@ class ChainTasks {
 // a call of the World, and every rank must make it.
 class ChainRank final : private OpaqueWork {
  public:
-  // Of `setup`, it takes the token and the output folder.
+  // Of `setup`, it takes the token and the output folder, whose metrics of the `steps_done` stay.
   ChainRank(World& world, const JobSource& source, const std::vector<ChainChunk>& chunks,
-            ChainSizes sizes, CarrierSetup setup, const Hardware& hardware);
+            ChainSizes sizes, CarrierSetup setup, const Hardware& hardware, int64_t steps_done);
   ~ChainRank() override;
 
   // In device memory, for as long as this object lasts.

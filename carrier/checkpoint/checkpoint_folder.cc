@@ -11,6 +11,7 @@
 #include <filesystem>
 
 #include "carrier/checkpoint/manifest.h"
+#include "carrier/output/folder_files.h"
 #include "runtime/io/file.h"
 
 namespace sortie {
@@ -21,7 +22,6 @@ namespace fs = std::filesystem;
 constexpr std::string_view kPrefix = "step-";
 constexpr std::string_view kUnfinished = ".unfinished";
 constexpr std::string_view kDamaged = ".damaged-";
-constexpr std::string_view kReplaced = ".replaced-";
 
 struct Entry {
   std::string path;
@@ -33,47 +33,28 @@ std::string name_of(int64_t step) {
   return fmt::format("{}{:08}", kPrefix, step);
 }
 
-void check(const std::error_code& error, std::string_view action, const std::string& path) {
-  if (error)
-    throw RunError(about_file(path, fmt::format("cannot {} it: {}.", action, error.message())));
-}
-
-void make_folder(const std::string& path) {
-  std::error_code error;
-  fs::create_directories(path, error);
-  check(error, "create", path);
-}
-
-void rename_path(const std::string& from, const std::string& to) {
-  std::error_code error;
-  fs::rename(from, to, error);
-  check(error, "rename", from);
-}
-
-bool is_there(const std::string& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
-// A folder that cannot be read must not pass for one without checkpoints.
-std::vector<fs::path> paths_in(const std::string& folder) {
-  std::vector<fs::path> paths;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    paths.push_back(entry->path());
+// Other programs name their checkpoints by step too. A damaged one may lack any of its files.
+bool is_somebody_elses(const fs::path& path) {
+  if (std::error_code gone; !fs::is_directory(path, gone)) return is_there(path);
+  std::vector<std::string> names;
+  try {
+    names = names_in_folder(path);
+  } catch (const RunError&) {
+    return false;  // whoever reads it will say more
   }
-  if (is_there(folder) && error != std::errc::not_a_directory) check(error, "read", folder);
-  return paths;
+  return !names.empty() && std::ranges::none_of(names, [](const std::string& name) {
+    return name == kManifestFile || (name.starts_with("rank-") && name.ends_with(".safetensors"));
+  });
 }
 
 std::vector<Entry> entries_in(const std::string& folder) {
   std::vector<Entry> entries;
-  for (const fs::path& path : paths_in(folder)) {
-    const std::string name = path.filename();
+  for (const std::string& name : names_in_folder(folder)) {
+    const fs::path path = fs::path(folder) / name;
     if (!name.starts_with(kPrefix)) continue;
     int64_t step = 0;
     std::from_chars(name.data() + kPrefix.size(), name.data() + name.size(), step);
-    if (step < 1 || !name.starts_with(name_of(step))) continue;
+    if (step < 1 || !name.starts_with(name_of(step)) || is_somebody_elses(path)) continue;
     entries.push_back({path, step, name.substr(name_of(step).size())});
   }
   return entries;
@@ -99,7 +80,7 @@ void CheckpointFolder::stand_for_keeper(int rank) const {
   const std::string path = hidden_path("keeper");
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0 && errno == EEXIST) return;
-  if (descriptor < 0) check({errno, std::generic_category()}, "write in", path_);
+  if (descriptor < 0) check_step({errno, std::generic_category()}, "write in", path_);
   File(descriptor, path).write(0, std::as_bytes(std::span(&rank, 1)));
 }
 
@@ -121,6 +102,9 @@ void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
   file.file().write(0, std::as_bytes(std::span(manifest)));
   file.publish();
   const std::string path = checkpoint_path(path_, step);
+  if (is_somebody_elses(path)) {
+    throw RunError(about_file(path, "Sortie did not write this. Move it away."));
+  }
   // A step is saved again when its stream turns out to have ended. It may be the only one kept, so
   // the two change places at once, where the file system can do that.
   if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, path.c_str(), RENAME_EXCHANGE) != 0) {
@@ -132,8 +116,8 @@ void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
 }
 
 void CheckpointFolder::sweep() const {
-  for (const fs::path& path : paths_in(path_)) {
-    const std::string name = path.filename();
+  for (const std::string& name : names_in_folder(path_)) {
+    const fs::path path = fs::path(path_) / name;
     std::error_code ignored;  // what stays does no harm
     if (name.starts_with('.') && name.ends_with(kUnfinished)) fs::remove_all(path, ignored);
   }
@@ -151,18 +135,15 @@ void CheckpointFolder::prune(int keep) const {
 void CheckpointFolder::set_aside_after(int64_t step, Reason reason) const {
   for (const Entry& entry : entries_in(path_)) {
     if (entry.step <= step || !entry.suffix.empty()) continue;
-    const std::string stem =
-        entry.path + std::string(reason == Reason::kDamaged ? kDamaged : kReplaced);
-    int number = 1;
-    while (is_there(stem + std::to_string(number))) ++number;
-    rename_path(entry.path, stem + std::to_string(number));
+    rename_path(entry.path,
+                free_path(entry.path, reason == Reason::kDamaged ? kDamaged : kSetAside));
   }
 }
 
 void CheckpointFolder::remove_replaced() const {
   bool removed = false;
   for (const Entry& entry : entries_in(path_)) {
-    if (!entry.suffix.starts_with(kReplaced)) continue;
+    if (!entry.suffix.starts_with(kSetAside)) continue;
     remove(entry.path);
     removed = true;
   }

@@ -23,18 +23,27 @@ struct RunPosition {
 // One rank's part in a run's checkpoints. All ranks make the same calls, in this order.
 class Checkpoints {
  public:
-  // Claims the output folder. Rank 0, which has the `reporter`, decides whether to resume.
+  // Claims the output folder. Rank 0, which has the `reporter`, decides whether to resume. Throws
+  // InputError if the run could not save, or would cost the folder a finished result.
   Checkpoints(const PreparedJob& prepared, const CarrierOptions& options, Control& control,
               Reporter* reporter);
   // Waits for a save under way, which gives up once the job has failed.
   ~Checkpoints();
 
+  // The run to resume has finished, so only conclude() is left to call.
+  bool is_finished() const;
+
   // Resumes if asked to, and starts the reporter.
   RunPosition begin(const Holder& rank);
 
+  // By the step's number, so all ranks agree.
   bool is_due(const RunPosition& position) const;
-  // Takes a snapshot if one is due, and saves it in the background.
-  void step_ended(const RunPosition& position);
+  // By rank 0's clock, so the others must hear of it before any saves.
+  bool is_overdue() const;
+  // A job with `checkpoint.every` has planned a snapshot, and saves that in the background.
+  void save(const RunPosition& position);
+  // Warns as soon as a save in the background has failed.
+  void poll();
   void await_save();
   // Returns once the last step is saved too, if the job asks for checkpoints.
   void run_ended(const RunPosition& position);

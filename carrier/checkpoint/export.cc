@@ -8,10 +8,12 @@
 #include "base/temporary_folder.h"
 #include "base/text.h"
 #include "carrier/checkpoint/checkpoint_folder.h"
+#include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
 #include "carrier/output/model_folder.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/output/reporter.h"
+#include "carrier/output/room.h"
 #include "graph/loader/text_file.h"
 
 namespace sortie {
@@ -36,7 +38,7 @@ std::vector<std::string> candidates_in(const fs::path& source) {
   throw InputError(
       about_file(source.native(),
                  fmt::format("this has no {}, and no checkpoints in it. Name an output folder "
-                             "of a run with --checkpoint-every, or a checkpoint in one.",
+                             "of a run that saved some, or a checkpoint in one.",
                              kManifestFile)));
 }
 
@@ -67,10 +69,13 @@ void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList&
     }
     job.mutable_model()->set_path(stand_in ? stand_in->path() : manifest.model().path());
   }
-  ModelFolder model(request.out, job, parameters);
-  std::error_code ignored;  // the first file's own error will say more
-  fs::create_directories(request.out, ignored);
-  std::ranges::for_each(model.save(weights), warn);
+  ModelFolder model(job, parameters, manifest.model().chat_format());
+  const OutputFolder folder(request.out, request.overwrite);
+  check_room_for_model(folder.path(), model.bytes());
+  model.save(folder.stage(), folder.path(), weights);
+  // If this is the model's own folder, its tokenizer stays.
+  std::ranges::for_each(
+      folder.publish(companion_paths(job, manifest.model().chat_format()), nullptr), warn);
   if (!stand_in) return;
   warn(fmt::format("the model in {} is gone or has changed, so no tokenizer is copied from it.",
                    printable(manifest.model().path())));
@@ -79,9 +84,12 @@ void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList&
 void export_one(const std::string& path, const ExportRequest& request, const Warn& warn) {
   StoredCheckpoint stored(path);
   stored.verify(1, 0, [] {});
+  const bool has_state = !state_slots(stored.manifest().optimizer()).empty();
   ParameterList parameters;
   for (const checkpoint::Parameter& parameter : stored.manifest().parameters()) {
-    parameters.push_back({parameter.name(), shape_from(parameter.shape())});
+    // Without state in the optimizer, a manifest does not tell which parameters were trained.
+    parameters.push_back({parameter.name(), shape_from(parameter.shape()),
+                          has_state && parameter.slots_size() == 1});
   }
   const auto read = [&](int index, Range piece, float* out) {
     const std::string& name = parameters[index].name;
@@ -100,9 +108,7 @@ void export_one(const std::string& path, const ExportRequest& request, const War
   if (!request.out.empty()) export_to_folder(stored.manifest(), parameters, weights, request, warn);
   if (request.weights_out == nullptr) return;
   try {
-    const std::vector<std::string> warnings =
-        ModelStream(*request.weights_out, request.settings, parameters).save(weights);
-    if (request.out.empty()) std::ranges::for_each(warnings, warn);
+    ModelStream(*request.weights_out, request.settings, parameters).save(weights);
   } catch (const DamagedCheckpoint& damage) {
     throw RunError(damage.what());  // too late to try another
   }

@@ -30,10 +30,11 @@ Holdings find_holdings(const RankState& rank, Copies copies) {
     if (rank.plan.has_tables() && rank.plan.params(held.param).trained()) continue;
     const std::string& name = rank.plan.params(held.param).name();
     const Placement shard = Placement::of(held.shard);
-    const bool is_table = held.table != nullptr;
-    found.of_all_replicas.push_back({name, kWeightSlot, shard, held.weights, is_table});
+    const TableShard* const table = held.table.get();
+    const bool is_table = table != nullptr;
+    found.of_all_replicas.push_back({name, kWeightSlot, shard, held.weights, is_table, table});
     if (held.average != nullptr) {
-      found.of_all_replicas.push_back({name, kAverageSlot, shard, held.average, is_table});
+      found.of_all_replicas.push_back({name, kAverageSlot, shard, held.average, is_table, table});
     }
     for (size_t i = 0; i < slots.size() && held.updated.size > 0; ++i) {
       (is_table ? found.of_all_replicas : found.along_dp)

@@ -15,6 +15,7 @@ class Plan;
 }
 class Device;
 struct RankState;
+class TableShard;
 class TableStore;
 
 // A rank, as its checkpoints see it. What it refers to must outlive them.
@@ -38,10 +39,11 @@ struct Holding {
   std::string slot;
   Placement placement;
   float* values = nullptr;
-  bool on_host = false;  // else in device memory
+  bool on_host = false;               // else in device memory
+  const TableShard* table = nullptr;  // if set, `values` is in it, and may have fallen behind
 };
 
-// All that the rank needs to go on. To read the values, first call catch_up().
+// All that the rank needs to go on.
 std::vector<Holding> holdings_of(const Holder& rank);
 
 // Its share of the saving. `keepers` tells for each rank which folder it sees. Ranks that see the

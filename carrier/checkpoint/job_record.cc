@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <filesystem>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "base/text.h"
+#include "carrier/checkpoint/data_record.h"
 #include "carrier/checkpoint/delays.h"
 #include "carrier/checkpoint/manifest.h"
 #include "graph/loader/text_file.h"
@@ -24,11 +26,12 @@ constexpr int64_t kSampledRows = 64;
 std::string sample_checksum(const Dataset& data, int column) {
   const TensorType& type = data.columns()[column].type;
   std::vector<std::byte> bytes(type.shape.elements(1) * size_of(type.dtype));
+  const std::span own = std::span(bytes).first(data.own_elements(column) * size_of(type.dtype));
   Checksum checksum;
   for (int64_t i = 0; i < kSampledRows; ++i) {
     const int64_t row = i * (data.rows() - 1) / (kSampledRows - 1);
     data.read(column, {&row, 1}, bytes.data());
-    checksum.add(bytes);
+    checksum.add(own);
   }
   return checksum.digits();
 }
@@ -41,10 +44,25 @@ checkpoint::Position record_data(const PreparedJob& prepared) {
   position.set_batch_size(std::min(position.batch_size(), data.rows()));
   position.set_rows(data.rows());
   position.set_shuffle(prepared.job.data().shuffle());
+  if (!prepared.watch->change().empty()) return position;  // the rows are no longer the run's
   for (int column = 0; column < std::ssize(data.columns()); ++column) {
     (*position.mutable_samples())[data.columns()[column].name] = sample_checksum(data, column);
   }
   return position;
+}
+
+// The same files give other rows if they are read in another way.
+std::string difference_in_rows(const checkpoint::Position& was, const checkpoint::Position& is) {
+  if (was.rows() != is.rows()) {
+    return fmt::format("the data was {} and is now {}", counted(was.rows(), "row"),
+                       counted(is.rows(), "row"));
+  }
+  for (const auto& [column, checksum] : is.samples()) {
+    const auto found = was.samples().find(column);
+    if (found == was.samples().end() || found->second == checksum) continue;
+    return fmt::format("the data has other values in {}", quote(column));
+  }
+  return "";
 }
 
 // Pins, splits and the grouping into tasks change no result.
@@ -56,13 +74,15 @@ std::string program_checksum(const Program& program) {
   return checksum_of(bytes + join({program.loss().begin(), program.loss().end()}));
 }
 
-bool has_own_operators(const plan::Graph& graph) {
-  const auto is_operator = [](const plan::Instruction& instruction) {
-    return instruction.kind() == plan::Instruction::OPERATOR;
-  };
-  return std::ranges::any_of(graph.nodes(), [&](const plan::Node& node) {
-    return std::ranges::any_of(node.instructions(), is_operator);
-  });
+// Without what saving rewrites, and what no step of training reads.
+nlohmann::json settings_in(const std::string& config) {
+  nlohmann::json settings = nlohmann::json::parse(config, nullptr, /*allow_exceptions=*/false);
+  if (!settings.is_object()) return nlohmann::json::object();
+  for (const char* key : {"dtype", "torch_dtype", "transformers_version", "_name_or_path",
+                          "use_cache", "bos_token_id", "eos_token_id"}) {
+    settings.erase(key);
+  }
+  return settings;
 }
 
 class Comparison {
@@ -76,6 +96,7 @@ class Comparison {
     same("the optimizer", quote(saved_.optimizer().name()), quote(now_.optimizer().name()));
     same("the seed", saved_.seed(), now_.seed());
     compare_data();
+    compare_validation();
     if (const std::string difference = difference_in_delay_lines(saved_, now_);
         !difference.empty()) {
       refuse(difference);
@@ -86,15 +107,14 @@ class Comparison {
                                "--steps, or make a model of an earlier one with `sortie export`.",
                                saved_.step(), *prepared_.steps)));
     }
+    if (saved_.program_checksum() != now_.program_checksum()) {
+      refuse("the program's ops have changed");
+    }
+    if (const std::string key = difference_in_config(saved_, now_); !key.empty()) {
+      refuse("the model's config.json has another " + key);
+    }
     compare_settings();
     compare_averages();
-    if (saved_.program_checksum() != now_.program_checksum() ||
-        saved_.model().config() != now_.model().config()) {
-      warnings_.push_back(
-          fmt::format("{} changed since the checkpoint.",
-                      now_.has_model() ? "the model's config.json has" : "the program's ops have"));
-    }
-    note_unsaved_state();
     return std::move(warnings_);
   }
 
@@ -138,14 +158,34 @@ class Comparison {
   void compare_data() const {
     const checkpoint::Position& was = saved_.position();
     const checkpoint::Position& is = now_.position();
-    same("the data", counted(was.rows(), "row"), counted(is.rows(), "row"));
+    std::string rows = difference_in_rows(was, is);
+    if (prepared_.watch && !saved_.training_files().empty()) {
+      const std::string files =
+          difference_in_files(saved_.training_files(), prepared_.watch->training());
+      if (!files.empty()) refuse(rows.empty() ? files : fmt::format("{} ({})", rows, files));
+    }
+    if (!rows.empty() && prepared_.watch) {
+      const int others = prepared_.job.data().path_size() - 1;
+      rows += fmt::format(" (from {}{})", printable(prepared_.job.data().path(0)),
+                          others > 0 ? " and " + counted(others, "more file") : "");
+    }
+    if (!rows.empty()) refuse(rows);
     same("data.batch_size", was.batch_size(), is.batch_size());
     same("data.shuffle", was.shuffle(), is.shuffle());
-    for (const auto& [column, checksum] : is.samples()) {
-      const auto found = was.samples().find(column);
-      if (found == was.samples().end() || found->second == checksum) continue;
-      refuse(fmt::format("the data has other values in {}", quote(column)));
+  }
+
+  // To name other files is a choice, while a file that has changed is likely an accident.
+  void compare_validation() {
+    const auto& was = saved_.validation_files();
+    if (was.empty() || now_.validation_files().empty()) return;
+    const std::string files = difference_in_files(was, prepared_.watch->validation());
+    if (files.empty()) return;
+    const auto path = &checkpoint::DataFile::path;
+    if (std::ranges::equal(was, now_.validation_files(), {}, path, path)) {
+      refuse(files + " (to validate on that, give it another name)");
     }
+    warnings_.push_back(fmt::format(
+        "validation losses from here on do not compare with the earlier ones, as {}.", files));
   }
 
   void compare_settings() {
@@ -186,18 +226,6 @@ class Comparison {
     }
   }
 
-  void note_unsaved_state() {
-    if (saved_.position().stream_ended() || !has_own_operators(prepared_.plan.graphs(0))) return;
-    if (!prepared_.data) {
-      warnings_.push_back(fmt::format(
-          "a checkpoint cannot wind a stream on. Its sources are asked for rows from {}: one that "
-          "ignores first_row repeats or loses some.",
-          saved_.position().rows_taken()));
-    } else {
-      warnings_.emplace_back("whatever the job's own operators keep between steps starts afresh.");
-    }
-  }
-
   const checkpoint::Manifest& saved_;
   const checkpoint::Manifest now_;
   const std::string& folder_;
@@ -230,10 +258,16 @@ checkpoint::Manifest record_job(const PreparedJob& prepared) {
   *manifest.mutable_position() = record_data(prepared);
   *manifest.mutable_optimizer() = plan.optimizer();
   *manifest.mutable_mesh() = plan.mesh();
+  manifest.set_covers_ops(true);
+  if (prepared.watch) {
+    prepared.watch->read_small_files();
+    record_data_files(*prepared.watch, manifest);
+  }
   if (prepared.job.has_model()) {
     const std::string& folder = prepared.job.model().path();
     const std::string config = std::filesystem::path(folder) / "config.json";
     manifest.mutable_model()->set_path(folder);
+    manifest.mutable_model()->set_chat_format(prepared.chat_format);
     manifest.mutable_model()->set_config(decode_text(read_small_file(config, "config"), config));
   } else {
     manifest.set_program_checksum(program_checksum(prepared.program));
@@ -246,6 +280,20 @@ checkpoint::Manifest record_job(const PreparedJob& prepared) {
   }
   record_delay_lines(plan, manifest);
   return manifest;
+}
+
+void complete_record(const PreparedJob& prepared, checkpoint::Manifest& manifest,
+                     const std::function<void()>& working) {
+  if (!prepared.watch) return;
+  prepared.watch->read_unless_huge(working);
+  record_data_files(*prepared.watch, manifest);
+}
+
+std::string difference_in_config(const checkpoint::Manifest& saved,
+                                 const checkpoint::Manifest& now) {
+  const nlohmann::json changes =
+      nlohmann::json::diff(settings_in(saved.model().config()), settings_in(now.model().config()));
+  return changes.empty() ? "" : quote(changes[0]["path"].get<std::string>().substr(1));
 }
 
 std::vector<std::string> compare_with_job(const checkpoint::Manifest& saved,

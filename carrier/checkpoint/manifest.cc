@@ -63,12 +63,21 @@ std::string fault_of(const checkpoint::Manifest& manifest) {
   for (const checkpoint::DelayLine& line : manifest.delay_lines()) {
     delayed[line.name()] = std::min(line.elements(), kMostElements);
   }
+  std::map<std::string, int64_t> kept;
+  for (const checkpoint::OpState& state : manifest.op_states()) {
+    if (state.bytes() < 0 || state.bytes() > kMostOpStateBytes) {
+      return fmt::format("the state of {} has no valid size", quote(state.op()));
+    }
+    kept[piece_name(state)] = words_of(state);
+  }
   for (const checkpoint::File& file : manifest.files()) {
     if (file.name().find('/') != std::string::npos) {
       return fmt::format("{} is no file's name", quote(file.name()));
     }
     for (const checkpoint::Piece& piece : file.pieces()) {
-      auto& sizes = piece.slot() == kDelayedSlot ? delayed : elements;
+      auto& sizes = piece.slot() == kDelayedSlot   ? delayed
+                    : piece.slot() == kOpStateSlot ? kept
+                                                   : elements;
       if (placement_of(piece).fits(sizes[piece.parameter()])) continue;
       return fmt::format("a piece does not fit parameter {}", quote(piece.parameter()));
     }
@@ -90,9 +99,9 @@ std::string manifest_text(checkpoint::Manifest manifest) {
   return text.replace(text.find(kBlankChecksum), checksum.size(), checksum);
 }
 
-checkpoint::Manifest read_manifest(const std::string& folder) {
+checkpoint::Manifest read_manifest(const std::string& folder) try {
   const std::string path = std::filesystem::path(folder) / kManifestFile;
-  const std::string text = text_of(path);
+  std::string text = text_of(path);
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = true;
   checkpoint::Manifest manifest;
@@ -105,17 +114,31 @@ checkpoint::Manifest read_manifest(const std::string& folder) {
                           "Use the release that wrote it, {}, or a later one.",
                           manifest.version(), kCheckpointVersion, quote(manifest.written_by()))));
   }
-  if (!matches_checksum(text, manifest.checksum())) {
+  if (!matches_checksum(std::move(text), manifest.checksum())) {
     throw DamagedCheckpoint(about_file(path, "it does not match its checksum."));
   }
   if (const std::string fault = fault_of(manifest); !fault.empty()) {
     throw DamagedCheckpoint(about_file(path, fault + '.'));
   }
   return manifest;
+} catch (const std::bad_alloc&) {
+  // It may be sound, so it must not be set aside as damaged.
+  throw InputError(about_file(fmt::format("{}/{}", folder, kManifestFile),
+                              "it is too large for the memory that this process may use. Allow "
+                              "more, or move this checkpoint away to take the one before."));
 }
 
 std::string tensor_name(const std::string& parameter, const std::string& slot) {
   return slot + '/' + parameter;
+}
+
+std::string piece_name(const checkpoint::OpState& state) {
+  return fmt::format("{}/{}/{}", state.op(), state.replica(), state.mp());
+}
+
+int64_t words_of(const checkpoint::OpState& state) {
+  constexpr int64_t kWord = sizeof(float);
+  return (state.bytes() + kWord - 1) / kWord;
 }
 
 Placement placement_of(const checkpoint::Piece& piece) {

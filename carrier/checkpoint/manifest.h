@@ -14,6 +14,8 @@ inline constexpr std::string_view kManifestFile = "manifest.json";
 inline constexpr const char* kWeightSlot = "weight";
 inline constexpr const char* kDelayedSlot = "delayed";  // of a delay line, not of a parameter
 inline constexpr const char* kAverageSlot = "average";
+inline constexpr const char* kOpStateSlot = "operator";  // of an op on one rank
+inline constexpr int64_t kMostOpStateBytes = int64_t{1} << 30;
 
 // A checkpoint is not as it was written. An earlier one may still serve.
 class DamagedCheckpoint : public InputError {
@@ -29,6 +31,9 @@ std::string manifest_text(checkpoint::Manifest manifest);
 checkpoint::Manifest read_manifest(const std::string& folder);
 
 std::string tensor_name(const std::string& parameter, const std::string& slot);
+// What stands for the parameter in the state's pieces, and their elements.
+std::string piece_name(const checkpoint::OpState& state);
+int64_t words_of(const checkpoint::OpState& state);
 Placement placement_of(const checkpoint::Piece& piece);
 void set_placement(checkpoint::Piece& piece, const Placement& placement);
 

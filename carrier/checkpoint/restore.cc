@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "carrier/checkpoint/holdings.h"
 #include "carrier/checkpoint/job_record.h"
+#include "carrier/checkpoint/op_states.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
 #include "runtime/exec/parameters.h"
 
@@ -53,6 +54,25 @@ void load(StoredCheckpoint& stored, const Holder& rank, const Meeting& meeting) 
   }
 }
 
+// Throws InputError on rank 0 if any rank has a refusal.
+void refuse_together(Meeting& meeting, const std::string& path, const std::string& own) {
+  const std::string refusal = meeting.first_complaint(own);
+  if (refusal.empty()) return;
+  if (meeting.rank() == 0) throw InputError(about_file(path, "cannot resume, as " + refusal));
+  meeting.barrier();  // until that failure arrives
+}
+
+// No hook is called unless the run can go on. One that has no step left needs no state.
+void restore_ops(OpRestorer& ops, const StoredCheckpoint& stored, const PreparedJob& prepared,
+                 Meeting& meeting, std::vector<std::string>& warnings) {
+  const checkpoint::Manifest& saved = stored.manifest();
+  const bool goes_on = !saved.position().stream_ended() && prepared.steps != saved.step();
+  refuse_together(meeting, stored.folder(), goes_on ? ops.refusal() : "");
+  refuse_together(meeting, stored.folder(), ops.load());
+  const std::string warning = meeting.first_complaint(goes_on ? ops.warning() : "");
+  if (!warning.empty()) warnings.push_back(warning);
+}
+
 // Returns what is damaged, or nothing.
 std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, const Holder& rank,
                      std::optional<StoredCheckpoint>& stored, std::vector<std::string>& warnings) {
@@ -77,7 +97,13 @@ std::string try_step(Site& site, int64_t step, const PreparedJob& prepared, cons
                    [&] { meeting.working(); });
   });
   if (!damage.empty()) return damage;
-  return all_read(meeting, [&] { load(*stored, rank, meeting); });
+  std::optional<OpRestorer> ops;
+  damage = all_read(meeting, [&] {
+    load(*stored, rank, meeting);
+    ops.emplace(*stored, rank);
+  });
+  if (damage.empty()) restore_ops(*ops, *stored, prepared, meeting, warnings);
+  return damage;
 }
 
 }  // namespace

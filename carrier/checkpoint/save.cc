@@ -48,7 +48,7 @@ checkpoint::File write_file(const Site& site, int64_t step, int number,
       site.meeting.working();
       const std::span<const float> chunk(holding.values + first,
                                          std::min(kSavedChunkElements, elements - first));
-      const std::span bytes = std::as_bytes(holding.on_host ? chunk : view(chunk));
+      const std::span bytes = std::as_bytes(view(holding, chunk));
       checksum.add(bytes);
       stream.append(bytes);
     }
@@ -76,11 +76,13 @@ std::string all_try(Meeting& meeting, const std::function<void()>& work) {
 }
 
 std::string write_and_publish(Site& site, checkpoint::Manifest manifest,
-                              const std::vector<Holding>& holdings, const ChunkView& view) {
+                              std::vector<Holding> holdings, OpSnapshot ops,
+                              const ChunkView& view) {
   Meeting& meeting = site.meeting;
   const int64_t step = manifest.step();
-  checkpoint::Manifest own;  // only its files
+  checkpoint::Manifest own;  // only its files and its ops
   std::string trouble = all_try(meeting, [&] {
+    ops.add_to(own, holdings);
     for (const std::vector<Holding>& pieces : sort_into_files(holdings)) {
       checkpoint::File file = write_file(site, step, own.files_size(), pieces, view);
       *own.add_files() = std::move(file);
@@ -113,8 +115,10 @@ std::string write_and_publish(Site& site, checkpoint::Manifest manifest,
 }  // namespace
 
 std::string save_checkpoint(Site& site, checkpoint::Manifest manifest,
-                            const std::vector<Holding>& holdings, const ChunkView& view, int keep) {
-  std::string trouble = write_and_publish(site, std::move(manifest), holdings, view);
+                            const std::vector<Holding>& holdings, OpSnapshot ops,
+                            const ChunkView& view, int keep) {
+  std::string trouble =
+      write_and_publish(site, std::move(manifest), holdings, std::move(ops), view);
   if (site.is_keeper(site.rank())) {
     site.folder.sweep();
     if (trouble.empty()) site.folder.prune(keep);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "carrier/checkpoint/checkpoint_folder.h"
@@ -17,8 +18,9 @@ struct Site {
   int rank() const { return meeting.rank(); }
   bool is_keeper(int other) const { return keepers[other] == other; }
 
-  // Makes the folders, and finds out which ranks see the same one. All ranks call it.
-  void elect_keepers();
+  // Makes the folders, and finds out which ranks see the same one. All ranks call it. A keeper
+  // calls `lock` before it changes anything there.
+  void elect_keepers(const std::function<void()>& lock);
 };
 
 }  // namespace sortie

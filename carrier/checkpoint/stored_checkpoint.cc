@@ -32,6 +32,9 @@ StoredCheckpoint::StoredCheckpoint(std::string folder)
   for (const checkpoint::DelayLine& line : manifest_.delay_lines()) {
     sources_[tensor_name(line.name(), kDelayedSlot)];
   }
+  for (const checkpoint::OpState& state : manifest_.op_states()) {
+    sources_[tensor_name(piece_name(state), kOpStateSlot)];
+  }
   for (const checkpoint::File& file : manifest_.files()) {
     const bool elsewhere = is_elsewhere(file);
     for (const checkpoint::Piece& piece : file.pieces()) {

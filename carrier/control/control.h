@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "runtime/comm/store.h"
 #include "sortie/errors.h"
@@ -28,6 +29,9 @@ class Stopped : public RunError {
 
 // get() answers this key with the present time of rank 0's steady clock, in nanoseconds.
 inline constexpr const char* kClockKey = "clock";
+
+// Before a master's HOST:PORT, if that is torchrun's agent, through which ranks find rank 0.
+inline constexpr std::string_view kAgentScheme = "torchrun://";
 
 // What a process's signals ask of its rank. A signal handler may set these.
 struct Requests {

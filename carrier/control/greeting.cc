@@ -68,6 +68,18 @@ void greet(const Socket& socket, const std::string& secret, Deadline deadline) {
   }
 }
 
+Socket call_gate(const Endpoint& endpoint, const std::string& secret, Deadline deadline) {
+  while (true) {
+    Socket socket = Socket::connect(endpoint, deadline);
+    try {
+      greet(socket, secret, deadline);
+      return socket;
+    } catch (const RunError&) {
+      if (std::chrono::steady_clock::now() >= deadline) throw;
+    }
+  }
+}
+
 Gate::Gate(Socket listener, std::string secret)
     : listener_(std::move(listener)), secret_(std::move(secret)) {}
 

@@ -21,6 +21,10 @@ namespace sortie {
 // RunError if it closes the connection or stays silent.
 void greet(const Socket& socket, const std::string& secret, Deadline deadline);
 
+// Connects to a gate that is listening already, and greets it. Calls again if a crowd of strangers
+// has pushed this caller out. Throws as greet() does.
+Socket call_gate(const Endpoint& endpoint, const std::string& secret, Deadline deadline);
+
 // A listener that lets through only the callers that know the secret. It never blocks.
 class Gate {
  public:

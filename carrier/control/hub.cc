@@ -13,6 +13,7 @@
 #include "carrier/control/greeting.h"
 #include "carrier/control/inquiry.h"
 #include "carrier/control/line.h"
+#include "carrier/control/master.h"
 
 namespace sortie {
 namespace {
@@ -80,15 +81,17 @@ std::string difference(const ControlOptions& own, const wire::Hello& hello) {
 
 class Hub final : public Line {
  public:
-  Hub(const ControlOptions& options, Socket listener, Receiver receiver)
+  Hub(const ControlOptions& options, MasterListener listener, Receiver receiver)
       : options_(options),
         receiver_(std::move(receiver)),
+        posting_(std::move(listener.store)),
         seats_(options.world_size),
         expected_(options.world_size),
         rendezvous_ends_(options.rendezvous_timeout) {
-    if (listener) gate_.emplace(std::move(listener), options.token);
+    if (listener.socket) gate_.emplace(std::move(listener.socket), options.token);
     count_in();
   }
+  ~Hub() override { withdraw_port(); }
 
   void send(ControlFrame frame) override { handle(0, std::move(frame)); }
 
@@ -109,7 +112,8 @@ class Hub final : public Line {
     }
     if (reported_ && now_ >= grace_ends_) end_with(*reported_);
     if (!outcome_ && !started() && now_ >= rendezvous_ends_) end_with(missing());
-    if (!outcome_ && !reported_) watch_progress();
+    if (concluded_) release_master();
+    if (!outcome_ && !reported_ && !concluded_) watch_progress();
     if (outcome_ && !awaits_latecomers()) gate_.reset();
   }
 
@@ -167,7 +171,7 @@ class Hub final : public Line {
       if (silent) guest.channel.close();
     } else if (!guest.channel.is_open()) {
       seats_[guest.rank].channel = nullptr;
-      if (!seats_[guest.rank].reported_failure) end_with(died(guest.rank));
+      if (!seats_[guest.rank].reported_failure && !concluded_) end_with(died(guest.rank));
     } else if (silent) {
       end_with(frozen(guest.rank, options_.heartbeat_timeout));
     }
@@ -197,7 +201,13 @@ class Hub final : public Line {
   }
 
   void count_in() {
-    if (++seated_ == options_.world_size) tell_all(signal_frame(ControlFrame::ALL_JOINED));
+    if (++seated_ < options_.world_size) return;
+    withdraw_port();
+    tell_all(signal_frame(ControlFrame::ALL_JOINED));
+  }
+
+  void withdraw_port() {
+    if (const auto posting = std::exchange(posting_, std::nullopt)) posting->withdraw_port();
   }
 
   ControlFrame missing() const {
@@ -213,7 +223,7 @@ class Hub final : public Line {
   }
 
   void handle(int rank, ControlFrame frame) {
-    if (outcome_) return;
+    if (outcome_ || concluded_) return;
     switch (frame.kind_case()) {
       case ControlFrame::kVerdict:
         return weigh(rank, std::move(frame));
@@ -301,10 +311,20 @@ class Hub final : public Line {
   void advance(ControlFrame::Signal signal) {
     if (reported_) return;
     if (signal == ControlFrame::CONCLUDED) {
-      end_with(signal_frame(ControlFrame::RELEASED));
+      concluded_ = true;
+      for (int rank = 1; rank < options_.world_size; ++rank) {
+        tell(rank, signal_frame(ControlFrame::RELEASED));
+      }
+      release_master();
     } else if (signal == ControlFrame::FINISHED && ++finished_ == options_.world_size) {
       tell(0, signal_frame(ControlFrame::ALL_FINISHED));
     }
+  }
+
+  // Rank 0 stays until the others have hung up, so that it can still name one that is frozen.
+  void release_master() {
+    if (std::ranges::none_of(seats_, &Seat::channel))
+      end_with(signal_frame(ControlFrame::RELEASED));
   }
 
   void set(const wire::StoreEntry& entry) {
@@ -352,6 +372,7 @@ class Hub final : public Line {
   Receiver receiver_;
   AwakeTime now_{};
 
+  std::optional<AgentStore> posting_;  // until all ranks have come
   std::optional<Gate> gate_;
   Endpoint address_{"127.0.0.1"};
   std::list<Guest> guests_;
@@ -365,6 +386,7 @@ class Hub final : public Line {
   std::map<std::string, std::vector<Getter>> getters_;
   AwakeTime last_progress_{};
   int finished_ = 0;
+  bool concluded_ = false;  // and all ranks but 0 have been released
   bool stopping_ = false;
 
   std::optional<Inquiry> inquiry_;
@@ -381,14 +403,7 @@ class Hub final : public Line {
 }  // namespace
 
 std::unique_ptr<Line> open_hub(const ControlOptions& options, Line::Receiver receiver) {
-  Socket listener(options.listener);
-  if (options.world_size == 1) {
-    listener = {};
-  } else {
-    const Endpoint binding = master_binding(options);
-    if (!listener) listener = Socket::listen(binding);
-  }
-  return std::make_unique<Hub>(options, std::move(listener), std::move(receiver));
+  return std::make_unique<Hub>(options, listen_as_master(options), std::move(receiver));
 }
 
 }  // namespace sortie

@@ -2,13 +2,9 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
-#include <optional>
-#include <thread>
 #include <utility>
 
-#include "base/text.h"
-#include "carrier/control/greeting.h"
+#include "carrier/control/master.h"
 
 namespace sortie {
 namespace {
@@ -64,59 +60,6 @@ class RemoteLine final : public Line {
   Receiver receiver_;
 };
 
-void check_stop(const ControlOptions& options) {
-  if (options.requests != nullptr && options.requests->stop) throw Stopped(kStoppedEarly);
-}
-
-std::vector<Endpoint> look_up_master(const ControlOptions& options) {
-  const Endpoint master = Endpoint::parse(options.master);
-  for (const Deadline deadline = deadline_after(options.rendezvous_timeout);;) {
-    try {
-      return master.resolve();
-    } catch (const InputError&) {
-      if (!options.name_may_be_late || std::chrono::steady_clock::now() >= deadline) throw;
-    }
-    check_stop(options);
-    std::this_thread::sleep_for(250ms);
-  }
-}
-
-// Debian gives a host's own name the address 127.0.1.1, which no other host can reach.
-bool only_seems_local(const ControlOptions& options, const std::vector<Endpoint>& endpoints) {
-  const Endpoint master = Endpoint::parse(options.master);
-  return options.spans_hosts && !master.is_loopback() && master.host != "localhost" &&
-         std::ranges::all_of(endpoints, &Endpoint::is_loopback);
-}
-
-// Rank 0 may start last, so only an answer that is wrong ends the attempts early.
-Socket reach_master(const ControlOptions& options, Deadline deadline) {
-  constexpr auto kLongestConnect = 3s;  // leaves time for the master's other addresses
-  const std::vector<Endpoint> endpoints = resolve_master(options);
-  std::string reason;
-  for (auto pause = 2ms;; pause = std::min(2 * pause, 100ms)) {
-    for (const Endpoint& endpoint : endpoints) {
-      try {
-        Socket socket =
-            Socket::connect(endpoint, std::min(deadline, deadline_after(kLongestConnect)));
-        greet(socket, options.token, deadline);
-        return socket;
-      } catch (const InputError& error) {
-        throw InputError(fmt::format("rank {} cannot join the master at {}: {}", options.rank,
-                                     printable(options.master), error.what()));
-      } catch (const RunError& error) {
-        reason = error.what();
-      }
-    }
-    if (std::chrono::steady_clock::now() >= deadline) break;
-    check_stop(options);
-    std::this_thread::sleep_for(pause);
-  }
-  throw RunError(fmt::format(
-      "rank 0 is missing after {}: rank {} cannot reach it at {} ({}). Check that it started, with "
-      "the same master address.",
-      format_seconds(options.rendezvous_timeout), options.rank, printable(options.master), reason));
-}
-
 ControlFrame hello_frame(const ControlOptions& options, Deadline deadline) {
   ControlFrame frame;
   wire::Hello& hello = *frame.mutable_hello();
@@ -135,25 +78,6 @@ std::unique_ptr<Line> call_hub(const ControlOptions& options, Line::Receiver rec
                                            options.heartbeat_timeout, std::move(receiver));
   line->send(hello_frame(options, deadline));
   return line;
-}
-
-std::vector<Endpoint> resolve_master(const ControlOptions& options) {
-  std::vector<Endpoint> endpoints = look_up_master(options);
-  const bool local = std::ranges::all_of(endpoints, &Endpoint::is_loopback) &&
-                     !only_seems_local(options, endpoints);
-  if (options.token.empty() && !local) {
-    throw InputError(fmt::format(
-        "the master {} is not on loopback, so the job needs a secret. Set SORTIE_TOKEN to the same "
-        "long random text for all ranks.",
-        printable(options.master)));
-  }
-  return endpoints;
-}
-
-Endpoint master_binding(const ControlOptions& options) {
-  Endpoint master = Endpoint::parse(options.master);
-  if (only_seems_local(options, resolve_master(options))) master.host = "0.0.0.0";
-  return master;
 }
 
 ControlFrame signal_frame(ControlFrame::Signal signal) {

@@ -38,12 +38,6 @@ std::unique_ptr<Line> call_hub(const ControlOptions& options, Line::Receiver rec
 
 inline constexpr const char* kStoppedEarly = "stopped before the first step.";
 
-// The numeric forms of the master's address. Refuses one beyond loopback without a secret.
-std::vector<Endpoint> resolve_master(const ControlOptions& options);
-
-// Where rank 0 listens.
-Endpoint master_binding(const ControlOptions& options);
-
 wire::ControlFrame signal_frame(wire::ControlFrame::Signal signal);
 wire::ControlFrame verdict_frame(wire::Verdict::Kind kind, int rank, const std::string& text);
 wire::ControlFrame died(int rank);

@@ -234,6 +234,11 @@ class SampleWriter {
     kernel("take_rows", {x_, counting(2, layout_.rows)}, {y_});
 
     const Array logits = floats({kBatch, length * width_}, -4, 4);
+    const Array history =
+        random(blank({cache[0], 1, 1, length, 1}, kI64), [](double) { return int64_t{0}; });
+    kernel("history_store", {lanes, positions, counting(1, width_)}, {history});
+    kernel("penalize_repeats", {lanes, positions, logits, last_outputs()[0]}, {like(logits)},
+           {{"penalty", 1.25}});
     kernel("logit_peak", {logits}, {blank({kBatch, 2}, kF64)});
     kernel("highest_peak", {last_outputs()[0]}, {like(lanes)});
     kernel("sample", {logits, lanes, positions}, {like(lanes)},

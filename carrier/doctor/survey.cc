@@ -1,14 +1,12 @@
 #include "carrier/doctor/survey.h"
 
 #include <fmt/core.h>
-#include <gloo/config.h>
 #include <google/protobuf/stubs/common.h>
 #include <hwy/highway.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netdb.h>
 #include <openssl/crypto.h>
-#include <sched.h>
 #include <unistd.h>
 
 #include <array>
@@ -19,6 +17,7 @@
 #include <system_error>
 
 #include "base/text.h"
+#include "carrier/cores.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/cpu_device.h"
 
@@ -44,7 +43,6 @@ std::vector<std::string> versions() {
   std::vector<std::string> lines{
       fmt::format("Sortie: {}", SORTIE_VERSION),
       "CAF: " + dotted(CAF_VERSION, 100),
-      fmt::format("Gloo: {}.{}.{}", GLOO_VERSION_MAJOR, GLOO_VERSION_MINOR, GLOO_VERSION_PATCH),
       fmt::format("Highway: {}.{}.{}", HWY_MAJOR, HWY_MINOR, HWY_PATCH),
       "OpenBLAS: " + or_cause([] { return cpu::Blas::get().version(); }),
       fmt::format("OpenSSL: {}", OpenSSL_version(OPENSSL_VERSION_STRING)),
@@ -65,13 +63,9 @@ std::string cpu_model() {
 }
 
 std::vector<std::string> processor() {
-  cpu_set_t cores;
-  const int64_t online = sysconf(_SC_NPROCESSORS_ONLN);
-  const int64_t usable =
-      sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : online;
   return {
       "Model: " + printable(cpu_model()),
-      fmt::format("Cores: {} of {} usable", usable, online),
+      fmt::format("Cores: {} of {} usable", usable_cores(), sysconf(_SC_NPROCESSORS_ONLN)),
       "Memory: " + format_bytes(sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE)),
       "Kernels: " + or_cause([] { return make_cpu_device(1)->description(); }),
   };

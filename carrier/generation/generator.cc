@@ -106,7 +106,7 @@ Generator::Generator(const Job& job) : state_(std::make_unique<State>(job)) {
 Generator::~Generator() = default;
 
 int64_t Generator::feed(std::span<const int64_t> ids) {
-  return feed(ids, state_->decoding().settings.max_new_tokens());
+  return feed(ids, state_->decoding().new_tokens_after(std::ssize(ids)));
 }
 
 int64_t Generator::feed(std::span<const int64_t> ids, int64_t max_new_tokens) {

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <cstdio>
 #include <cstring>
+#include <iostream>
 #include <optional>
 #include <system_error>
 
@@ -35,8 +36,8 @@ class Share final : public Prompts {
     std::vector<Prompt> taken;
     for (; next_ < settings.prompt_size() && std::ssize(taken) < at_most; next_ += replicas_) {
       const auto& ids = settings.prompt(next_).ids();
-      taken.push_back(
-          make_prompt(decoding_, next_, {ids.begin(), ids.end()}, settings.max_new_tokens()));
+      taken.push_back(make_prompt(decoding_, next_, {ids.begin(), ids.end()},
+                                  decoding_.new_tokens_after(ids.size())));
     }
     return taken;
   }
@@ -107,8 +108,8 @@ class Continuations {
   void start(const std::string& devices);
   // A serialized wire::Result. Called from one thread at a time.
   void take_result(const std::string& result);
-  // Prints them on standard output, in the order of the prompts.
-  void finish() const;
+  // Prints them, in the order of the prompts.
+  void finish(std::ostream& out) const;
 
  private:
   void warn_of_cut(int prompt) const;
@@ -123,7 +124,6 @@ class Continuations {
 Continuations::Continuations(const PreparedJob& prepared, bool quiet)
     : decoding_(read_decoding(prepared.job, SourceMap())),
       quiet_(quiet),
-      warnings_(ignored_generation_settings(prepared.job.model().path())),
       tokens_(decoding_.settings.prompt_size()) {
   if (tokens_.empty()) throw InputError("the job's generation has no prompt. Add one.");
   // A published model whose tokenizer was not downloaded would answer with nonsense.
@@ -158,7 +158,8 @@ void Continuations::take_result(const std::string& result) {
 
 void Continuations::warn_of_cut(int prompt) const {
   const std::vector<int64_t>& tokens = tokens_[prompt];
-  if (std::ssize(tokens) == decoding_.settings.max_new_tokens() ||
+  if (std::ssize(tokens) ==
+          decoding_.new_tokens_after(decoding_.settings.prompt(prompt).ids_size()) ||
       std::ranges::count(decoding_.end_tokens, tokens.at(tokens.size() - 1)) > 0) {
     return;
   }
@@ -169,7 +170,7 @@ void Continuations::warn_of_cut(int prompt) const {
                   length));
 }
 
-void Continuations::finish() const {
+void Continuations::finish(std::ostream& out) const {
   const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start_;
   std::string lines;
   int64_t count = 0;
@@ -179,8 +180,7 @@ void Continuations::finish() const {
     lines += (text ? as_text(tokens_[i], tokens_.size() > 1) : as_ids(tokens_[i])) + '\n';
     count += std::ssize(tokens_[i]);
   }
-  if (std::fwrite(lines.data(), 1, lines.size(), stdout) != lines.size() ||
-      std::fflush(stdout) != 0) {
+  if (!(out << lines << std::flush)) {
     throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
   }
   if (quiet_) return;
@@ -217,7 +217,8 @@ void answer_prompts(const PreparedJob& prepared, const CarrierSetup& setup) {
       prepared, setup,
       {.work = work,
        .on_result = [&](const std::string& result) { continuations->take_result(result); },
-       .conclude = [&] { continuations->finish(); }});
+       .conclude =
+           [&] { continuations->finish(setup.answers != nullptr ? *setup.answers : std::cout); }});
 }
 
 }  // namespace sortie

@@ -14,6 +14,7 @@ struct StepMetrics {
   std::optional<double> validation_loss;
   std::optional<int64_t> tokens;  // in this step's batch
   double step_ms = 0;
+  std::optional<double> overall_loss;  // of all rows, as a job that only scores them ends
 };
 
 // Replaces `line` with the step's line of metrics.jsonl, reusing its memory. Numbers read back
@@ -22,5 +23,7 @@ void format_metrics(const StepMetrics& metrics, std::string& line);
 
 // How long the start of a metrics.jsonl is that has whole lines of the steps up to `step`.
 int64_t metrics_bytes_through(const std::string& path, int64_t step);
+// 0 if it has no whole line.
+int64_t last_step_in_metrics(const std::string& path);
 
 }  // namespace sortie

@@ -3,14 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <deque>
+#include <cmath>
+#include <cstring>
 #include <filesystem>
-#include <functional>
 #include <limits>
 
 #include "base/text.h"
+#include "carrier/output/folder_files.h"
+#include "carrier/timing/json_file.h"
 #include "graph/models/model_config.h"
 #include "sortie/errors.h"
 
@@ -21,13 +22,7 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kUsualShardBytes = 5'000'000'000;
 constexpr int64_t kCopyBytes = 256 << 10;
-
-constexpr std::string_view kConfig = "config.json";
-constexpr std::string_view kTemplates = "additional_chat_templates";
-constexpr std::array<std::string_view, 12> kCarried{
-    "added_tokens.json", "chat_template.jinja",     "chat_template.json", "generation_config.json",
-    "merges.txt",        "special_tokens_map.json", "spiece.model",       "tokenizer.json",
-    "tokenizer.model",   "tokenizer_config.json",   "vocab.json",         "vocab.txt"};
+constexpr int64_t kHeaderBytes = 100;  // of a tensor, beside its name
 
 struct SavedType {
   DType dtype;
@@ -50,31 +45,13 @@ std::vector<WeightsWriter::Entry> entries_of(const std::vector<ModelFolder::Para
                                              DType dtype) {
   std::vector<WeightsWriter::Entry> entries;
   entries.reserve(parameters.size());
-  for (const auto& [name, shape] : parameters) entries.push_back({name, {dtype, shape}});
+  for (const auto& one : parameters) entries.push_back({one.name, {dtype, one.shape}});
   return entries;
 }
 
-bool is_there(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
-// The files of a folder that travel with its weights unchanged, relative to it.
-std::vector<std::string> carried_files(const fs::path& folder) {
-  std::vector<std::string> names;
-  for (const std::string_view name : kCarried) {
-    if (is_there(folder / name)) names.emplace_back(name);
-  }
-  std::error_code error;
-  for (fs::directory_iterator entry(folder / kTemplates, error), end; entry != end;
-       entry.increment(error)) {
-    if (entry->path().extension() == ".jinja")
-      names.push_back(kTemplates / entry->path().filename());
-  }
-  return names;
-}
-
 void copy_all(std::istream& from, const std::string& path, const File& to) {
+  from.clear();
+  from.seekg(0);
   std::vector<char> buffer(kCopyBytes);
   for (int64_t offset = 0; from.read(buffer.data(), kCopyBytes).gcount() > 0;
        offset += from.gcount()) {
@@ -83,33 +60,37 @@ void copy_all(std::istream& from, const std::string& path, const File& to) {
   if (from.bad()) throw RunError(about_file(path, "cannot read it, to save it with the weights."));
 }
 
-// Returns the new path.
-std::string set_aside(const std::string& path) {
-  for (int number = 1;; ++number) {
-    std::string aside = fmt::format("{}.replaced-{}", path, number);
-    if (is_there(aside)) continue;
-    std::error_code error;
-    fs::rename(path, aside, error);
-    if (error) throw RunError(about_file(path, "cannot move it aside: " + error.message() + "."));
-    return aside;
+void check_finite(const ModelFolder::Parameter& parameter, int64_t first,
+                  std::span<const std::byte> values) {
+  for (size_t at = 0; at < values.size(); at += sizeof(float)) {
+    float value = 0;
+    std::memcpy(&value, &values[at], sizeof value);
+    if (std::isfinite(value) || (parameter.frozen && value < 0)) continue;
+    throw NotFinite(fmt::format(
+        "the weights are not saved, as they are not finite: element {} of parameter {} is {}. "
+        "Unless it was so from the start, try a lower lr or a clip_norm.",
+        first + at / sizeof(float), quote(parameter.name), value));
   }
 }
 
-std::vector<std::string> with_overflows(std::vector<std::string> warnings,
-                                        const std::vector<std::string>& parameters) {
-  for (const std::string& name : parameters) {
-    warnings.push_back(fmt::format(
-        "parameter {} has values beyond the range of save_dtype, and they are saved as infinite. "
-        "bf16 and f32 reach further than f16.",
-        quote(name)));
-  }
-  return warnings;
+template <typename Writer>
+void write_weights(const std::vector<ModelFolder::Parameter>& parameters,
+                   const WeightSource& source, Writer& writer) {
+  source([&](int param, int64_t first, std::span<const std::byte> values) {
+    check_finite(parameters.at(param), first, values);
+    writer.write(param, first, values);
+  });
+}
+
+WeightsWriter writer_for(const std::string& folder, const Job& job,
+                         const std::vector<ModelFolder::Parameter>& parameters) {
+  return {folder, entries_of(parameters, saved_type(job).dtype), shard_bytes(job)};
 }
 
 }  // namespace
 
 bool is_model_file(std::string_view name) {
-  return is_weights_file(name) || name == kConfig || std::ranges::count(kCarried, name) > 0;
+  return is_weights_file(name) || name == kConfigFile || is_companion(name);
 }
 
 std::vector<std::string> companions_of_weights(const std::string& folder) {
@@ -118,24 +99,52 @@ std::vector<std::string> companions_of_weights(const std::string& folder) {
   } catch (const InputError&) {
     return {};
   }
-  std::vector<std::string> names = carried_files(folder);
-  names.emplace(names.begin(), kConfig);
+  std::vector<std::string> names = companions_in(folder);
+  names.emplace(names.begin(), kConfigFile);
   return names;
 }
 
-ModelFolder::ModelFolder(std::string folder, const Job& job,
-                         const std::vector<Parameter>& parameters)
-    : folder_(std::move(folder)),
-      weights_(folder_, entries_of(parameters, saved_type(job).dtype), shard_bytes(job)) {
+std::vector<std::string> companion_paths(const Job& job, const std::string& chat_format) {
+  if (!job.has_model()) return {};
+  std::vector<std::string> paths = companions_of_weights(job.model().path());
+  const Companions kept(job.model().path(), chat_format);
+  std::erase_if(paths,
+                [&](const std::string& name) { return name != kConfigFile && !kept.has(name); });
+  for (std::string& path : paths) path = fs::path(job.model().path()) / path;
+  return paths;
+}
+
+ModelFolder::ModelFolder(const Job& job, std::vector<Parameter> parameters,
+                         const std::string& chat_format)
+    : parameters_(std::move(parameters)) {
+  job_.set_save_dtype(job.save_dtype());
+  job_.set_save_shard_bytes(shard_bytes(job));
+  writer_for("", job_, parameters_);  // for its refusals
   if (!job.has_model()) return;
+  *job_.mutable_model() = job.model();
   config_ = config_with_dtype(job.model().path(), saved_type(job).in_config);
-  std::error_code error;
-  in_place_ = fs::equivalent(job.model().path(), folder_, error);
-  if (!in_place_) open_sources(job.model().path());
+  f32_config_ = config_with_dtype(job.model().path(), saved_type(Job()).in_config);
+  companions_ = Companions(job.model().path(), chat_format);
+  open_sources(job.model().path());
+}
+
+int64_t ModelFolder::bytes() const {
+  const auto width = static_cast<int64_t>(size_of(saved_type(job_).dtype));
+  int64_t bytes = std::ssize(config_);
+  for (const Parameter& parameter : parameters_) {
+    bytes += parameter.shape.elements() * width + std::ssize(parameter.name) + kHeaderBytes;
+  }
+  for (const auto& [name, source] : sources_) bytes += source.bytes;
+  return bytes;
+}
+
+void ModelFolder::use_f32() {
+  job_.clear_save_dtype();
+  config_ = f32_config_;
 }
 
 void ModelFolder::open_sources(const std::string& model) {
-  for (const std::string& name : carried_files(model)) {
+  for (const std::string& name : companions_.copied) {
     Source& source = sources_[name];
     source.path = fs::path(model) / name;
     const auto refuse = [&](std::string_view cause) {
@@ -148,65 +157,40 @@ void ModelFolder::open_sources(const std::string& model) {
     std::error_code error;
     if (!fs::exists(source.path, error)) throw refuse("it is a link to nothing");
     if (!fs::is_regular_file(source.path, error)) throw refuse("it is not a regular file");
+    source.bytes = static_cast<int64_t>(fs::file_size(source.path, error));
     source.stream.open(source.path, std::ios::binary);
     if (!source.stream) throw refuse("cannot be read: " + std::generic_category().message(errno));
   }
 }
 
-std::vector<std::string> ModelFolder::save(const WeightSource& source) {
-  source(std::bind_front(&WeightsWriter::write, &weights_));
-  std::vector<std::string> warnings;
-  if (config_.empty()) {
-    weights_.publish();
-  } else {
-    warnings = publish_model();
-  }
-  return with_overflows(std::move(warnings), weights_.overflowed());
-}
-
-std::vector<std::string> ModelFolder::publish_model() {
-  const fs::path folder = folder_;
-  std::deque<StagedFile> staged;
-  staged.emplace_back(folder / kConfig).file().write(0, std::as_bytes(std::span(config_)));
-  for (auto& [name, source] : sources_) {
-    std::error_code ignored;  // the file's own error will say more
-    fs::create_directories((folder / name).parent_path(), ignored);
-    copy_all(source.stream, source.path, staged.emplace_back(folder / name).file());
-  }
-  for (const StagedFile& file : staged) file.file().sync();
-
-  // Files beside earlier weights belong to those. In any other folder they are the user's.
-  const bool replacing =
-      in_place_ || is_there(folder / kWholeWeightsFile) || is_there(folder / kWeightsIndexFile);
-  weights_.publish();
-  std::vector<std::string> warnings;
-  for (StagedFile& file : staged) {
-    if (const std::string& path = file.file().path(); !replacing && is_there(path)) {
-      warnings.push_back(fmt::format("the folder's own {} is kept as {}.",
-                                     fs::path(path).filename().native(), set_aside(path)));
-    }
-    file.publish();
-  }
-  if (replacing && !in_place_) remove_earlier_files();
-  return warnings;
-}
-
-// Another model's tokenizer would load without a word.
-void ModelFolder::remove_earlier_files() const {
-  for (const std::string& name : carried_files(folder_)) {
-    std::error_code ignored;  // the weights are saved, so the run has not failed
-    if (!sources_.contains(name)) fs::remove(fs::path(folder_) / name, ignored);
+void ModelFolder::save(const std::string& stage, const std::string& folder,
+                       const WeightSource& source) {
+  WeightsWriter weights = writer_for(stage, job_, parameters_);
+  write_weights(parameters_, source, weights);
+  weights.publish();
+  if (!job_.has_model()) return;
+  write_whole_file(fs::path(stage) / kConfigFile, config_);
+  const auto place_for = [&](const std::string& name) {
+    fs::path path = fs::path(stage) / name;
+    make_folder(path.parent_path());
+    return path;
+  };
+  for (const auto& [name, text] : companions_.written) write_whole_file(place_for(name), text);
+  if (std::error_code absent; fs::equivalent(job_.model().path(), folder, absent)) return;
+  for (auto& [name, carried] : sources_) {
+    StagedFile copy(place_for(name));
+    copy_all(carried.stream, carried.path, copy.file());
+    copy.publish();
   }
 }
 
 ModelStream::ModelStream(std::ostream& out, const Job& job,
                          const std::vector<ModelFolder::Parameter>& parameters)
-    : weights_(out, entries_of(parameters, saved_type(job).dtype)) {}
+    : parameters_(parameters), weights_(out, entries_of(parameters, saved_type(job).dtype)) {}
 
-std::vector<std::string> ModelStream::save(const WeightSource& source) {
-  source(std::bind_front(&WeightsStream::write, &weights_));
+void ModelStream::save(const WeightSource& source) {
+  write_weights(parameters_, source, weights_);
   weights_.finish();
-  return with_overflows({}, weights_.overflowed());
 }
 
 }  // namespace sortie

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,9 +11,12 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/checkpoint_folder.h"
+#include "carrier/output/folder_files.h"
+#include "carrier/output/folder_record.h"
 #include "carrier/output/metrics.h"
 #include "carrier/output/model_folder.h"
 #include "carrier/output/reporter.h"
+#include "carrier/output/staged_result.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -26,10 +28,9 @@ constexpr std::array kOwnFiles{kJobFile,     kMetricsFile, kModelFile, kOutputsF
                                kTimingsFile, kTraceFile,   kReportFile};
 // These describe a run, so they must not stay beside another run's job.
 constexpr std::array kAccounts{kMetricsFile, kTimingsFile, kTraceFile, kReportFile};
-constexpr std::string_view kAside = ".replaced-";
-// Tells a job.pbtxt that may be deleted from one that a person wrote.
-constexpr std::string_view kJobMark = "# Written by Sortie";
-constexpr std::string_view kVolumesOwn = "lost+found";  // a new volume counts as empty
+// A folder with only these counts as empty. A new volume has the first.
+constexpr auto kHiddenFiles =
+    std::to_array<std::string_view>({"lost+found", kLockFile, kRecordFile, kStageFolder});
 constexpr std::string_view kTaken = "another run is writing to it";
 
 [[noreturn]] void refuse(const std::string& folder, std::string_view cause) {
@@ -41,18 +42,14 @@ std::string last_error() {
   return std::generic_category().message(errno);
 }
 
-bool is_there(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
-std::vector<std::string> names_in(const std::string& folder, std::error_code& error) {
-  std::vector<std::string> names;
-  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  std::ranges::sort(names);
+std::vector<std::string> visible_names(const std::string& folder) try {
+  std::vector<std::string> names = names_in_folder(folder);
+  std::erase_if(names, [](const std::string& name) {
+    return std::ranges::count(kHiddenFiles, name) > 0 || StagedFile::target_of(name) == kRecordFile;
+  });
   return names;
+} catch (const RunError& error) {
+  throw InputError(fmt::format("{} Choose another --out.", error.what()));
 }
 
 // Checks the folder itself, or else the one that it would be made in.
@@ -73,35 +70,38 @@ void check_writable(const std::string& folder) {
   }
 }
 
-bool was_moved_aside(std::string_view name, std::string_view original) {
-  const std::string prefix = fmt::format("{}{}", original, kAside);
-  return name.size() > prefix.size() && name.starts_with(prefix) &&
-         name.find_first_not_of("0123456789", prefix.size()) == std::string_view::npos;
+// An account of an earlier run, which has been set aside.
+bool is_earlier_account(std::string_view name) {
+  return name.find(kSetAside) != std::string_view::npos;
 }
 
-bool has_job_mark(const std::string& path) {
-  try {
-    return InputFile(path).head().starts_with(kJobMark);
-  } catch (const InputError&) {
-    return false;
-  }
+bool is_unfinished_file(const std::string& name) {
+  const std::string_view target = StagedFile::target_of(name);
+  return is_model_file(target) || target == kRecordFile ||
+         std::ranges::count(kOwnFiles, target) > 0;
 }
 
 bool has_checkpoints(const fs::path& folder) {
   return !checkpoint_steps(folder / kCheckpointsFolder).empty();
 }
 
+bool can_resume(const fs::path& folder) {
+  const auto is_a_scripts = [](const std::string& name) { return name.ends_with(".torch"); };
+  return has_checkpoints(folder) ||
+         std::ranges::any_of(names_in_folder(folder / kCheckpointsFolder), is_a_scripts);
+}
+
 // Other programs have a `checkpoints` and a metrics.jsonl too, so those names alone prove nothing.
 bool is_of_a_run(const fs::path& folder) {
-  std::error_code ignored;  // check_output_folder will say
-  const std::vector<std::string> names = names_in(folder, ignored);
+  const std::vector<std::string> names = visible_names(folder);
   const auto is_stored_job = [&](const std::string& name) {
     return name.starts_with(kJobFile) &&
            (StagedFile::target_of(name) == kJobFile || has_job_mark(folder / name));
   };
   // A kill may have come before the job was stored.
   const auto is_not_at_risk = [&](const std::string& name) {
-    return name == kCheckpointsFolder || name == kVolumesOwn ||
+    std::error_code ignored;
+    return name == kCheckpointsFolder ||
            (name.starts_with(kMetricsFile) && fs::is_empty(folder / name, ignored));
   };
   return std::ranges::all_of(names, is_not_at_risk) || std::ranges::any_of(names, is_stored_job) ||
@@ -115,10 +115,7 @@ void check_output_folder(const std::string& folder, bool overwrite) {
   check_writable(folder);
   if (!is_there(folder)) return;
 
-  std::error_code error;
-  std::vector<std::string> names = names_in(folder, error);
-  if (error) refuse(folder, error.message());
-  std::erase(names, kVolumesOwn);
+  const std::vector<std::string> names = visible_names(folder);
   if (!overwrite && !names.empty()) {
     throw InputError(about_file(
         folder,
@@ -126,11 +123,11 @@ void check_output_folder(const std::string& folder, bool overwrite) {
                     "add {}--overwrite to replace an earlier run's files.",
                     quote(names[0]),
                     names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
-                    has_checkpoints(folder) ? "--resume to go on from its checkpoints, or " : "")));
+                    can_resume(folder) ? "--resume to go on from its checkpoints, or " : "")));
   }
   for (const std::string& name : names) {
     const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);
-    if (own && fs::is_directory(fs::path(folder) / name, error)) {
+    if (std::error_code error; own && fs::is_directory(fs::path(folder) / name, error)) {
       refuse(folder, fmt::format("it has a folder named {}", name));
     }
   }
@@ -143,31 +140,56 @@ bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume) {
   return overwrite || is_of_a_run(folder);
 }
 
-OutputFolder::OutputFolder(std::string path, bool overwrite)
-    : path_(std::move(path)), overwrite_(overwrite) {
-  check_writable(path_);
-  std::error_code error;
-  fs::create_directories(path_, error);
-  if (error) refuse(path_, error.message());
-  lock();
-  check_output_folder(path_, overwrite);
+void lock_output_folder(PinnedFolder& folder) {
+  if (!folder.try_lock()) refuse(folder.name(), kTaken);
+}
+
+OutputFolder::OutputFolder(const std::string& name, bool overwrite) : overwrite_(overwrite) {
+  check_writable(name);
+  try {
+    lock_output_folder(folder_.emplace(name));
+  } catch (const RunError& error) {
+    throw InputError(fmt::format("{} Choose another --out.", error.what()));
+  }
+  settle_stage(path());
+  check_output_folder(path(), overwrite);
+}
+
+OutputFolder::~OutputFolder() {
+  std::error_code ignored;  // the next run removes what stays
+  if (!has_committed_stage(path())) fs::remove_all(path(kStageFolder), ignored);
 }
 
 void OutputFolder::begin(std::string_view job_text, int64_t steps_done) {
-  StagedFile job(this->path(kJobFile));
+  StagedFile job(path(kJobFile));
   const std::string text =
       fmt::format("{}: the job, with all flags folded in.\n{}", kJobMark, job_text);
   job.file().write(0, std::as_bytes(std::span(text)));
 
+  const bool stored = has_job_mark(path(kJobFile));
+  const bool of_a_run = stored || is_there(path(kRecordFile));
+  record::Folder record = read_record(path());
+  record.clear_finished();
+  record.clear_obsolete();
+  std::vector<std::pair<std::string, std::string>> moves;
+  const auto set_aside = [&](std::string_view name, bool own) {
+    if (!is_there(path(name))) return;
+    const fs::path aside = moves.emplace_back(path(name), free_path(path(name))).second;
+    if (std::error_code error; own || fs::is_empty(path(name), error)) {
+      (*record.mutable_files())[aside.filename()] = digest_of_file(path(name));
+    } else {
+      kept_.push_back(
+          fmt::format("the folder's own {} is kept as {}.", name, shown_path(aside.native())));
+    }
+  };
   for (const std::string_view name : kAccounts) {
-    if (overwrite_ && (steps_done == 0 || name != kMetricsFile)) move_aside(name);
+    if (overwrite_ && (steps_done == 0 || name != kMetricsFile)) set_aside(name, of_a_run);
   }
+  if (steps_done == 0 || !stored) set_aside(kJobFile, stored);
+  // First, so that no kill leaves a finished run's record beside this one's files.
+  write_record(path(), std::move(record));
+  for (const auto& [from, to] : moves) rename_path(from, to);
   open_metrics(steps_done);
-
-  if (steps_done == 0 || !has_job_mark(this->path(kJobFile))) {
-    const std::string earlier_job = move_aside(kJobFile);
-    if (!earlier_job.empty() && !has_job_mark(earlier_job)) kept_job_ = earlier_job;
-  }
   job.publish();
 }
 
@@ -176,15 +198,15 @@ void OutputFolder::open_metrics(int64_t steps_done) {
   // O_EXCL also settles a race on a file system that has no locks.
   const int descriptor =
       open(metrics.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | (steps_done == 0 ? O_EXCL : 0), 0666);
-  if (descriptor < 0) refuse(path_, errno == EEXIST ? std::string(kTaken) : last_error());
+  if (descriptor < 0) refuse(name(), errno == EEXIST ? std::string(kTaken) : last_error());
   metrics_ = File(descriptor, metrics);
   if (steps_done == 0) return;
   metrics_bytes_ = metrics_bytes_through(metrics, steps_done);
-  if (ftruncate(descriptor, metrics_bytes_) != 0) refuse(path_, last_error());
+  if (ftruncate(descriptor, metrics_bytes_) != 0) refuse(name(), last_error());
 }
 
 std::string OutputFolder::path(std::string_view name) const {
-  return fs::path(path_) / name;
+  return fs::path(path()) / name;
 }
 
 void OutputFolder::append_metrics(std::string_view line) {
@@ -198,66 +220,31 @@ void OutputFolder::append_metrics(std::string_view line) {
   metrics_bytes_ += std::ssize(line);
 }
 
-void OutputFolder::conclude(std::string_view result, const std::vector<std::string>& inputs) {
-  std::error_code ignored;  // a stale file that stays is no reason to fail a finished run
-  const auto is_input = [&](const std::string& name) {
-    return std::ranges::any_of(inputs, [&](const std::string& input) {
-      return fs::equivalent(input, path(name), ignored);
-    });
-  };
-  const auto remove_all = [&](const std::vector<std::string>& names) {
-    for (const std::string& name : names) {
-      if (!is_input(name)) fs::remove(path(name), ignored);
-    }
-  };
-  std::vector<std::string> stale = names_in(path_, ignored);
-  std::erase_if(stale, [&](const std::string& name) { return !is_stale(name, result); });
+std::string OutputFolder::stage() const {
+  settle_stage(path());
+  make_folder(path(kStageFolder));
+  return path(kStageFolder);
+}
 
-  // A model goes whole, config first: without its weights, that would load as fresh ones. It stays
-  // whole if the job reads any of its weights.
-  const auto is_read = [&](const std::string& name) {
-    return is_weights_file(name) && is_input(name);
-  };
-  if (std::ranges::any_of(stale, is_weights_file)) {
-    const std::vector<std::string> companions = companions_of_weights(path_);
-    if (std::ranges::none_of(stale, is_read)) {
-      remove_all(companions);
-    } else if (!companions.empty()) {
-      std::erase_if(stale, is_weights_file);
+std::vector<std::string> OutputFolder::publish(const std::vector<std::string>& inputs,
+                                               const record::FinishedRun* finished) const {
+  record::Folder record = read_record(path());
+  record.clear_finished();
+  if (finished != nullptr) *record.mutable_finished() = *finished;
+  std::vector<std::string> warnings = commit_stage(path(), std::move(record), inputs);
+  settle_stage(path());
+  return warnings;
+}
+
+void OutputFolder::conclude() const {
+  const record::Folder record = read_record(path());
+  for (const std::string& name : names_in_folder(path())) {
+    std::error_code ignored;  // a stale file that stays is no reason to fail a finished run
+    if (is_unfinished_file(name) ||
+        (is_earlier_account(name) && is_as_written(record, path(), name))) {
+      fs::remove(path(name), ignored);
     }
   }
-  remove_all(stale);
-  lock_.close();
-}
-
-// The kernel drops the lock when the process dies, so a killed run leaves no claim behind.
-void OutputFolder::lock() {
-  const int descriptor = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) refuse(path_, last_error());
-  lock_ = File(descriptor, path_);
-  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) refuse(path_, kTaken);
-}
-
-// Returns the file's new path; empty if there is no such file.
-std::string OutputFolder::move_aside(std::string_view name) const {
-  const std::string original = path(name);
-  if (!is_there(original)) return "";
-  for (int number = 1;; ++number) {
-    std::string aside = fmt::format("{}{}{}", original, kAside, number);
-    if (is_there(aside)) continue;
-    if (rename(original.c_str(), aside.c_str()) != 0) refuse(path_, last_error());
-    return aside;
-  }
-}
-
-bool OutputFolder::is_stale(const std::string& name, std::string_view result) const {
-  if (is_weights_file(name)) return result != kModelFile;  // a new model replaces an earlier one
-  if (name == kOutputsFile) return name != result;
-  if (is_model_file(StagedFile::target_of(name))) return true;
-  if (was_moved_aside(name, kJobFile)) return has_job_mark(path(name));
-  const auto is_earlier = [&](std::string_view account) { return was_moved_aside(name, account); };
-  return std::ranges::any_of(kAccounts, is_earlier) ||
-         std::ranges::count(kOwnFiles, StagedFile::target_of(name)) > 0;
 }
 
 }  // namespace sortie

@@ -1,12 +1,17 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "runtime/io/file.h"
+#include "runtime/io/pinned_folder.h"
 
 namespace sortie {
+
+namespace record {
+class FinishedRun;
+}
 
 inline constexpr std::string_view kJobFile = "job.pbtxt";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
@@ -17,43 +22,54 @@ inline constexpr std::string_view kTraceFile = "trace.json";
 inline constexpr std::string_view kReportFile = "report.html";
 inline constexpr std::string_view kCheckpointsFolder = "checkpoints";
 
-// One run's sole claim on an output folder.
+// Throws InputError if another run has the lock.
+void lock_output_folder(PinnedFolder& folder);
+
+// One run's sole claim on an output folder, wherever that is moved.
 //
-// Overwriting destroys nothing until the run has succeeded. An earlier job.pbtxt and the accounts
-// of its run move aside to NAME.replaced-N, and an earlier result stays until the new one takes its
-// place.
+// Overwriting destroys nothing until the run has succeeded, and then only what Sortie wrote. An
+// earlier job.pbtxt and the accounts of its run move aside to NAME.replaced-N, and an earlier
+// result stays until the new one takes its place.
 class OutputFolder {
  public:
-  // Makes the folder, and changes nothing in it. Throws InputError if it is not to be had.
-  OutputFolder(std::string path, bool overwrite);
+  // Makes the folder, and only completes a save that a kill cut short. Throws InputError if the
+  // folder is not to be had.
+  OutputFolder(const std::string& name, bool overwrite);
+  ~OutputFolder();
 
   // Writes job.pbtxt, and starts metrics.jsonl with the earlier run's lines of the `steps_done`.
   // Throws RunError if a write fails.
   void begin(std::string_view job_text, int64_t steps_done);
+  // Warnings that say where begin() has moved files that Sortie did not write, for good.
+  const std::vector<std::string>& kept() const { return kept_; }
 
+  // These paths hold only in this process. name() is for people.
+  const std::string& path() const { return folder_->path(); }
   std::string path(std::string_view name) const;
+  std::string name() const { return folder_->name(); }
+
+  void check_exists() const { folder_->check_exists(); }
   void append_metrics(std::string_view line);
   void sync_metrics() const { metrics_.sync(); }
 
-  // Call once `result` is published. Removes what earlier runs wrote, except for the files in
-  // `inputs`, and gives up the claim.
-  void conclude(std::string_view result, const std::vector<std::string>& inputs);
+  // Makes an empty folder for the files of the result, and returns its path.
+  std::string stage() const;
+  // Puts those in the place of the earlier result, but for the files in `inputs`. `finished` is
+  // null unless they are what a run's job asked for. Returns warnings.
+  std::vector<std::string> publish(const std::vector<std::string>& inputs,
+                                   const record::FinishedRun* finished) const;
 
-  // Where a job.pbtxt that Sortie did not write has been moved, for good; else empty.
-  const std::string& kept_job() const { return kept_job_; }
+  // Call once the run has succeeded. Removes the accounts of earlier runs.
+  void conclude() const;
 
  private:
-  void lock();
   void open_metrics(int64_t steps_done);
-  std::string move_aside(std::string_view name) const;
-  bool is_stale(const std::string& name, std::string_view result) const;
 
-  std::string path_;
+  std::optional<PinnedFolder> folder_;
   bool overwrite_;
-  File lock_;
   File metrics_;
   int64_t metrics_bytes_ = 0;
-  std::string kept_job_;
+  std::vector<std::string> kept_;
 };
 
 }  // namespace sortie

@@ -92,7 +92,8 @@ std::string Progress::close() {
 std::string Progress::summary() const {
   return join_present(
       {fmt::format("{} in {}", counted(steps_seen_, "step"), format_duration(elapsed_ms_ / 1000)),
-       labelled("loss", latest_.loss), labelled("validation loss", validation_loss_)},
+       labelled("loss", latest_.overall_loss ? latest_.overall_loss : latest_.loss),
+       labelled("validation loss", validation_loss_)},
       ", ");
 }
 

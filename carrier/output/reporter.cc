@@ -14,6 +14,7 @@
 
 #include "base/text.h"
 #include "carrier/job_files.h"
+#include "carrier/output/finished_run.h"
 #include "carrier/output/model_folder.h"
 #include "carrier/output/output_folder.h"
 #include "carrier/output/progress.h"
@@ -23,6 +24,7 @@
 #include "graph/print/print.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
+#include "sortie/folder_record.pb.h"
 
 namespace sortie {
 namespace {
@@ -70,8 +72,9 @@ std::string opening_line(const PreparedJob& prepared) {
 }
 
 // The files that the job reads, which a run might also have written.
-std::vector<std::string> inputs_of(Job job) {
-  std::vector<std::string> paths;
+std::vector<std::string> inputs_of(const PreparedJob& prepared) {
+  Job job = prepared.job;
+  std::vector<std::string> paths = companion_paths(job, prepared.chat_format);
   for (const JobPath& path : paths_in(job)) {
     for (std::string& file : files_behind(path)) paths.push_back(std::move(file));
   }
@@ -81,9 +84,27 @@ std::vector<std::string> inputs_of(Job job) {
 std::vector<ModelFolder::Parameter> parameters_of(const plan::Plan& plan) {
   std::vector<ModelFolder::Parameter> parameters;
   for (const plan::Param& param : plan.params()) {
-    parameters.push_back({param.name(), shape_from(param.shape())});
+    parameters.push_back({param.name(), shape_from(param.shape()), !param.trained()});
   }
   return parameters;
+}
+
+// A few rows at a time.
+void feed_stored(const WeightFiles& files, const plan::Plan& plan, const WeightSink& sink) {
+  std::vector<float> values;
+  for (int param = 0; param < plan.params_size(); ++param) {
+    const Shape shape = shape_from(plan.params(param).shape());
+    const auto parts = static_cast<int>(divide_up(shape.elements(), kWeightPieceElements));
+    int64_t first = 0;
+    for (int part = 0; part < parts; ++part) {
+      const Shard shard(shape, parts > 1 ? Split{.axis = 0} : Split(), parts, part);
+      values.resize(shard.local().elements());
+      if (values.empty()) continue;
+      files.read(plan.params(param).name(), shard, values.data());
+      sink(param, first, std::as_bytes(std::span(values)));
+      first += std::ssize(values);
+    }
+  }
 }
 
 }  // namespace
@@ -95,17 +116,26 @@ void check_streamable(const PreparedJob& prepared) {
       "folder: name one with --out.");
 }
 
+void check_result(const PreparedJob& prepared) {
+  if (prepared.plan.has_optimizer()) {
+    const ModelFolder model(prepared.job, parameters_of(prepared.plan), prepared.chat_format);
+  } else if (!prepared.job.has_generation()) {
+    make_outputs_file(prepared.plan, "");
+  }
+}
+
 struct Reporter::State {
   const PreparedJob& prepared;
   std::string path;
   bool overwrite;
   bool quiet;
   Progress progress;
-  std::optional<OutputFolder> folder;
+  std::unique_ptr<OutputFolder> folder;
   std::string metrics_line;
   bool metrics_failed = false;
   std::unique_ptr<ModelFolder> model;
   std::unique_ptr<ModelStream> stream;
+  std::optional<record::FinishedRun> finished;
 
   // Only take_result() uses these while the job runs, so it needs no lock.
   std::unique_ptr<ResultFile> outputs;
@@ -114,11 +144,11 @@ struct Reporter::State {
 
   bool training() const { return prepared.plan.has_optimizer(); }
   bool has_result() const { return training() || prepared.plan.fetches_size() > 0; }
-  std::string_view result_name() const { return training() ? kModelFile : kOutputsFile; }
   std::string result_path() const {
     const Job& job = prepared.job;
-    if (training() && (job.has_model() || job.has_save_shard_bytes())) return path;  // many files
-    return std::filesystem::path(path) / result_name();
+    const std::filesystem::path name = folder ? folder->name() : path;
+    if (training() && (job.has_model() || job.has_save_shard_bytes())) return name;  // many files
+    return name / (training() ? kModelFile : has_result() ? kOutputsFile : kMetricsFile);
   }
 
   void say(std::string_view line) const {
@@ -142,24 +172,40 @@ struct Reporter::State {
     }
   }
 
+  void publish() const {
+    warn_all(folder->publish(inputs_of(prepared), finished ? &*finished : nullptr));
+  }
+
+  void save_model(const WeightSource& weights) {
+    try {
+      model->save(folder->stage(), folder->path(), weights);
+    } catch (const Overflow& overflow) {
+      // The run has failed, but need not lose its work.
+      model->use_f32();
+      model->save(folder->stage(), folder->path(), weights);
+      if (finished) finished = saved_as_f32(*finished);
+      publish();
+      throw NotFinite(fmt::format("{} So {} has the weights as f32.", overflow.what(),
+                                  printable(result_path())));
+    }
+  }
+
   void finish_folder(const WeightSource& weights) {
-    std::vector<std::string> warnings;
-    if (model) warnings = model->save(weights);
+    if (model) save_model(weights);
     if (outputs) outputs->publish();
-    // After the result, which a failure here must not cost.
-    const std::string account = times->finish();
-    warn_all(warnings);
     if (folder) {
       try_metrics([&] { folder->sync_metrics(); });
-      folder->conclude(result_name(), inputs_of(prepared.job));
+      publish();
     }
+    // After the result, which a failure here must not cost.
+    const std::string account = times->finish();
+    if (folder) folder->conclude();
     if (!account.empty()) say(account);
   }
 
   void finish_stream(const WeightSource& weights, bool saved_in_folder) const {
     try {
-      const std::vector<std::string> warnings = stream->save(weights);
-      if (!saved_in_folder) warn_all(warnings);
+      stream->save(weights);
     } catch (const RunError& error) {
       if (!saved_in_folder || typeid(error) != typeid(RunError)) throw;
       throw RunError(fmt::format("{} They are in {}.", error.what(), printable(result_path())));
@@ -172,18 +218,13 @@ Reporter::Reporter(const PreparedJob& prepared, std::string folder, bool overwri
     : state_(std::make_unique<State>(
           State{prepared, std::move(folder), overwrite, quiet,
                 Progress(prepared.steps, can_redraw() ? terminal_columns : nullptr)})) {
-  // Made here, before any other thread can call take_result().
-  state_->times = std::make_unique<TimeAccount>(prepared, state_->path);
   if (weights_out != nullptr) {
     state_->stream =
         std::make_unique<ModelStream>(*weights_out, prepared.job, parameters_of(prepared.plan));
   }
-  if (state_->path.empty()) return;
-  if (state_->training()) {
-    state_->model =
-        std::make_unique<ModelFolder>(state_->path, prepared.job, parameters_of(prepared.plan));
-  } else {
-    state_->outputs = make_outputs_file(prepared.plan, state_->result_path());
+  if (!state_->path.empty() && state_->training()) {
+    state_->model = std::make_unique<ModelFolder>(prepared.job, parameters_of(prepared.plan),
+                                                  prepared.chat_format);
   }
 }
 
@@ -191,15 +232,29 @@ Reporter::~Reporter() {
   print(state_->progress.close());
 }
 
-void Reporter::claim() {
+const OutputFolder* Reporter::claim() {
   State& state = *state_;
-  if (!state.path.empty() && !state.folder) state.folder.emplace(state.path, state.overwrite);
+  if (!state.path.empty() && !state.folder) {
+    state.folder = std::make_unique<OutputFolder>(state.path, state.overwrite);
+  }
+  return state.folder.get();
+}
+
+int64_t Reporter::model_bytes() const {
+  return state_->model ? state_->model->bytes() : 0;
 }
 
 void Reporter::start(int64_t steps_done) {
   State& state = *state_;
-  claim();
+  const OutputFolder* const folder = claim();
+  // No rank has a result before rank 0 has joined its first step.
+  state.times =
+      std::make_unique<TimeAccount>(state.prepared, folder ? folder->path() : "", state.path);
   if (state.folder) state.folder->begin(job_to_text(state.prepared.job), steps_done);
+  if (folder != nullptr && !state.training()) {
+    state.outputs = make_outputs_file(state.prepared.plan,
+                                      std::filesystem::path(folder->stage()) / kOutputsFile);
+  }
   state.say(opening_line(state.prepared));
   if (!state.folder && !state.stream && state.has_result()) {
     state.say(fmt::format("Nothing will be saved: add --out FOLDER to keep the {}.",
@@ -215,15 +270,17 @@ void Reporter::start(int64_t steps_done) {
   } else if (state.prepared.job.trace() && !state.folder) {
     warn("there will be no trace, as it needs --out FOLDER.");
   }
-  if (state.folder && !state.folder->kept_job().empty()) {
-    warn(fmt::format("the folder's own {} is kept as {}.", kJobFile,
-                     printable(state.folder->kept_job())));
-  }
+  if (state.folder) state.warn_all(state.folder->kept());
+}
+
+void Reporter::steps_ended(const record::FinishedRun& run) {
+  state_->finished = run;
 }
 
 void Reporter::step_ended(const StepMetrics& metrics) {
   State& state = *state_;
   if (state.folder) {
+    if (!state.stream) state.folder->check_exists();  // further steps would all be lost
     format_metrics(metrics, state.metrics_line);
     state.try_metrics([&] { state.folder->append_metrics(state.metrics_line); });
   }
@@ -251,18 +308,27 @@ void Reporter::finish(const WeightSource& weights) {
   print(state.progress.close());
   try {
     state.finish_folder(weights);
+  } catch (const NotFinite&) {
+    throw;
   } catch (const RunError&) {
     if (state.stream) state.finish_stream(weights, false);
     throw;
   }
-  if (state.stream) state.finish_stream(weights, state.folder.has_value());
-  std::string saved;
-  if (state.folder) {
-    saved = " Wrote " +
-            printable(state.has_result() ? state.result_path() : state.folder->path(kMetricsFile));
-  }
+  if (state.stream) state.finish_stream(weights, state.folder != nullptr);
+  const std::string saved = state.folder ? " Wrote " + printable(state.result_path()) : "";
   state.say(fmt::format("{} {}.{}", state.training() ? "Trained for" : "Ran",
                         state.progress.summary(), saved));
+}
+
+void Reporter::finish_again() {
+  const State& state = *state_;
+  claim()->conclude();
+  state.say(fmt::format("This run has already finished, and its result is {}",
+                        printable(state.result_path())));
+  if (!state.stream) return;
+  const std::unique_ptr<WeightFiles> files = WeightFiles::in_folder(claim()->path());
+  state.finish_stream(
+      [&](const WeightSink& sink) { feed_stored(*files, state.prepared.plan, sink); }, true);
 }
 
 }  // namespace sortie

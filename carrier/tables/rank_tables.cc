@@ -50,7 +50,7 @@ RankTables::RankTables(const PreparedJob& prepared, int rank, RankState* trainer
   }
   const std::optional<int> index = table_on_rank(plan_, rank);
   if (!index) return;
-  store_ = std::make_unique<TableStore>(plan_, *index, std::max(1, prepared.job.threads()));
+  store_ = std::make_unique<TableStore>(plan_, *index, carrier.links.threads().own);
   table_ = std::make_unique<TableInterceptor>(plan_, *index, *store_, post);
   actor_ = carrier.host.spawn([this](const Message& /*data_is_ready*/) {
     Parcel parcel = std::move(inbox_.front());

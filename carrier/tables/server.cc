@@ -37,7 +37,7 @@ std::optional<std::string> Server::run(Checkpoints& checkpoints) {
                      .step);
   Pause pause = tables_->serve();
   for (; pause.reason == Pause::Reason::kCheckpoint; pause = tables_->serve()) {
-    checkpoints.step_ended(pause.position);
+    checkpoints.save(pause.position);
   }
   tables_->log_traffic();
   if (pause.reason == Pause::Reason::kStop) return save_and_stop(checkpoints, pause.position);

@@ -27,18 +27,19 @@ Placement placement_of(const plan::Plan& plan, const plan::Tables::Part& part) {
 std::vector<Holding> table_holdings(const plan::Plan& plan, const TableStore& store) {
   std::vector<Holding> holdings;
   const std::vector<std::string> states = state_slots(plan.optimizer());
-  const auto add = [&](const plan::Tables::Part& part, const TableStore::Slots& slots) {
+  const auto add = [&](const plan::Tables::Part& part, const TableStore::Slots& slots,
+                       const TableShard* table) {
     const Placement placement = placement_of(plan, part);
     const auto add_slot = [&](const std::string& slot, float* values) {
       if (values == nullptr || placement.elements == 0) return;
-      holdings.push_back({plan.params(part.param()).name(), slot, placement, values, true});
+      holdings.push_back({plan.params(part.param()).name(), slot, placement, values, true, table});
     };
     add_slot(kWeightSlot, slots.weights);
     add_slot(kAverageSlot, slots.average);
     for (size_t i = 0; i < states.size(); ++i) add_slot(states[i], slots.state.at(i));
   };
-  for (const TableStore::Dense& dense : store.dense()) add(dense.part, dense.slots);
-  for (const TableStore::Rows& rows : store.rows()) add(rows.part, rows.slots());
+  for (const TableStore::Dense& dense : store.dense()) add(dense.part, dense.slots, nullptr);
+  for (const TableStore::Rows& rows : store.rows()) add(rows.part, rows.slots(), rows.shard.get());
   return holdings;
 }
 

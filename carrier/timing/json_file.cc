@@ -3,11 +3,9 @@
 #include <fmt/core.h>
 #include <google/protobuf/util/json_util.h>
 
-#include <algorithm>
-#include <nlohmann/json.hpp>
-
-#include "base/nesting.h"
+#include "base/printable_lines.h"
 #include "base/text.h"
+#include "graph/loader/json_text.h"
 #include "graph/loader/text_file.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
@@ -28,24 +26,14 @@ void write_json_file(const std::string& path, const google::protobuf::Message& m
   std::string json;
   const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
   if (!status.ok()) throw RunError(about_file(path, "cannot be written: " + status.ToString()));
-  write_whole_file(path, json);
+  write_whole_file(path, printable_lines(json));
 }
 
 void read_json_file(const std::string& path, google::protobuf::Message& message,
                     bool ignore_unknown) {
   // Protobuf's parser does not say where a syntax error is, and knows no comments.
   const std::string text = decode_text(read_small_file(path, "JSON file"), path);
-  nlohmann::json json;
-  try {
-    json = nlohmann::json::parse(text, nullptr, true, true);
-  } catch (const nlohmann::json::parse_error& error) {
-    const int line = LineCounter(text).line_at(std::min(error.byte - 1, text.size()));
-    throw InputError(fmt::format("{}:{}: {}", printable(path), line,
-                                 explain_json_error(error.what(), text, line)));
-  } catch (const nlohmann::json::exception& error) {
-    throw InputError(about_file(path, explain_json_error(error.what(), text, 0)));
-  }
-  check_nesting(json, path);
+  const nlohmann::json json = parse_json(text, path, {.most_values = 1 << 22, .comments = true});
   if (!json.is_object() || !json.contains("version") || json["version"] != kTimingsVersion) {
     throw InputError(about_file(
         path, fmt::format("expected a JSON object with \"version\": {}.", kTimingsVersion)));

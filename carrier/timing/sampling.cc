@@ -85,15 +85,15 @@ int64_t most_marks(const plan::Plan& plan, int stage) {
   return std::min(marks, kMostMarks);
 }
 
-Sampling::Sampling(const Job& job, const plan::Plan& plan, bool on_gpus) : first_(kFirstSteps) {
+Sampling::Sampling(const Job& job, const plan::Plan& plan, bool on_gpus, int threads)
+    : first_(kFirstSteps) {
   int64_t marks = 0;  // of one pipeline
   for (int stage = 0; stage < plan.mesh().pp(); ++stage) marks += most_marks(plan, stage);
   const int ranks = mesh_of(plan).size();
   if (job.trace()) {
     first_ = std::max(first_, 1 + kMostTraceEvents / (marks * (ranks / plan.mesh().pp())));
   }
-  const double per_mark =
-      on_gpus ? kFlopsPerMarkOnGpu : kFlopsPerMarkOnCpu * std::max(1, job.threads());
+  const double per_mark = on_gpus ? kFlopsPerMarkOnGpu : kFlopsPerMarkOnCpu * threads;
   const double share = static_cast<double>(marks) * per_mark / flops_per_step(plan);
   every_ = static_cast<int64_t>(std::clamp(std::ceil(share / kBudget), 1.0, kRarest));
   // Odd, so as not to fall in step with validation or checkpoints.

@@ -22,7 +22,7 @@ int64_t most_marks(const plan::Plan& plan, int stage);
 // reads no clock, so all ranks choose the same.
 class Sampling {
  public:
-  Sampling(const Job& job, const plan::Plan& plan, bool on_gpus);
+  Sampling(const Job& job, const plan::Plan& plan, bool on_gpus, int threads);
 
   // `count` is 1 for the first step of this run.
   bool times(int64_t count) const { return count <= first_ || count % every_ == 0; }

@@ -188,10 +188,10 @@ class TimedWorker final : public Worker {
 
 class SamplingTimer final : public StepTimer {
  public:
-  SamplingTimer(const Job& job, RankState& rank, Control& control, bool on_gpus)
+  SamplingTimer(const Job& job, RankState& rank, Control& control, bool on_gpus, int threads)
       : rank_(rank),
         control_(control),
-        sampling_(job, rank.plan, on_gpus),
+        sampling_(job, rank.plan, on_gpus, threads),
         sender_(control, mesh_of(rank.plan).rank_of(rank.at), sampling_.every(), job.trace()),
         one_(rank),
         other_(rank) {}
@@ -257,9 +257,9 @@ class SamplingTimer final : public StepTimer {
 }  // namespace
 
 std::unique_ptr<StepTimer> make_step_timer(const Job& job, RankState& rank, Control& control,
-                                           bool on_gpus) {
+                                           bool on_gpus, int threads) {
   if (!can_time(rank.plan)) return nullptr;
-  return std::make_unique<SamplingTimer>(job, rank, control, on_gpus);
+  return std::make_unique<SamplingTimer>(job, rank, control, on_gpus, threads);
 }
 
 }  // namespace sortie

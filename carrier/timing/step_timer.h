@@ -25,8 +25,9 @@ class StepTimer {
   virtual void finish() = 0;
 };
 
-// `on_gpus`: whether any rank of the job has one. Null for a job that cannot be timed.
+// `on_gpus`: whether any rank of the job has one. `threads`: the most that any has. Null for a job
+// that cannot be timed.
 std::unique_ptr<StepTimer> make_step_timer(const Job& job, RankState& rank, Control& control,
-                                           bool on_gpus);
+                                           bool on_gpus, int threads);
 
 }  // namespace sortie

@@ -29,9 +29,10 @@ constexpr std::chrono::seconds kSaveEvery{30};
 
 class TimeAccount::State {
  public:
-  State(const PreparedJob& prepared, std::string folder)
+  State(const PreparedJob& prepared, std::string folder, std::string name)
       : plan_(prepared.plan),
         folder_(std::move(folder)),
+        name_(std::move(name)),
         traces_(prepared.job.trace() && !folder_.empty()),
         ranks_(mesh_of(plan_).size()),
         profile_(plan_) {}
@@ -56,7 +57,7 @@ class TimeAccount::State {
     if (trace_) trace_->publish();
     std::string summary = summarize(save(finished));
     if (folder_.empty()) return summary;
-    return summary + "\n`sortie report " + printable(folder_) + "` draws it all.";
+    return summary + "\n`sortie report " + printable(name_) + "` draws it all.";
   }
 
  private:
@@ -101,6 +102,7 @@ class TimeAccount::State {
 
   const plan::Plan& plan_;
   std::string folder_;
+  std::string name_;
   bool traces_;
   std::vector<Rank> ranks_;
   Profile profile_;
@@ -110,8 +112,8 @@ class TimeAccount::State {
   bool closed_ = false;
 };
 
-TimeAccount::TimeAccount(const PreparedJob& prepared, std::string folder)
-    : state_(std::make_unique<State>(prepared, std::move(folder))) {}
+TimeAccount::TimeAccount(const PreparedJob& prepared, std::string folder, std::string name)
+    : state_(std::make_unique<State>(prepared, std::move(folder), std::move(name))) {}
 
 TimeAccount::~TimeAccount() {
   try {

@@ -11,8 +11,9 @@ namespace sortie {
 // One thread at a time may use it.
 class TimeAccount {
  public:
-  // With an empty `folder` it writes no files. Touches nothing until the first take().
-  TimeAccount(const PreparedJob& prepared, std::string folder);
+  // With an empty `folder` it writes no files. `name` is what people call it. Touches nothing until
+  // the first take().
+  TimeAccount(const PreparedJob& prepared, std::string folder, std::string name);
   // Unless finish() ran, writes what it has, if it can.
   ~TimeAccount();
 

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 
+#include "base/text.h"
 #include "carrier/timing/sampling.h"
 #include "carrier/timing/words.h"
 #include "proto/firings.h"
@@ -20,7 +21,7 @@ using timing::TimedStep;
 constexpr size_t kLongestName = 100;
 
 std::string json_name(const std::string& text) {
-  return nlohmann::json(text.substr(0, kLongestName))
+  return nlohmann::json(printable(text).substr(0, kLongestName))
       .dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

@@ -1,7 +1,6 @@
 #include "cli/plan/measure.h"
 
 #include <fmt/core.h>
-#include <sched.h>
 
 #include <algorithm>
 #include <optional>
@@ -10,6 +9,7 @@
 
 #include "base/temporary_folder.h"
 #include "base/text.h"
+#include "carrier/cores.h"
 #include "carrier/devices.h"
 #include "carrier/memory/budget.h"
 #include "carrier/output/output_folder.h"
@@ -40,9 +40,7 @@ constexpr double kBytesPerMsAtOneGigabytePerS = 1e6;
 int ranks_at_hand(const Job& job) {
   const size_t gpus = survey_hardware(job, std::nullopt).gpus.size();
   if (gpus > 0) return static_cast<int>(gpus);
-  cpu_set_t cores;
-  const int usable = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-  return std::max(1, usable / std::max(1, job.threads()));
+  return std::max(1, usable_cores() / std::max(1, job.threads()));
 }
 
 class Measurer {
@@ -103,6 +101,8 @@ class Measurer {
     job.mutable_data()->set_batch_size(rows * layout.micro_batches * layout.dp);
     job.set_steps(steps);
     job.set_trace(true);  // so that every step is timed
+    // Those of the layouts that are planned, however few ranks this trial has.
+    if (!job.has_threads()) job.set_threads(default_threads(request_.ranks));
     job.clear_validation();
     job.clear_checkpoint();
     job.clear_cluster();

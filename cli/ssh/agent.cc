@@ -15,6 +15,7 @@
 #include "carrier/job_files.h"
 #include "carrier/network.h"
 #include "carrier/output/output_folder.h"
+#include "carrier/output/staged_result.h"
 #include "cli/ending.h"
 #include "cli/launcher.h"
 #include "cli/rank_environment.h"
@@ -145,7 +146,7 @@ class Agent {
       if (frame.has_signal()) return false;
       if (!frame.has_start()) continue;
       ranks_.master = frame.start();
-      if (mirror_) mirror_->assume_copied();
+      if (mirror_) mirror_->follow_run();
       return true;
     }
   }
@@ -162,6 +163,7 @@ class Agent {
     send_ending(error);
     sender = {};
     send_output();
+    if (mirror_) settle_stage(folder_.path("out"));  // rank 0 may have been killed
     send_files();
   }
 

@@ -7,6 +7,11 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "carrier/output/folder_files.h"
+#include "carrier/output/folder_record.h"
+#include "carrier/output/staged_result.h"
+#include "runtime/io/pinned_folder.h"
+#include "runtime/io/weights_writer.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -16,6 +21,12 @@ namespace fs = std::filesystem;
 using wire::FileChange;
 
 constexpr int64_t kPieceBytes = 1 << 20;
+// A record in the stage itself would commit it before the receiver has seen that record.
+constexpr std::string_view kOffered = ".offered";
+
+fs::path offered_record() {
+  return fs::path(kStageFolder) / kOffered / kRecordFile;
+}
 
 RunError cannot(std::string_view action, const std::string& path) {
   const std::string cause = std::generic_category().message(errno);
@@ -55,16 +66,32 @@ std::optional<int64_t> send_file(const std::string& path, const std::string& nam
 }
 
 void FolderSender::send_changes(const ChangeSink& sink) {
+  const std::string record_name(kRecordFile);
+  const auto record_in = [&](const Listing& listing) {
+    return listing.contains(record_name) ? listing.at(record_name) : Stamp();
+  };
   // Whatever took the place of a file that the first scan misses is in the second.
   const Listing earlier = scan();
   const Listing present = scan();
+  const bool has_news = follows_a_run_ && record_in(copied_) != record_in(present);
+  const record::Folder record = has_news ? read_record(folder_) : record::Folder();
+  // A scan that has met the installing of a result may have parts of two.
+  if (has_committed_stage(folder_) || record_in(earlier) != record_in(scan())) return;
+
   std::vector<std::pair<std::string, Stamp>> changed;
   for (const auto& [name, stamp] : present) {
     const auto known = copied_.find(name);
     if (known == copied_.end() || known->second != stamp) changed.emplace_back(name, stamp);
   }
-  std::ranges::stable_sort(changed, {}, [](const auto& file) { return file.second.modified_ns; });
-  for (const auto& [name, stamp] : changed) send_one(name, stamp, sink);
+  std::ranges::stable_sort(changed, {}, [&](const auto& file) {
+    return std::pair(file.first == record_name, file.second.modified_ns);
+  });
+  for (const auto& [name, stamp] : changed) {
+    fs::path target = name;
+    if (record.has_finished() && record.files().contains(name)) target = kStageFolder / target;
+    if (record.has_finished() && name == record_name) target = offered_record();
+    send_one(name, stamp, target, sink);
+  }
 
   std::erase_if(copied_, [&](const auto& file) {
     if (earlier.contains(file.first) || present.contains(file.first)) return false;
@@ -77,11 +104,12 @@ void FolderSender::send_changes(const ChangeSink& sink) {
   });
 }
 
-void FolderSender::send_one(const std::string& name, const Stamp& stamp, const ChangeSink& sink) {
+void FolderSender::send_one(const std::string& name, const Stamp& stamp, const std::string& target,
+                            const ChangeSink& sink) {
   const auto log = logs_.find(name);
   const bool grew =
       log != logs_.end() && log->second.inode == stamp.inode && log->second.size <= stamp.size;
-  const auto end = send_from(grew ? log->second.size : 0, fs::path(folder_) / name, name, sink);
+  const auto end = send_from(grew ? log->second.size : 0, fs::path(folder_) / name, target, sink);
   if (!end) return;
   copied_[name] = stamp;
   if (name.ends_with(".jsonl")) logs_[name] = {.inode = stamp.inode, .size = *end};
@@ -97,6 +125,7 @@ FolderSender::Listing FolderSender::scan() const {
     for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
       struct stat status {};
       const fs::path& path = entry->path();
+      if (path.filename() == kLockFile || path.filename() == kStageFolder) continue;
       if (path.extension() == ".partial" || lstat(path.c_str(), &status) != 0) continue;
       if (S_ISDIR(status.st_mode)) pending.push_back(path);
       if (!S_ISREG(status.st_mode)) continue;
@@ -131,15 +160,35 @@ void FolderReceiver::apply(const FileChange& change) {
   fs::create_directories(path.parent_path());  // another host's removal may have taken it
   arriving_->publish();
   arriving_.reset();
+  if (name == offered_record()) install_result();
+}
+
+// The other host had copies of the job's inputs, so its record does not spare them here. Weights
+// that stayed beside new ones would be loaded instead of those.
+void FolderReceiver::install_result() const {
+  const fs::path stage = fs::path(folder_) / kStageFolder;
+  const bool has_weights = std::ranges::any_of(names_in_folder(stage), is_weights_file);
+  record::Folder record = read_record(stage / kOffered);
+  const std::vector<std::string> obsolete(record.obsolete().begin(), record.obsolete().end());
+  record.clear_obsolete();
+  for (const std::string& name : obsolete) {
+    if (!is_kept(name) || (has_weights && is_weights_file(name))) record.add_obsolete(name);
+  }
+  write_record(stage, std::move(record));
+  settle_stage(folder_);
+}
+
+bool FolderReceiver::is_kept(const std::string& name) const {
+  return std::ranges::any_of(kept_, [&](const std::string& file) {
+    std::error_code absent;
+    return fs::equivalent(file, fs::path(folder_) / name, absent);
+  });
 }
 
 void FolderReceiver::remove(const std::string& name) const {
   std::error_code ignored;
   const fs::path folder = folder_;
-  const auto is_this = [&](const std::string& file) {
-    return fs::equivalent(file, folder / name, ignored);
-  };
-  if (std::ranges::any_of(kept_, is_this)) return;
+  if (is_kept(name)) return;
   // The file, and then the folders that it leaves empty.
   for (fs::path path = name; !path.empty() && fs::remove(folder / path, ignored);) {
     path = path.parent_path();

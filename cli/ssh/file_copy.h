@@ -24,9 +24,13 @@ class FolderSender {
  public:
   explicit FolderSender(std::string folder) : folder_(std::move(folder)) {}
 
-  // Says that the copy already has what the folder has now.
-  void assume_copied() { copied_ = scan(); }
-  // New files go first, in the order in which they were written, and removals last.
+  // Says that the copy already has what the folder has now, and that a run begins there.
+  void follow_run() {
+    copied_ = scan();
+    follows_a_run_ = true;
+  }
+  // New files go first, in the order in which they were written, and removals last. A run's new
+  // result goes to the copy's stage, and then its record, on which the receiver installs it.
   void send_changes(const ChangeSink& sink);
 
  private:
@@ -39,9 +43,11 @@ class FolderSender {
   using Listing = std::map<std::string, Stamp>;
 
   Listing scan() const;
-  void send_one(const std::string& name, const Stamp& stamp, const ChangeSink& sink);
+  void send_one(const std::string& name, const Stamp& stamp, const std::string& target,
+                const ChangeSink& sink);
 
   std::string folder_;
+  bool follows_a_run_ = false;
   Listing copied_;
   Listing logs_;  // files that only grow, with the size that has been sent
 };
@@ -56,7 +62,9 @@ class FolderReceiver {
   void apply(const wire::FileChange& change);
 
  private:
+  bool is_kept(const std::string& name) const;
   void remove(const std::string& name) const;
+  void install_result() const;
 
   std::string folder_;
   std::vector<std::string> kept_;

@@ -11,6 +11,8 @@
 #include "base/text.h"
 #include "carrier/carrier.h"
 #include "carrier/job_files.h"
+#include "carrier/output/output_folder.h"
+#include "carrier/output/staged_result.h"
 #include "cli/launcher.h"
 #include "cli/say.h"
 #include "cli/ssh/remote_host.h"
@@ -199,6 +201,8 @@ class HostsLaunch {
   std::vector<Ending> endings_;  // as they came
 };
 
+}  // namespace
+
 void check_hosts(const Cluster& cluster, int ranks) {
   const int hosts = cluster.hosts_size();
   if (hosts <= ranks && ranks <= int64_t{hosts} * kMostLocalRanks) return;
@@ -208,11 +212,12 @@ void check_hosts(const Cluster& cluster, int ranks) {
                   counted(ranks, "rank"), counted(hosts, "host"), kMostLocalRanks));
 }
 
-}  // namespace
-
 void launch_on_hosts(const PreparedJob& prepared, const Invocation& asked,
                      const std::vector<std::string>& flags, SignalWatch& signals) {
-  check_hosts(prepared.job.cluster(), ranks_of(prepared.plan));
+  // A host that does not share the folder cannot complete a save that a kill has cut short.
+  if (!asked.out.empty() && has_committed_stage(asked.out)) {
+    const OutputFolder completed(asked.out, /*overwrite=*/true);
+  }
   HostsLaunch(prepared.job.cluster(),
               {.program = ProgramFiles::of_this_process(),
                .offer = offer_of(prepared, asked.out, flags),

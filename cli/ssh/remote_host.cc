@@ -11,6 +11,8 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/output/output_folder.h"
+#include "carrier/output/staged_result.h"
 #include "cli/say.h"
 #include "cli/ssh/file_copy.h"
 
@@ -174,11 +176,22 @@ void RemoteHost::take_in() {
   for (const wire::HostOffer::Input& input : job_.offer.inputs()) {
     inputs.insert(inputs.end(), input.files().begin(), input.files().end());
   }
-  FolderReceiver out(job_.offer.out(), std::move(inputs));
+  std::optional<PinnedFolder> folder;
+  std::optional<FolderReceiver> out;
+  const auto receive = [&](const wire::FileChange& change) {
+    if (!out) {
+      out.emplace(folder.emplace(job_.offer.out()).path(), inputs);
+      if (first_rank_ == 0) {
+        lock_output_folder(*folder);  // that rank has locked only its copy
+        settle_stage(folder->path());
+      }
+    }
+    out->apply(change);
+  };
   for (HostFrame frame; !frame.has_done();) {
     frame = session_.line().receive();
     if (frame.has_ending()) end_with(ending_of(frame.ending()));
-    if (frame.has_out() && !job_.offer.out().empty()) out.apply(frame.out());
+    if (frame.has_out() && !job_.offer.out().empty()) receive(frame.out());
     if (frame.has_output()) print(frame.output());
   }
   // The connection closes once the host is tidy, and the last of its logs have come.

@@ -15,6 +15,7 @@ using google::protobuf::FieldDescriptor;
 
 constexpr int64_t kFormatVersion = 1;
 constexpr int kDeepest = 32;
+constexpr int kMostLinesKept = 1 << 18;
 
 const FieldDescriptor* find_field(const Descriptor& type, const std::string& name, Syntax syntax) {
   const FieldDescriptor* field = type.FindFieldByName(name);
@@ -60,6 +61,7 @@ void JobAssembler::value(const Literal& literal, int line) {
   const bool null = syntax_ == Syntax::kJson && literal.kind == Literal::kWord &&
                     literal.text == "null" && !frame.in_list;
   if (null) return;
+  count(frame.field->cpp_type() == Field::CPPTYPE_STRING ? size_.objects : size_.numbers, line);
   const auto* choice = frame.field->real_containing_oneof();
   const auto* rival = choice == nullptr ? nullptr
                                         : frame.message->GetReflection()->GetOneofFieldDescriptor(
@@ -79,6 +81,7 @@ void JobAssembler::open_message(int line) {
   if (problem_) return;
   const Frame& frame = frames_.back();
   if (frame.field->message_type() == nullptr) return note_wrong_type("braces", line);
+  count(size_.objects, line);
   const google::protobuf::Reflection& reflection = *frame.message->GetReflection();
   if (frame.field->is_repeated()) {
     std::string path = place_element(line);
@@ -128,6 +131,16 @@ void JobAssembler::note_wrong_type(std::string_view found, int line) {
       line, fmt::format("{} takes {}, not {}.", quote(field.name()), describe_type(field), found));
 }
 
+void JobAssembler::count(int64_t& tally, int line) {
+  ++tally;
+  if (const auto cause = size_.problem()) fail(line, *cause);
+}
+
+// In the rest of a vast job, errors point at what encloses their field.
+void JobAssembler::set_line(const std::string& path, int line) {
+  if (lines_kept_++ < kMostLinesKept) source_.map.set_line(path, line);
+}
+
 void JobAssembler::descend(int line) {
   at_version_ = false;
   if (++depth_ > kDeepest) fail(line, "this is nested too deeply to be a job.");
@@ -169,7 +182,7 @@ void JobAssembler::claim(const Field& field, int line) {
   int& first_line = frame.first_lines[field.index()];
   if (first_line == 0) {
     first_line = line;
-    if (line != frame.line) source_.map.set_line(path_of(frame.path, field), line);
+    if (line != frame.line) set_line(path_of(frame.path, field), line);
   } else if (!field.is_repeated() || syntax_ == Syntax::kJson) {
     note_problem(line, fmt::format("{} is given twice: it is also on line {}. Keep one of them.",
                                    quote(field.name()), first_line));
@@ -181,7 +194,7 @@ std::string JobAssembler::place_element(int line) {
   const Frame& frame = frames_.back();
   const int index = frame.message->GetReflection()->FieldSize(*frame.message, frame.field);
   std::string path = fmt::format("{}[{}]", path_of(frame.path, *frame.field), index);
-  if (line != frame.first_lines[frame.field->index()]) source_.map.set_line(path, line);
+  if (line != frame.first_lines[frame.field->index()]) set_line(path, line);
   return path;
 }
 

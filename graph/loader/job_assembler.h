@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "graph/loader/job_loader.h"
+#include "graph/loader/job_size.h"
 
 namespace sortie {
 
@@ -58,6 +59,8 @@ class JobAssembler {
 
   void note_problem(int line, const std::string& cause);
   void note_wrong_type(std::string_view found, int line);
+  void count(int64_t& tally, int line);
+  void set_line(const std::string& path, int line);
   void descend(int line);
   void push(google::protobuf::Message* message, std::string path, int line);
   std::string explain_unknown(const std::string& name) const;
@@ -68,6 +71,8 @@ class JobAssembler {
   Syntax syntax_;
   JobSource source_;
   std::vector<Frame> frames_;
+  JobSize size_;
+  int lines_kept_ = 0;
   int depth_ = 0;
   bool at_version_ = false;
   std::optional<std::string> problem_;

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <climits>
 #include <filesystem>
 
 #include "base/text.h"
@@ -19,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using Field = google::protobuf::FieldDescriptor;
 
+constexpr size_t kLongestName = 1 << 16;  // plans and errors copy each many times
 constexpr std::array kBinaryExtensions{".pb", ".binpb", ".bin"};
 constexpr std::array kTextExtensions{".pbtxt",    ".txtpb", ".textproto", ".textpb",
                                      ".prototxt", ".txt",   ".json"};
@@ -72,6 +74,10 @@ class ContentCheck {
     } else if (field.cpp_type() == Field::CPPTYPE_STRING) {
       const std::string text = repeated ? reflection.GetRepeatedString(message, &field, index)
                                         : reflection.GetString(message, &field);
+      if (text.size() > kLongestName && field.name() != "text" && field.name() != "s") {
+        fail(fmt::format("{} is too long: a name may have {} bytes.", quote(shortened(text)),
+                         kLongestName));
+      }
       if (!is_utf8(text)) {
         fail(fmt::format("{} is not valid UTF-8. Save the file as UTF-8.", quote(shortened(text))));
       }
@@ -109,8 +115,8 @@ fs::path tidy(const fs::path& path) {
 void make_paths_absolute(JobSource& source, const std::string& job_path) {
   const fs::path folder = fs::absolute(job_path).parent_path();
   const auto resolve = [&](std::string* path, const std::string& field) {
-    if (path->empty() || path->find('\0') != std::string::npos) {
-      source.map.fail(field, fmt::format("{} is not a path.", quote(*path)));
+    if (path->empty() || path->size() >= PATH_MAX || path->find('\0') != std::string::npos) {
+      source.map.fail(field, fmt::format("{} is not a path.", quote(shortened(*path))));
     }
     *path = tidy(folder / *path);
     if (!is_utf8(*path)) {

@@ -8,7 +8,8 @@
 
 #include "base/text.h"
 #include "base/types.h"
-#include "graph/models/model_config.h"
+#include "graph/models/generation_settings.h"
+#include "graph/models/tokenizer_files.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -23,7 +24,6 @@ constexpr int64_t kUsualChunk = 128;
 // For prompts that are not known yet.
 constexpr int64_t kUsualOpenSequences = 8;
 constexpr int64_t kUsualOpenLength = 1024;
-constexpr const char* kGenerationConfig = "generation_config.json";
 
 void refuse_other_work(const Job& job, const SourceMap& map) {
   if (!job.has_model() || job.has_program() || job.model().path().empty()) {
@@ -59,23 +59,28 @@ void check_settings(const Generation& given, const SourceMap& map) {
   check(given.top_k() >= 0, "top_k", given.top_k(), "positive, or 0 for all tokens");
   check(!given.has_top_p() || (given.top_p() > 0 && given.top_p() <= 1), "top_p", given.top_p(),
         "above 0 and at most 1");
+  check(!given.has_repetition_penalty() ||
+            (given.repetition_penalty() > 0 && std::isfinite(given.repetition_penalty())),
+        "repetition_penalty", given.repetition_penalty(), "a positive number, or 1 for none");
 }
 
-bool has_file(const std::string& folder, const char* file) {
-  std::error_code error;
-  return std::filesystem::exists(std::filesystem::path(folder) / file, error);
-}
-
-std::vector<int64_t> read_end_tokens(const std::string& folder) {
-  std::vector<int64_t> tokens;
-  for (const char* file : {"config.json", kGenerationConfig}) {
-    if (!has_file(folder, file)) continue;
-    const ModelConfig config(folder, file);
-    for (const std::string& key : config.items("eos_token_id")) {
-      tokens.push_back(config.integer(key, 0, -1, kMostTokens));  // some files say -1 for none
+// The job's own settings come first, then the model's, and then Sortie's defaults.
+void fill_in_choices(Decoding& decoding, const std::string& folder) {
+  Generation& settings = decoding.settings;
+  if (!settings.ignore_model_settings()) {
+    const GenerationSettings model(folder);
+    model.apply_to(settings);
+    if (const auto length = settings.has_max_new_tokens() ? std::nullopt : model.max_length()) {
+      decoding.model_length = {*length, model.path()};
+      settings.set_max_new_tokens(*length - 1);
     }
   }
-  return tokens;
+  if (!settings.has_max_new_tokens()) settings.set_max_new_tokens(kUsualNewTokens);
+  if (!settings.has_temperature()) {
+    settings.set_temperature(settings.has_top_k() || settings.has_top_p() ? 1 : 0);
+  }
+  if (!settings.has_top_p()) settings.set_top_p(1);
+  if (!settings.has_repetition_penalty()) settings.set_repetition_penalty(1);
 }
 
 void read_text(Generation::Prompt& prompt, const std::string& folder) {
@@ -140,27 +145,13 @@ void Decoding::check_prompt(std::span<const int64_t> ids, const std::string& nam
   }
 }
 
-std::vector<std::string> ignored_generation_settings(const std::string& folder) {
-  if (!has_file(folder, kGenerationConfig)) return {};
-  const ModelConfig config(folder, kGenerationConfig);
-  std::vector<std::string> sentences;
-  const auto note = [&](const char* key) {
-    sentences.push_back(
-        fmt::format("{}: {} is not applied, so transformers may choose other tokens.",
-                    printable(config.path()), quote(key)));
-  };
-  const auto note_unless = [&](double neutral, std::initializer_list<const char*> keys) {
-    for (const char* key : keys) {
-      if (config.is_set(key) && config.number(key, neutral, kMostTokens) != neutral) note(key);
-    }
-  };
-  note_unless(1, {"repetition_penalty", "num_beams"});
-  note_unless(0, {"no_repeat_ngram_size", "min_length", "min_new_tokens"});
-  for (const char* key : {"bad_words_ids", "suppress_tokens", "begin_suppress_tokens",
-                          "sequence_bias", "forced_eos_token_id", "stop_strings"}) {
-    if (!config.items(key).empty()) note(key);
-  }
-  return sentences;
+int64_t Decoding::new_tokens_after(int64_t prompt_length, const std::string& name) const {
+  if (!model_length) return settings.max_new_tokens();
+  if (prompt_length < model_length->tokens) return model_length->tokens - prompt_length;
+  throw InputError(fmt::format(
+      R"({} has {}, which leaves no room, as "max_length" in {} is {}. Give )"
+      "--max-new-tokens.",
+      name, counted(prompt_length, "token"), printable(model_length->path), model_length->tokens));
 }
 
 Decoding read_decoding(const Job& job, const SourceMap& map) {
@@ -171,6 +162,7 @@ Decoding read_decoding(const Job& job, const SourceMap& map) {
                     .end_tokens = read_end_tokens(folder),
                     .limits = model_limits(folder),
                     .config_path = std::filesystem::path(folder) / "config.json"};
+  fill_in_choices(decoding, folder);
   Generation& settings = decoding.settings;
   if (settings.max_length() > decoding.limits.context) {
     map.fail("generation.max_length",
@@ -182,17 +174,13 @@ Decoding read_decoding(const Job& job, const SourceMap& map) {
     Generation::Prompt& prompt = *settings.mutable_prompt(i);
     try {
       if (prompt.has_text()) read_text(prompt, folder);
-      decoding.check_prompt({prompt.ids().data(), static_cast<size_t>(prompt.ids_size())},
-                            fmt::format("prompt {}", i + 1));
+      const std::string name = fmt::format("prompt {}", i + 1);
+      decoding.check_prompt({prompt.ids().data(), static_cast<size_t>(prompt.ids_size())}, name);
+      decoding.new_tokens_after(prompt.ids_size(), name);
     } catch (const InputError& error) {
       map.fail(fmt::format("generation.prompt[{}]", i), error.what());
     }
   }
-  if (!settings.has_max_new_tokens()) settings.set_max_new_tokens(kUsualNewTokens);
-  if (!settings.has_temperature()) {
-    settings.set_temperature(settings.has_top_k() || settings.has_top_p() ? 1 : 0);
-  }
-  if (!settings.has_top_p()) settings.set_top_p(1);
   fill_in_sizes(settings, job, decoding.limits.context);
   return decoding;
 }

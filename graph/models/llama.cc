@@ -96,7 +96,6 @@ void refuse_unsupported(const ModelConfig& config) {
                                           quote(shortened(activation))));
   }
   config.refuse_if_on("rope_interleaved", "RoPE that pairs neighbouring elements");
-  config.refuse_if_on("sliding_window", "sliding-window attention");
 }
 
 void read_heads(const ModelConfig& config, Settings& settings) {

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <filesystem>
 
 #include "base/text.h"
 #include "graph/loader/text_file.h"
@@ -57,13 +56,38 @@ void refuse_other_heads(const ModelConfig& config, const Architecture& architect
   }
 }
 
+// transformers heeds these for every architecture, although none of them declares any.
+void refuse_shared_settings(const ModelConfig& config) {
+  config.refuse_if_on("quantization_config", "quantized weights");
+  config.refuse_if_on("sliding_window", "sliding-window attention");
+  config.refuse_if_on("attention_chunk_size", "attention in chunks");
+  config.refuse_if_on("per_layer_config", "settings that differ between layers");
+  config.refuse_if_on("is_encoder_decoder", "encoders");
+  for (const char* key : {"kv_sharing_modes", "num_kv_shared_layers"}) {
+    config.refuse_if_on(key, "layers that share their keys and values");
+  }
+  if (config.is_set("is_causal") && !config.flag("is_causal", true)) {
+    config.fail("is_causal", "is false, and Sortie has only causal attention.");
+  }
+  for (const std::string& key : config.items("layer_types")) {
+    const std::string type = config.text(key, "");
+    if (type == "full_attention") continue;
+    config.fail("layer_types", fmt::format(R"(has {}, and Sortie has only "full_attention".)",
+                                           quote(shortened(type))));
+  }
+  if (!config.is_set("transformers_weights")) return;
+  config.fail("transformers_weights",
+              "names the file of the weights, which Sortie takes from the job's `weights` and "
+              "saves under the usual name. Remove it.");
+}
+
 }  // namespace
 
 Program build_model(const ModelRequest& request) {
   const ModelConfig config(request.folder);
   const Architecture& architecture = find_architecture(config);
   refuse_other_heads(config, architecture);
-  config.refuse_if_on("quantization_config", "quantized weights");
+  refuse_shared_settings(config);
   if (request.sequence_length < 1 && request.generation == nullptr) {
     throw InputError(fmt::format("{}: a model needs a data.sequence_length of 1 or more, not {}.",
                                  printable(request.folder), request.sequence_length));
@@ -77,15 +101,6 @@ ModelLimits model_limits(const std::string& folder) {
   ModelWriter writer({.folder = folder, .sequence_length = 1}, config);
   find_architecture(config).write(config, writer);
   return writer.limits();
-}
-
-bool has_tokenizer(const std::string& folder) {
-  constexpr std::array kFiles{"tokenizer.json", "tokenizer.model", "tokenizer_config.json",
-                              "vocab.json",     "merges.txt",      "spiece.model"};
-  return std::ranges::any_of(kFiles, [&](const char* name) {
-    std::error_code error;
-    return std::filesystem::exists(std::filesystem::path(folder) / name, error);
-  });
 }
 
 }  // namespace sortie

@@ -31,6 +31,4 @@ struct ModelLimits {
 
 ModelLimits model_limits(const std::string& folder);
 
-bool has_tokenizer(const std::string& folder);
-
 }  // namespace sortie

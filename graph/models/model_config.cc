@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "base/nesting.h"
 #include "base/text.h"
+#include "graph/loader/json_text.h"
 #include "graph/loader/text_file.h"
 #include "sortie/errors.h"
 
@@ -33,23 +33,17 @@ std::string read_text(const std::string& path) {
 }
 
 Json parse_object(const std::string& text, const std::string& path) {
-  try {
-    Json json = Json::parse(text);
-    check_nesting(json, path);
-    if (json.is_object()) return json;
-  } catch (const Json::parse_error& error) {
-    const int line = LineCounter(text).line_at(std::max<size_t>(error.byte, 1) - 1);
-    throw InputError(fmt::format("{}:{}: {}", printable(path), line,
-                                 explain_json_error(error.what(), text, line)));
-  } catch (const Json::exception& error) {
-    throw InputError(
-        fmt::format("{}: {}", printable(path), explain_json_error(error.what(), text, 0)));
-  }
+  Json json = parse_json(text, path, {.most_values = 1 << 17});
+  if (json.is_object()) return json;
   throw InputError(
       fmt::format(R"({}: expected one object, which starts with "{{".)", printable(path)));
 }
 
 }  // namespace
+
+Json read_json_object(const std::string& path) {
+  return parse_object(read_text(path), path);
+}
 
 ModelConfig::ModelConfig(const std::string& folder, const std::string& file)
     : path_(std::filesystem::path(folder) / file) {
@@ -68,7 +62,7 @@ ModelConfig::ModelConfig(const std::string& folder, const std::string& file)
     }
     return {{}, value.is_null() ? kNull : value.is_array() ? kList : kObject, !value.empty()};
   };
-  const Json json = parse_object(read_text(path_), path_);
+  const Json json = read_json_object(path_);
   for (const auto& [key, value] : json.get_ref<const Json::object_t&>()) {
     entries_[key] = entry_of(value);
     if (!value.is_structured()) continue;
@@ -85,6 +79,11 @@ std::string ModelConfig::aliased(const std::string& key, const std::string& alia
 bool ModelConfig::is_set(const std::string& key) const {
   const Entry* entry = find(key);
   return entry != nullptr && entry->shown != kNull;
+}
+
+bool ModelConfig::is_on(const std::string& key) const {
+  const Entry* entry = find(key);
+  return entry != nullptr && entry->on;
 }
 
 bool ModelConfig::has_object(const std::string& key) const {
@@ -147,8 +146,7 @@ double ModelConfig::number(const std::string& key, double fallback, double most)
 }
 
 void ModelConfig::refuse_if_on(const std::string& key, std::string_view what) const {
-  const Entry* entry = find(key);
-  if (entry != nullptr && entry->on) fail(key, fmt::format("is set, and Sortie has no {}.", what));
+  if (is_on(key)) fail(key, fmt::format("is set, and Sortie has no {}.", what));
 }
 
 void ModelConfig::fail(const std::string& key, const std::string& cause) const {

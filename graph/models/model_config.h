@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -20,6 +21,7 @@ class ModelConfig {
   std::string aliased(const std::string& key, const std::string& alias) const;
 
   bool is_set(const std::string& key) const;      // there, and not null
+  bool is_on(const std::string& key) const;       // anything but false, zero or an empty value
   bool has_object(const std::string& key) const;  // set, and not empty
   // The keys of a list's items. A single value is a list of one, and null is a list of none.
   std::vector<std::string> items(const std::string& key) const;
@@ -30,7 +32,6 @@ class ModelConfig {
   int64_t size(const std::string& key, int64_t fallback, int64_t most) const;  // from 1
   double number(const std::string& key, double fallback, double most) const;   // from 0
 
-  // Refuses a key that is set to anything but false, zero or an empty value.
   void refuse_if_on(const std::string& key, std::string_view what) const;
 
   const std::string& path() const { return path_; }
@@ -49,6 +50,9 @@ class ModelConfig {
   std::string path_;
   std::map<std::string, Entry> entries_;
 };
+
+// One of a model's JSON files, to be changed. Throws InputError.
+nlohmann::json read_json_object(const std::string& path);
 
 // The text of the folder's config.json, for weights that are saved as `dtype`: "bfloat16".
 std::string config_with_dtype(const std::string& folder, const std::string& dtype);

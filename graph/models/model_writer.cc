@@ -59,8 +59,9 @@ ModelWriter::ModelWriter(const ModelRequest& request, const ModelConfig& config)
 int64_t ModelWriter::context(const std::string& key, int64_t fallback) {
   const int64_t positions = config_.size(key, fallback, kWidest);
   if (sequence_length_ > positions) {
-    config_.fail(key, fmt::format("is {}, so data.sequence_length cannot be {}.", positions,
-                                  sequence_length_));
+    config_.fail(key, fmt::format("is {}, so data.sequence_length cannot be {}, nor can the rows "
+                                  "of a training or validation file be that long.",
+                                  positions, sequence_length_));
   }
   limits_.context = positions;
   limits_.context_key = key;
@@ -134,7 +135,16 @@ std::string ModelWriter::attention(const std::vector<std::string>& inputs,
 void ModelWriter::choose_tokens(const std::string& hidden, const std::string& output_table) {
   using decoding::kNames;
   const std::string picked = op("take_rows", {hidden, kNames[decoding::kPicks]}, "picked");
-  const std::string logits = op("linear", {picked, output_table}, "logits");
+  std::string logits = op("linear", {picked, output_table}, "logits");
+  if (generation_->has_repetition_penalty() && generation_->repetition_penalty() != 1) {
+    logits = op("penalize_repeats",
+                {logits, kNames[decoding::kPicks], kIds, kNames[decoding::kLanes],
+                 kNames[decoding::kPositions]},
+                "penalized",
+                {{"penalty", generation_->repetition_penalty()},
+                 {"lanes", generation_->max_sequences()},
+                 {"length", generation_->max_length()}});
+  }
   program_.add_fetch(op("sample", {logits, kNames[decoding::kStreams], kNames[decoding::kPlaces]},
                         "next_ids",
                         {{"temperature", generation_->temperature()},

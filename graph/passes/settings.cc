@@ -121,8 +121,12 @@ void check_checkpoints(const Job& job, const SourceMap& map) {
   if (checkpoint.has_every()) check.between("checkpoint.every", checkpoint.every(), 1, kMostSteps);
   if (checkpoint.has_keep())
     check.that(checkpoint.keep() > 0, "checkpoint.keep", checkpoint.keep(), "above 0");
-  if (!job.has_optimizer() && (checkpoint.has_every() || checkpoint.has_keep())) {
-    map.fail(checkpoint.has_every() ? "checkpoint.every" : "checkpoint.keep",
+  check.not_negative("checkpoint.minutes", checkpoint.minutes());
+  if (!job.has_optimizer() &&
+      (checkpoint.has_every() || checkpoint.has_keep() || checkpoint.minutes() > 0)) {
+    map.fail(checkpoint.has_every()  ? "checkpoint.every"
+             : checkpoint.has_keep() ? "checkpoint.keep"
+                                     : "checkpoint.minutes",
              "a job without an optimizer has nothing to checkpoint. Remove this setting.");
   }
 }

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 
+#include "base/printable_lines.h"
 #include "graph/print/print.h"
 
 namespace sortie {
@@ -14,7 +15,7 @@ std::string plan_to_json(const plan::Plan& plan) {
   std::string json;
   const auto status = google::protobuf::util::MessageToJsonString(plan, &json, options);
   if (!status.ok()) throw std::runtime_error("cannot write the plan as JSON: " + status.ToString());
-  return json;
+  return printable_lines(json);
 }
 
 }  // namespace sortie

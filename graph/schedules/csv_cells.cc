@@ -1,24 +1,26 @@
 #include "graph/schedules/csv_cells.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <optional>
+#include <sstream>
 
+#include "base/csv.h"
 #include "base/text.h"
-#include "graph/loader/text_file.h"
+#include "base/text_decoding.h"
 #include "graph/schedules/playback.h"
 #include "sortie/errors.h"
 
 namespace sortie {
 namespace {
 
-using Fields = std::vector<std::string>;
-
 constexpr int kLargestNumber = (1 << 16) - 1;
+constexpr size_t kMostActions = 1 << 21;
+constexpr size_t kMostCells = 1 << 24;
 constexpr std::string_view kDigits = "0123456789";
 constexpr std::string_view kOverlapEnd = ")OVERLAP_F_B";
 constexpr std::array kKinds{Action::kForward, Action::kBackward, Action::kInput, Action::kWeight};
@@ -26,53 +28,8 @@ constexpr std::array kTransfers{"SEND_F", "RECV_F",      "SEND_B",
                                 "RECV_B", "WAIT_SEND_F", "WAIT_SEND_B"};
 constexpr std::array kShardings{"UNSHARD", "RESHARD", "REDUCE_GRAD", "WAIT_REDUCE_GRAD"};
 
-// No action has a quote, or a separator outside its brackets. So commas, semicolons and tabs all
-// end a cell, whichever the spreadsheet chose, and even if it quoted a whole line as one cell.
-std::vector<Fields> split_table(std::string_view text, const std::string& path) {
-  std::vector<Fields> rows{{""}};
-  bool quoted = false;
-  bool bracketed = false;
-  std::pair<int, int> opening_quote;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char letter = text[i];
-    Fields& row = rows.back();
-    if (letter == '#' && row.size() == 1 && row[0].empty()) {
-      quoted = false;  // as a spreadsheet saves a comment that has a separator
-      i = std::min(text.find('\n', i), text.size()) - 1;
-    } else if (letter == '"') {
-      quoted = !quoted;
-      opening_quote = {rows.size(), row.size()};
-    } else if (letter == '\n' && !quoted) {
-      rows.push_back({""});
-      bracketed = false;
-    } else if (letter == ',' || letter == ';' || letter == '\t') {
-      if (bracketed) {
-        row.back() += ';';  // also where a spreadsheet has cut an overlapped cell in two
-      } else {
-        row.emplace_back();
-      }
-    } else {
-      if (letter == '(' || letter == ')') bracketed = letter == '(';
-      row.back() += letter;
-    }
-  }
-  if (quoted) {
-    refuse_cell(path, opening_quote.first, opening_quote.second, "this quote is never closed.");
-  }
-  return rows;
-}
-
-// In upper case, and without the spaces around it, of which some are invisible.
 std::string tidy(std::string_view field) {
-  constexpr std::array<std::string_view, 5> kSpaces{" ", "\n", "\u00a0", "\u200b", "\ufeff"};
-  for (size_t before = 0; before != field.size();) {
-    before = field.size();
-    for (const std::string_view space : kSpaces) {
-      if (field.starts_with(space)) field.remove_prefix(space.size());
-      if (field.ends_with(space)) field.remove_suffix(space.size());
-    }
-  }
-  std::string upper(field);
+  std::string upper(trimmed(field));
   for (char& letter : upper) letter = static_cast<char>(std::toupper(static_cast<uint8_t>(letter)));
   return upper;
 }
@@ -109,34 +66,72 @@ bool add_cell(std::string_view cell, int column, CsvRow& row) {
   if (!cell.starts_with('(') || !cell.ends_with(kOverlapEnd)) return add_word(cell, column, row);
   cell = cell.substr(1, cell.size() - kOverlapEnd.size() - 1);
   for (size_t begin = 0; begin <= cell.size();) {
-    const size_t end = std::min(cell.find(';', begin), cell.size());
+    const size_t end = std::min(cell.find(',', begin), cell.size());
     if (!add_word(tidy(cell.substr(begin, end - begin)), column, row)) return false;
     begin = end + 1;
   }
   return true;
 }
 
+// A spreadsheet may have cut an overlapped cell in two, or taken a whole line for one cell.
+CsvRow row_of(std::span<const std::string_view> fields, int number, const std::string& path) {
+  CsvRow row{.number = number};
+  const std::string line = fmt::format("{}", fmt::join(fields, ","));
+  for (size_t begin = 0, column = 1; begin <= line.size(); ++column) {
+    size_t end = line.find_first_of(",(", begin);
+    if (end != std::string::npos && line[end] == '(') end = line.find(',', line.find(')', end));
+    const std::string_view field = std::string_view(line).substr(begin, end - begin);
+    begin += field.size() + 1;
+    const std::string cell = tidy(field);
+    if (cell.empty()) {
+      row.empty_columns.push_back(static_cast<int>(column));
+    } else if (!add_cell(cell, static_cast<int>(column), row)) {
+      refuse_cell(path, number, static_cast<int>(column),
+                  fmt::format("{} is not an action. Write the stage, one of F, B, I and W, and "
+                              "the micro-batch, as in 2F0 or (0F3;3B1)OVERLAP_F_B.{}",
+                              quote(shortened(field)), explain_lookalike(field, 1)));
+    }
+  }
+  return row;
+}
+
+bool is_remark(std::string_view line) {
+  if (line.starts_with('"')) line.remove_prefix(1);
+  return line.starts_with('#') || tidy(line.substr(0, 4)) == "SEP=";  // Excel's hint
+}
+
 }  // namespace
 
 std::vector<CsvRow> read_csv_rows(std::string_view text, const std::string& path) {
+  // No action has a separator outside its brackets, so it need not be known which one was chosen.
+  std::string plain(text);
+  std::ranges::replace_if(
+      plain, [](char letter) { return letter == ';' || letter == '\t'; }, ',');
+  const auto check_size = [&](size_t count, size_t most, std::string_view what) {
+    if (count <= most) return;
+    throw InputError(fmt::format("{}: this schedule is too large: it has more than {} {}.",
+                                 printable(path), most, what));
+  };
+  check_size(std::ranges::count(plain, ',') + std::ranges::count(plain, '\n'), kMostCells, "cells");
+
   std::vector<CsvRow> rows;
-  int number = 0;
-  for (const Fields& fields : split_table(text, path)) {
-    CsvRow row{.number = ++number};
-    if (rows.empty() && tidy(fields[0]).starts_with("SEP=")) continue;  // Excel's hint
-    for (int column = 1; column <= std::ssize(fields); ++column) {
-      const std::string& field = fields[column - 1];
-      const std::string cell = tidy(field);
-      if (cell.empty()) {
-        row.empty_columns.push_back(column);
-      } else if (!add_cell(cell, column, row)) {
-        refuse_cell(path, number, column,
-                    fmt::format("{} is not an action. Write the stage, one of F, B, I and W, and "
-                                "the micro-batch, as in 2F0 or (0F3;3B1)OVERLAP_F_B.{}",
-                                quote(shortened(field)), explain_lookalike(field, 1)));
-      }
+  std::stringbuf lines(std::move(plain));
+  size_t actions = 0;
+  for (CsvReader reader(','); reader.next_line(lines);) {
+    if (is_remark(reader.line())) continue;
+    const auto number = static_cast<int>(reader.lines());
+    try {
+      reader.parse_row(lines);
+    } catch (const InputError& error) {
+      refuse_cell(path, number, static_cast<int>(reader.cells().size()) + 1, error.what());
     }
-    if (row.empty_columns.size() < fields.size()) rows.push_back(std::move(row));
+    CsvRow row = row_of(reader.cells(), number, path);
+    actions += std::max<size_t>(row.cells.size(), 1);
+    check_size(actions, kMostActions, "actions");
+    const auto is_blank = [](std::string_view field) {
+      return field.find_first_not_of(", ") == std::string_view::npos;
+    };
+    if (!std::ranges::all_of(reader.cells(), is_blank)) rows.push_back(std::move(row));
   }
   return rows;
 }

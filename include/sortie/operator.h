@@ -1,12 +1,16 @@
 // Operators of one's own. docs/cpp-api.md has examples.
 #pragma once
 
+#include <concepts>
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <span>
 #include <string>
 #include <string_view>
+#include <type_traits>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -66,15 +70,53 @@ struct GradientCall {
 using ShapeRule =
     std::function<std::vector<TensorType>(std::span<const TensorType>, const Attributes&)>;
 
+// A kernel whose state goes into checkpoints.
+template <typename Callable>
+concept Checkpointed = requires(Callable kernel, std::string_view state) {
+  { kernel.save() } -> std::convertible_to<std::string>;
+  kernel.load(state);
+};
+
+// Anything that can be called with a KernelCall. Each op of a job gets its own copy, so it can keep
+// state.
+class OperatorKernel : public std::function<void(KernelCall&)> {
+ public:
+  OperatorKernel() = default;
+  OperatorKernel(std::nullptr_t) {}
+
+  template <std::invocable<KernelCall&> Callable>
+  requires(!std::same_as<Callable, OperatorKernel>) OperatorKernel(Callable callable)
+      : function(std::move(callable)),
+        has_members_(!std::is_empty_v<Callable> && !std::is_pointer_v<Callable>) {
+    if constexpr (Checkpointed<Callable>) {
+      save_ = [](function& self) -> std::string { return self.target<Callable>()->save(); };
+      load_ = [](function& self, std::string_view state) { self.target<Callable>()->load(state); };
+    }
+  }
+
+  bool has_members() const { return has_members_; }  // or captures
+  bool has_hooks() const { return save_ != nullptr; }
+  // Only with hooks.
+  std::string save() { return save_(*this); }
+  void load(std::string_view state) { load_(*this, state); }
+
+ private:
+  bool has_members_ = false;
+  std::string (*save_)(function&) = nullptr;
+  void (*load_)(function&, std::string_view) = nullptr;
+};
+
 struct Operator {
   std::string name;
   ShapeRule shapes;
-  // Each op of a job gets its own copy, so a mutable lambda can keep state.
-  std::function<void(KernelCall&)> kernel;
+  OperatorKernel kernel;
   // Needed only where a loss depends on a trained parameter through this operator.
   std::function<void(const GradientCall&)> gradient = nullptr;
   // The kernel may emit fewer rows than it gets. A source, which has no inputs, always may.
   bool changes_rows = false;
+  // What the kernel captures does not change its results from one step to the next, so a run may
+  // resume although the kernel has no `save` and `load`.
+  bool stateless = false;
 };
 
 using Operators = std::vector<Operator>;

@@ -78,7 +78,5 @@ class RingLibrary {
 };
 
 std::unique_ptr<RingLibrary> make_shared_memory_library(const RingContext& context);
-// For groups only.
-std::unique_ptr<RingLibrary> make_gloo_library(const RingContext& context);
 
 }  // namespace sortie

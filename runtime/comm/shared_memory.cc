@@ -128,12 +128,16 @@ void SharedMemory::map(size_t bytes) {
 }
 
 // Opening another process's descriptor takes the same user and group, in the same namespaces.
-std::string SharedMemory::host_identity() {
+std::string SharedMemory::machine_identity() {
   std::string boot;
   if (!(std::ifstream("/proc/sys/kernel/random/boot_id") >> boot)) {
     boot = fmt::format("{:x}", gethostid());
   }
-  return fmt::format("{} {} {} {}:{}", boot, link_target("/proc/self/ns/pid"),
+  return boot;
+}
+
+std::string SharedMemory::host_identity() {
+  return fmt::format("{} {} {} {}:{}", machine_identity(), link_target("/proc/self/ns/pid"),
                      link_target("/proc/self/ns/user"), geteuid(), getegid());
 }
 

@@ -25,6 +25,8 @@ class SharedMemory {
 
   // Equal for two processes that can map each other's memory.
   static std::string host_identity();
+  // Equal for all processes of one kernel, in whatever container.
+  static std::string machine_identity();
 
  private:
   SharedMemory() = default;

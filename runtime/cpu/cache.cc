@@ -108,11 +108,11 @@ class Attention {
     for (int64_t row = 0; row < rows; ++row) keys += cache_.position(launch, row) + 1;
     const int64_t per_head = rows * group_;
     workers.split(cache_.heads() * per_head, 2 * cache_.head_dim() * keys / rows, [&](Part part) {
-      for (int64_t at = part.begin; at < part.end();) {
+      // A part takes the tiles that begin in it: one that it cut short would round differently.
+      for (int64_t at = part.begin - part.begin % per_head; at < part.end();) {
         const int64_t first = at % per_head;
-        const Range queries =
-            tile_from(launch, {first, std::min(per_head - first, part.end() - at)});
-        attend(launch, at / per_head, queries, part.scratch);
+        const Range queries = tile_from(launch, {first, per_head - first});
+        if (at >= part.begin) attend(launch, at / per_head, queries, part.scratch);
         at += queries.size;
       }
     });

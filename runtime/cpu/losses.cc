@@ -148,7 +148,7 @@ double squared_error(const float* x, const float* target, Range range) {
 Kernel mse_sum(const KernelSpec& spec, Workers& workers) {
   return [&workers, accumulate = spec.accumulate](const Launch& launch) {
     const int64_t count = launch.inputs[0].shape.elements();
-    const double sum = workers.sum(count, 1, [&](Part part) {
+    const double sum = workers.sum(count, 1, [&](Range part) {
       return squared_error(input(launch, 0), input(launch, 1), part);
     });
     write_totals(launch, accumulate, {sum, static_cast<double>(count)});
@@ -178,7 +178,7 @@ Kernel mean_sum(const KernelSpec& spec, Workers& workers) {
   return [&workers, accumulate = spec.accumulate](const Launch& launch) {
     const int64_t count = launch.inputs[0].shape.elements();
     const double sum =
-        workers.sum(count, 1, [&](Part part) { return plain_sum(input(launch, 0), part); });
+        workers.sum(count, 1, [&](Range part) { return plain_sum(input(launch, 0), part); });
     write_totals(launch, accumulate, {sum, static_cast<double>(count)});
   };
 }

@@ -128,7 +128,7 @@ double sum_squares(const float* values, Range range) {
 }
 
 double sum_squares(const float* values, Range range, Workers& workers) {
-  return workers.sum(range.size, 1, [&](Part part) {
+  return workers.sum(range.size, 1, [&](Range part) {
     return sum_squares(values, {range.begin + part.begin, part.size});
   });
 }

@@ -17,7 +17,7 @@ constexpr std::chrono::microseconds kSpin{50};
 
 }  // namespace
 
-Workers::Workers(int threads) : scratch_(threads), sums_(threads), errors_(threads) {
+Workers::Workers(int threads) : scratch_(threads), errors_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       others_.emplace_back([this, thread] { serve(thread); });
@@ -40,9 +40,10 @@ void Workers::reserve_scratch(int64_t floats) {
   }
 }
 
-void Workers::wake(std::condition_variable& sleepers) {
+void Workers::wake(std::condition_variable& sleepers, int count) {
   const std::lock_guard lock(mutex_);
-  sleepers.notify_all();
+  if (count >= std::ssize(others_)) return sleepers.notify_all();
+  while (count-- > 0) sleepers.notify_one();
 }
 
 template <typename Ready>
@@ -59,7 +60,7 @@ void Workers::run(const Job& job) {
   job_ = job;
   unfinished_ = job.parts;
   unclaimed_ = job.parts;
-  wake(job_posted_);
+  wake(job_posted_, job.parts - 1);
   take_parts(0);
   await(job_finished_, [this] { return unfinished_ == 0; });
 
@@ -77,11 +78,11 @@ void Workers::take_parts(int thread) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     const int index = job_.parts - left;
     try {
-      job_.call(job_.body, {share(job_.items, job_.parts, index), index, scratch_of(thread)});
+      job_.call(job_.body, {share(job_.items, job_.parts, index), scratch_of(thread)});
     } catch (...) {
       errors_[index] = std::current_exception();
     }
-    if (--unfinished_ == 0 && thread != 0) wake(job_finished_);
+    if (--unfinished_ == 0 && thread != 0) wake(job_finished_, 1);
   }
 }
 
@@ -94,7 +95,7 @@ void Workers::serve(int thread) {
 
 void Workers::stop() {
   stopping_ = true;
-  wake(job_posted_);
+  wake(job_posted_, threads());
   for (std::thread& thread : others_) thread.join();
 }
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <numeric>
 #include <thread>
 #include <vector>
 
@@ -14,7 +16,6 @@ namespace sortie::cpu {
 
 // One thread's share of a kernel.
 struct Part : Range {
-  int index = 0;             // below the number of threads
   float* scratch = nullptr;  // the running thread's own; aligned to a cache line
 };
 
@@ -40,18 +41,20 @@ class Workers {
       run({items, static_cast<int>(parts), &body,
            [](const void* erased, Part part) { (*static_cast<const Body*>(erased))(part); }});
     } else if (items > 0) {
-      body(Part{{0, items}, 0, scratch_of(0)});
+      body(Part{{0, items}, scratch_of(0)});
     }
   }
 
-  // The same, for a body that returns its part of a sum.
+  // For a body that returns the sum over a range. The ranges do not depend on the number of
+  // threads, so neither does the rounding.
   template <typename Body>
   double sum(int64_t items, int64_t item_cost, const Body& body) {
-    std::fill(sums_.begin(), sums_.end(), 0);
-    split(items, item_cost, [&](Part part) { sums_[part.index] = body(part); });
-    double total = 0;
-    for (const double part : sums_) total += part;
-    return total;
+    const int64_t ranges =
+        std::clamp<int64_t>(items * item_cost / kLeastCost, 1, std::ssize(sums_));
+    split(ranges, kLeastCost, [&](Part part) {
+      for (int64_t i = part.begin; i < part.end(); ++i) sums_[i] = body(share(items, ranges, i));
+    });
+    return std::accumulate(sums_.begin(), sums_.begin() + ranges, 0.0);
   }
 
  private:
@@ -73,12 +76,12 @@ class Workers {
   void take_parts(int thread);
   void serve(int thread);
   void stop();
-  void wake(std::condition_variable& sleepers);
+  void wake(std::condition_variable& sleepers, int count);
   template <typename Ready>
   void await(std::condition_variable& sleepers, Ready ready);
 
   std::vector<std::vector<CacheLine>> scratch_;  // by thread
-  std::vector<double> sums_;                     // by part
+  std::array<double, 256> sums_{};               // by range
   std::vector<std::exception_ptr> errors_;       // by part
   Job job_;
   std::atomic<int> unclaimed_ = 0;

@@ -35,6 +35,8 @@ constexpr size_t kMostWarmingBytes = size_t{64} << 20;
 // By then a peer has what was sent to it, and is only late to close.
 constexpr Seconds kFinalizeTime{5};
 constexpr Seconds kFreeTime{10};
+// The first with NCCL_LAUNCH_ORDER_IMPLICIT, without which several rings can deadlock.
+constexpr int kOldestVersion = 22600;
 
 struct Nccl {
   SharedLibrary library{"libnccl.so.2", "ncclGetVersion"};
@@ -300,6 +302,12 @@ class NcclRing final : public CheckedRing {
     const char* detail = nccl_.ncclGetLastError(comm_);
     std::string text = fmt::format("NCCL says {}", quote(nccl_.ncclGetErrorString(result)));
     if (detail != nullptr && *detail != '\0') text += fmt::format(", and last {}", quote(detail));
+    // What CUDA says when NCCL maps the memory of a GPU that this process may not use.
+    if (text.find("invalid device ordinal") != std::string::npos) {
+      text +=
+          ". Each rank must see all of the job's GPUs on its host. Under Slurm, replace "
+          "--gpus-per-task by --gpus-per-node, and give srun --gpu-bind=none";
+    }
     return text + ". NCCL_DEBUG=INFO shows more";
   }
 
@@ -376,7 +384,11 @@ std::unique_ptr<RingLibrary> make_nccl_library(const RingContext& context, const
 std::string nccl_version() {
   int code = 0;
   if (cuda::Nccl().ncclGetVersion(&code) != ncclSuccess) throw RunError("ncclGetVersion failed.");
-  return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+  std::string version = fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
+  if (code >= cuda::kOldestVersion) return version;
+  throw RunError(fmt::format(
+      "NCCL is {}, and Sortie needs 2.26 or later. Put a newer one first in LD_LIBRARY_PATH.",
+      version));
 }
 
 }  // namespace sortie

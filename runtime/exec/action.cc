@@ -121,7 +121,7 @@ Action gather_totals_action(const ActionSite& site) {
 // Every rank has the same totals, so either all update or none does.
 void update(RankState& rank) {
   const RoundTotals& totals = rank.totals.result();
-  if (rank.round.inspect || !totals.finite(rank.plan) || totals.ran_dry()) {
+  if (rank.round.inspect || !totals.allow_update(rank.plan)) {
     return rank.parameters.discard_gradients();
   }
   const double scale =

@@ -1,11 +1,13 @@
 // Rows on their way into and out of a graph. A device with memory of its own gets staging for a
 // whole round, so that the host never has to wait for it within one.
+#include <algorithm>
 #include <memory>
 
 #include "proto/views.h"
 #include "runtime/exec/action.h"
 #include "runtime/io/batching.h"
 #include "runtime/io/dataset.h"
+#include "sortie/errors.h"
 
 namespace sortie {
 namespace {
@@ -56,8 +58,15 @@ Action load_action(const ActionSite& site) {
     const std::span chosen = std::span(rows).first(call.rows);
     rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
     auto* out = static_cast<std::byte*>(to.data);
-    if (is_sequence) return rank.round.data->read_cut(column, chosen, to.shape[1], out);
-    rank.round.data->read(column, chosen, out);
+    try {
+      if (is_sequence) return rank.round.data->read_cut(column, chosen, to.shape[1], out);
+      rank.round.data->read(column, chosen, out);
+    } catch (const RunError&) {
+      const auto& has_changed = rank.hooks.data_has_changed;
+      if (!rank.plan.has_optimizer() || !has_changed || !has_changed()) throw;
+      // The step will not update. It goes on to its end, where all ranks can save the one before.
+      std::fill_n(out, to.bytes(), std::byte{0});
+    }
   };
   if (rank.device.shares_host_memory()) {
     return [&rank, read](Call& call) mutable {

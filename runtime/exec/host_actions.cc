@@ -10,6 +10,7 @@
 
 #include "proto/views.h"
 #include "runtime/exec/action.h"
+#include "runtime/exec/own_op.h"
 
 namespace sortie {
 namespace {
@@ -38,6 +39,28 @@ Action on_host(const ActionSite& site, Work work) {
 
 const Operator& operator_of(const ActionSite& site) {
   return *std::ranges::find(site.rank.operators, site.instruction.type(), &Operator::name);
+}
+
+// Sources and sinks have effects, which must happen once. So there is none but on the first mp
+// rank, and no sink in validation.
+std::shared_ptr<OwnOp> make_own_op(const ActionSite& site) {
+  RankState& rank = site.rank;
+  OwnOp::Identity identity{.task = rank.plan.tasks(site.instruction.task()).name(),
+                           .type = site.instruction.type(),
+                           .validates = !site.graph.training() && rank.plan.has_optimizer(),
+                           .is_source = site.instruction.inputs().empty()};
+  const bool is_sink = site.instruction.outputs().empty();
+  if ((identity.is_source || is_sink) && rank.at.mp != 0) return nullptr;
+  if (is_sink && identity.validates) return nullptr;
+  for (const plan::Node& node : site.graph.nodes()) {
+    identity.ordinal += static_cast<int>(
+        std::ranges::count_if(node.instructions(), [&](const plan::Instruction& other) {
+          return other.kind() == plan::Instruction::OPERATOR &&
+                 other.task() == site.instruction.task() && other.type() == identity.type &&
+                 other.sequence() < site.instruction.sequence();
+        }));
+  }
+  return rank.own_ops.emplace_back(std::make_shared<OwnOp>(operator_of(site), identity));
 }
 
 // What a source has emitted in the current step. An inspection repeats the step, and must not take
@@ -73,24 +96,21 @@ class Emissions {
   size_t replayed_bytes_ = 0;
 };
 
-// One op of the job, with its own copy of the kernel and so its own state.
+// The calls of one op of the job.
 class OperatorRun {
  public:
   explicit OperatorRun(const ActionSite& site)
       : rank_(site.rank),
-        kernel_(operator_of(site).kernel),
+        op_(make_own_op(site)),
         attributes_(attributes_of(site.instruction.attrs())),
         is_source_(site.instruction.inputs().empty()),
         is_sink_(site.instruction.outputs().empty()),
-        changes_rows_(is_source_ || operator_of(site).changes_rows),
-        validating_(!site.graph.training() && site.rank.plan.has_optimizer()) {
+        changes_rows_(is_source_ || operator_of(site).changes_rows) {
     if (is_source_ && site.graph.training()) emissions_.emplace();
   }
 
   void operator()(Call& call) {
-    // Sources and sinks have effects, which must happen once.
-    if ((is_source_ || is_sink_) && rank_.at.mp != 0) return;
-    if (is_sink_ && (rank_.round.inspect || validating_)) return;
+    if (!op_ || (is_sink_ && rank_.round.inspect)) return;
     if (emissions_ && rank_.round.inspect) return emissions_->replay_next(call);
     KernelCall given{.inputs = call.inputs,
                      .outputs = call.outputs,
@@ -100,7 +120,7 @@ class OperatorRun {
                      .rows = ended_ ? 0 : call.rows};
     const int64_t room = given.rows;
     if (is_source_) rank_.hooks.awaiting_input(true);
-    if (!ended_) kernel_(given);
+    if (!ended_) (*op_)(given);
     if (is_source_) rank_.hooks.awaiting_input(false);
     check(given, room);
     ended_ |= given.end_of_stream;
@@ -123,12 +143,11 @@ class OperatorRun {
   }
 
   RankState& rank_;
-  std::function<void(KernelCall&)> kernel_;
+  std::shared_ptr<OwnOp> op_;
   Attributes attributes_;
   bool is_source_;
   bool is_sink_;
   bool changes_rows_;
-  bool validating_;
   bool ended_ = false;
   std::optional<Emissions> emissions_;  // of a source that is trained on
 };

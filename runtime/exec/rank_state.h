@@ -20,6 +20,7 @@ class Instruction;
 
 class DelayLine;
 class OpaqueWork;
+class OwnOp;
 class TableClient;
 
 // How a rank's work reaches the carrier.
@@ -35,6 +36,8 @@ struct RankHooks {
   // Before each instruction too, with the instruction. May be empty.
   std::function<void(const plan::Instruction&)> entering;
   OpaqueWork* opaque = nullptr;
+  // After a read of the data has failed: whether a file has changed. May be empty.
+  std::function<bool()> data_has_changed = nullptr;
 };
 
 // All that a rank's graphs share.
@@ -62,6 +65,7 @@ struct RankState {
   HostArea host;
   std::vector<Shelf> shelves = make_shelves(plan, at.pp, at.mp, device);
   std::vector<std::shared_ptr<DelayLine>> delay_lines;  // the Plan's; null for other stages'
+  std::vector<std::shared_ptr<OwnOp>> own_ops;          // those that it runs, in all graphs
   int64_t unfinished = 0;       // the work that a cond here still has, which its messages tell
   size_t inspection_bytes = 0;  // what `host` needs in a round that inspects
   // After all memory, so that rings stop before what they transfer is freed.

@@ -9,6 +9,11 @@
 namespace sortie {
 namespace {
 
+// The bits of totals::kStopRequested.
+constexpr int kStop = 1;
+constexpr int kSave = 2;
+constexpr int kDataChanged = 4;
+
 std::vector<int> world_members(const plan::Plan& plan, int rank) {
   for (const plan::Node& node : plan.graphs(0).nodes()) {
     for (const plan::Instruction& instruction : node.instructions()) {
@@ -46,6 +51,10 @@ bool RoundTotals::finite(const plan::Plan& plan) const {
   return std::isfinite(loss(plan)) && std::isfinite(squared_norm);
 }
 
+bool RoundTotals::allow_update(const plan::Plan& plan) const {
+  return finite(plan) && !ran_dry() && !data_changed_on;
+}
+
 TotalsExchange::TotalsExchange(const plan::Plan& plan, int rank, Device& device)
     : device_(device),
       size_(totals::size(plan.losses_size())),
@@ -72,7 +81,9 @@ bool TotalsExchange::exchange(Communicator& communicator, std::optional<int> rin
   if (phase_ == Phase::kCollecting) {
     static_assert(totals::kFirstNonFinite == totals::kStreamEnded + 1);
     static_assert(totals::kStopRequested == totals::kStreamEnded + 2);
-    notes().stop_requested = stop_requested_ && stop_requested_() ? 1 : 0;
+    notes().requests = (stop_requested_ && stop_requested_() ? kStop : 0) |
+                       (save_requested_ && save_requested_() ? kSave : 0) |
+                       (data_changed_ && data_changed_() ? kDataChanged : 0);
     device_.upload(own() + totals::kStreamEnded, &notes(), sizeof(Notes));
     if (ring) {
       communicator.wait_compute(*ring);
@@ -99,12 +110,18 @@ void TotalsExchange::add_up() {
   result_.squared_norm = 0;
   result_.stream_ended = false;
   result_.stop_requested = false;
+  result_.save_requested = false;
   result_.first_non_finite.reset();
   for (size_t member = 0; member < ranks_.size(); ++member) {
     const double* theirs = &on_host()[member * size_];
     result_.squared_norm += theirs[totals::kSquaredNorm];
     result_.stream_ended |= theirs[totals::kStreamEnded] != 0;
-    result_.stop_requested |= theirs[totals::kStopRequested] != 0;
+    const auto requests = static_cast<int>(theirs[totals::kStopRequested]);
+    result_.stop_requested |= (requests & kStop) != 0;
+    result_.save_requested |= (requests & kSave) != 0;
+    if ((requests & kDataChanged) != 0 && !result_.data_changed_on) {
+      result_.data_changed_on = ranks_[member];
+    }
     const auto sequence = static_cast<int>(theirs[totals::kFirstNonFinite]) - 1;
     if (sequence >= 0 &&
         (!result_.first_non_finite || sequence < result_.first_non_finite->sequence)) {

@@ -28,6 +28,8 @@ struct RoundTotals {
   double squared_norm = 0;
   bool stream_ended = false;
   bool stop_requested = false;
+  std::optional<int> data_changed_on;  // the first rank that has seen so
+  bool save_requested = false;
   std::optional<Culprit> first_non_finite;  // only after an inspection
 
   // The weighted sum of the means. A loss that counted nothing is 0.
@@ -39,6 +41,7 @@ struct RoundTotals {
   double normalization(const plan::Plan& plan) const;
   double gradient_norm(const plan::Plan& plan) const;
   bool finite(const plan::Plan& plan) const;
+  bool allow_update(const plan::Plan& plan) const;
 };
 
 // Holds this rank's totals (base/totals.h) and shares them with all ranks. It is the one point in a
@@ -56,6 +59,12 @@ class TotalsExchange {
   void watch_stop_request(std::function<bool()> requested) {
     stop_requested_ = std::move(requested);
   }
+  // So is `changed`, and thus after the round's last read and before its update.
+  void watch_data(std::function<bool()> changed) { data_changed_ = std::move(changed); }
+
+  void watch_save_request(std::function<bool()> requested) {
+    save_requested_ = std::move(requested);
+  }
 
   // Call until it returns true; result() is then the round's. Throws the device's BadIndex.
   [[nodiscard]] bool exchange(Communicator& communicator, std::optional<int> ring);
@@ -68,7 +77,7 @@ class TotalsExchange {
   struct Notes {
     double stream_ended = 0;
     double first_non_finite = 0;
-    double stop_requested = 0;
+    double requests = 0;  // a bit for each
   };
 
   double* all() const { return reinterpret_cast<double*>(memory_.get()); }
@@ -89,6 +98,8 @@ class TotalsExchange {
   Phase phase_ = Phase::kCollecting;
   Event downloaded_;
   std::function<bool()> stop_requested_;
+  std::function<bool()> data_changed_;
+  std::function<bool()> save_requested_;
   RoundTotals result_;
 };
 

@@ -5,47 +5,41 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <cstring>
 
 #include "base/text.h"
 #include "base/types.h"
+#include "runtime/io/npy.h"
 #include "runtime/io/safetensors.h"
+#include "runtime/io/token_file.h"
 #include "sortie/errors.h"
 
 namespace sortie {
 namespace {
 
-enum class Format { kSafetensors, kText, kLlmc, kUint16, kUint32, kCsv };
-constexpr std::array kFormatNames{"safetensors", "text", "llmc", "uint16", "uint32", "csv"};
+enum class Container { kSafetensors, kNpy, kLlmc, kCsv, kText, kBare };
 
-struct LlmcVersion {
-  int32_t magic;
-  int32_t version;
-  Encoding encoding;
+struct Format {
+  std::string_view name;
+  Container container;
+  std::optional<Encoding> encoding = std::nullopt;  // of bare tokens
 };
-constexpr std::array<LlmcVersion, 2> kLlmcVersions{{
-    {20240520, 1, Encoding::kU16},
-    {20240801, 7, Encoding::kU32},
+
+// The first are in the order of Container.
+constexpr std::array<Format, 10> kFormats{{
+    {"safetensors", Container::kSafetensors},
+    {"npy", Container::kNpy},
+    {"llmc", Container::kLlmc},
+    {"csv", Container::kCsv},
+    {"text", Container::kText},
+    {"uint8", Container::kBare, Encoding::kU8},
+    {"uint16", Container::kBare, Encoding::kU16},
+    {"uint32", Container::kBare, Encoding::kU32},
+    {"int32", Container::kBare, Encoding::kI32},
+    {"int64", Container::kBare, Encoding::kI64},
 }};
-constexpr int64_t kLlmcHeaderBytes = 1024;
 
 [[noreturn]] void refuse(const InputFile& file, std::string_view cause) {
   throw InputError(about_file(file.path(), cause));
-}
-
-// The int32 at `index` in the file's head; 0 beyond its end.
-int32_t head_word(const InputFile& file, size_t index) {
-  int32_t word = 0;
-  if (file.head().size() >= (index + 1) * sizeof word) {
-    std::memcpy(&word, file.head().data() + index * sizeof word, sizeof word);
-  }
-  return word;
-}
-
-// All of llm.c's magic numbers are dates in 2024. Read as a uint16, their low half is beyond
-// GPT-2's vocabulary, so files without a header are not mistaken for these.
-bool starts_like_llmc(const InputFile& file) {
-  return head_word(file, 0) >= 20240101 && head_word(file, 0) <= 20241231;
 }
 
 bool has_extension(std::string_view path, std::string_view extension) {
@@ -54,94 +48,64 @@ bool has_extension(std::string_view path, std::string_view extension) {
                             [](unsigned char letter) { return std::tolower(letter); });
 }
 
-Format format_named(const std::string& name) {
-  const auto* found = std::ranges::find(kFormatNames, name);
-  if (found != kFormatNames.end()) return static_cast<Format>(found - kFormatNames.begin());
-  throw InputError(fmt::format("unknown data format {}.{}", quote(name),
-                               suggest(name, {kFormatNames.begin(), kFormatNames.end()})));
-}
-
-// Read as uint16, each uint32 token is its low half and then a high half that is 0, or tiny if the
-// vocabulary is beyond 65,536. In real uint16 tokens, even and odd places are alike.
-bool looks_like_uint32(const InputFile& file) {
-  constexpr int64_t kFewestTokens = 4;
-  constexpr int64_t kMostTokens = 4096;
-  constexpr uint32_t kLargestHighHalf = 15;
-  const int64_t tokens = file.size() / 4;
-  if (file.size() % 4 != 0 || tokens < kFewestTokens) return false;
-  std::vector<uint32_t> sample(std::min(tokens, kMostTokens));
-  file.read(0, std::as_writable_bytes(std::span(sample)));
-  const uint32_t high = std::ranges::max(sample) >> 16;
-  const auto above =
-      std::ranges::count_if(sample, [&](uint32_t id) { return (id & 0xffff) > high; });
-  // Rows may be mostly padding, which is often 0.
-  return high <= kLargestHighHalf && above >= std::max(kFewestTokens, std::ssize(sample) / 16);
-}
-
 bool has_sequences(const DataRequest& request) {
   return std::ranges::any_of(request.columns,
                              [](const auto& column) { return column.lengths.has_value(); });
 }
 
-// Bytes and tokens have no lengths, so a program with sequences takes any text for delimited.
-Format detect_format(const InputFile& file, const DataRequest& request) {
-  if (has_extension(file.path(), ".txt") && !has_sequences(request)) return Format::kText;
-  if (has_extension(file.path(), ".safetensors") || starts_like_safetensors(file)) {
-    return Format::kSafetensors;
-  }
-  if (starts_like_llmc(file)) return Format::kLlmc;
+// 64-bit tokens may also start with a plausible length and a brace, but no name follows those.
+bool is_safetensors(const InputFile& file) {
+  return starts_like_safetensors(file) && file.size() > 9 && file.head()[9] != 0;
+}
+
+// What the first bytes show, whatever the name or the job says.
+std::optional<Container> evident_container(const InputFile& file) {
+  if (starts_like_npy(file)) return Container::kNpy;
+  if (starts_like_llmc(file)) return Container::kLlmc;
   if (const std::string_view format = foreign_format(file.head()); !format.empty()) {
-    refuse(file, fmt::format("this is {}, which Sortie does not read. Convert it to safetensors, "
-                             "tokens, CSV or text.",
+    refuse(file, fmt::format("this is {}, which Sortie does not read. Unpack it, or convert it to "
+                             "safetensors, tokens, CSV or text.",
                              format));
   }
-  if (has_extension(file.path(), ".csv") || has_extension(file.path(), ".tsv")) return Format::kCsv;
-  if (has_extension(file.path(), ".bin")) {
-    if (!looks_like_uint32(file)) return Format::kUint16;
-    refuse(file,
-           "read as uint16, every other token is 0 or tiny, so these look like 32-bit tokens. Set "
-           "data.format to \"uint32\", or to \"uint16\" if they are as they seem.");
+  return std::nullopt;
+}
+
+Format stated_format(const InputFile& file, const std::string& name) {
+  const auto* format = std::ranges::find(kFormats, name, &Format::name);
+  if (format == kFormats.end()) {
+    std::vector<std::string> names(kFormats.size());
+    std::ranges::transform(kFormats, names.begin(), &Format::name);
+    throw InputError(fmt::format("unknown data format {}.{}", quote(name), suggest(name, names)));
   }
-  if (has_sequences(request)) return Format::kCsv;
+  // A web page may be the very text that is meant.
+  if (format->container == Container::kSafetensors || file.head().starts_with("<!")) return *format;
+  const std::optional evident =
+      is_safetensors(file) ? Container::kSafetensors : evident_container(file);
+  if (evident && evident != format->container) {
+    refuse(file, fmt::format("data.format is {}, but the file starts with a header of format {}. "
+                             "Leave data.format out.",
+                             quote(name), quote(kFormats[static_cast<size_t>(*evident)].name)));
+  }
+  return *format;
+}
+
+// Bytes and tokens have no lengths, so a program with sequences takes any text for delimited.
+Container detect_container(const InputFile& file, const DataRequest& request) {
+  const auto named = [&](std::string_view ending) { return has_extension(file.path(), ending); };
+  if (named(".safetensors") || is_safetensors(file)) return Container::kSafetensors;
+  if (const std::optional evident = evident_container(file)) return *evident;
+  if (named(".npy")) return Container::kNpy;
+  if (named(".bin")) return Container::kBare;
+  if (named(".csv") || named(".tsv") || has_sequences(request)) return Container::kCsv;
+  if (named(".txt")) return Container::kText;
+  if (named(".json") || named(".jsonl")) {
+    refuse(
+        file,
+        "a job reads no JSON. Make tokens of it with sortie.hf.tokenize or sortie.hf.chat_data.");
+  }
   refuse(file,
-         fmt::format("cannot tell its format, as its name does not end in .safetensors, .csv, "
-                     ".txt or .bin. Set data.format to one of {}.",
-                     join({kFormatNames.begin(), kFormatNames.end()})));
-}
-
-StoredArray llmc_tokens(const InputFile& file) {
-  const auto* known = std::ranges::find(kLlmcVersions, head_word(file, 0), &LlmcVersion::magic);
-  if (known == kLlmcVersions.end()) {
-    refuse(file, fmt::format("this is not an llm.c token file: its magic number is {}, not {} or "
-                             "{}. If it has no header, set data.format to uint16 or uint32.",
-                             head_word(file, 0), kLlmcVersions[0].magic, kLlmcVersions[1].magic));
-  }
-  if (file.size() < kLlmcHeaderBytes) refuse(file, "the file is cut off within its llm.c header.");
-  if (head_word(file, 1) != known->version) {
-    refuse(file, fmt::format("its llm.c header has version {}, but magic number {} goes with {}.",
-                             head_word(file, 1), known->magic, known->version));
-  }
-  const int64_t count = head_word(file, 2);
-  const int64_t promised = kLlmcHeaderBytes + count * size_of(known->encoding);
-  if (promised != file.size()) {
-    refuse(file, fmt::format("the file is {}: it has {} bytes, and its header's {} call for {}. "
-                             "Copy or make it again.",
-                             promised > file.size() ? "cut off" : "damaged", file.size(),
-                             counted(count, "token"), promised));
-  }
-  return {known->encoding, kLlmcHeaderBytes, count};
-}
-
-StoredArray tokens_of(const InputFile& file, Format format) {
-  if (format == Format::kLlmc) return llmc_tokens(file);
-  if (format == Format::kText) return {Encoding::kU8, 0, file.size()};
-  const Encoding encoding = format == Format::kUint16 ? Encoding::kU16 : Encoding::kU32;
-  if (file.size() % size_of(encoding) != 0) {
-    refuse(file, fmt::format("its {} bytes are not a whole number of {}-byte tokens. It is cut "
-                             "off, or data.format should name another format.",
-                             file.size(), size_of(encoding)));
-  }
-  return {encoding, 0, file.size() / size_of(encoding)};
+         "cannot tell its format, as its name does not end in .safetensors, .npy, .csv, .txt or "
+         ".bin. Rename it, or set data.format to the format that it was written in.");
 }
 
 void check_token_inputs(const InputFile& file, const DataRequest& request, Encoding encoding) {
@@ -160,14 +124,14 @@ void check_token_inputs(const InputFile& file, const DataRequest& request, Encod
   }
 }
 
-DataFile open_tokens(InputFile file, Format format, const DataRequest& request) {
+DataFile open_tokens(InputFile file, StoredArray tokens, DataFile::Kind kind,
+                     const DataRequest& request) {
   if (has_sequences(request)) {
     refuse(file,
            "bytes and tokens come in rows of one length, but an input has lengths. Use "
            "delimited text or safetensors.");
   }
-  const StoredArray tokens = tokens_of(file, format);
-  const bool text = format == Format::kText;
+  const bool text = kind == DataFile::Kind::kText;
   if (!request.sequence_length) {
     refuse(file, fmt::format("to cut {} into samples, set data.sequence_length.",
                              text ? "text" : "tokens"));
@@ -183,35 +147,31 @@ DataFile open_tokens(InputFile file, Format format, const DataRequest& request) 
   const int64_t rows = (tokens.elements - 1) / length;
   const StoredArray ids{tokens.encoding, tokens.offset, rows * length};
   const StoredArray next{tokens.encoding, tokens.offset + size_of(tokens.encoding), rows * length};
-  return {std::move(file),
-          text ? DataFile::Kind::kText : DataFile::Kind::kTokens,
-          rows,
-          {ids, next},
-          length};
+  return {std::move(file), kind, rows, {ids, next}, length};
 }
 
 // The tensor that feeds an input of `type`. It must have as many rows as `first`.
-StoredArray array_for(const SafetensorsReader& reader, const StoredTensor& tensor,
-                      const TensorType& type, const StoredTensor& first) {
+StoredArray array_for(const InputFile& file, const StoredTensor& tensor, const TensorType& type,
+                      const StoredTensor& first) {
   const std::optional encoding = encoding_named(tensor.dtype);
   const bool same_rows =
       !tensor.shape.empty() && std::equal(tensor.shape.begin() + 1, tensor.shape.end(),
                                           type.shape.begin() + 1, type.shape.end());
   if (!same_rows || !encoding || !widens(*encoding, type.dtype)) {
-    refuse(reader.file(),
+    refuse(file,
            fmt::format("tensor {} is {}, but the job needs {}. {}", quote(tensor.name),
                        tensor.describe(), to_string(type),
                        same_rows ? fmt::format("Save it as {}.", name_of(type.dtype))
                                  : "The first axis counts the rows, and the others must match."));
   }
   if (tensor.shape[0] != first.shape[0]) {
-    refuse(reader.file(), fmt::format("tensor {} has {}, but {} has {}. Each sample needs a row "
-                                      "in both.",
-                                      quote(tensor.name), counted(tensor.shape[0], "row"),
-                                      quote(first.name), first.shape[0]));
+    refuse(file, fmt::format("tensor {} has {}, but {} has {}. Each sample needs a row "
+                             "in both.",
+                             quote(tensor.name), counted(tensor.shape[0], "row"), quote(first.name),
+                             first.shape[0]));
   }
   if (tensor.shape[0] == 0) {
-    refuse(reader.file(), fmt::format("tensor {} has no rows.", quote(tensor.name)));
+    refuse(file, fmt::format("tensor {} has no rows.", quote(tensor.name)));
   }
   return {*encoding, tensor.offset, tensor.bytes / size_of(*encoding)};
 }
@@ -221,43 +181,78 @@ DataFile open_tensors(SafetensorsReader reader, const DataRequest& request) {
   std::vector<StoredArray> arrays;
   arrays.reserve(request.columns.size());
   for (const DataRequest::Column& column : request.columns) {
-    arrays.push_back(array_for(reader, reader.at(column.name), column.type, first));
+    const StoredTensor& tensor = reader.at(column.name);
+    std::vector<int64_t> shape(column.type.shape.begin(), column.type.shape.end());
+    // A sequence's axis 1 is only a maximum.
+    if (column.lengths && tensor.shape.size() > 1) shape[1] = std::min(shape[1], tensor.shape[1]);
+    arrays.push_back(
+        array_for(reader.file(), tensor, {column.type.dtype, shape_from(shape)}, first));
   }
   return {std::move(reader.file()), DataFile::Kind::kTensors, first.shape[0], std::move(arrays)};
 }
 
-DataFile open_sequences(SafetensorsReader reader, const DataRequest& request) {
-  const StoredTensor& ids = reader.at("input_ids");
+DataFile open_model_rows(InputFile file, const StoredTensor& ids,
+                         const std::vector<StoredTensor>& others) {
   if (ids.shape.size() != 2 || ids.shape[1] == 0) {
-    refuse(reader.file(), fmt::format("tensor \"input_ids\" is {}, but a model needs [rows, "
-                                      "sequence length].",
-                                      ids.describe()));
-  }
-  const int64_t length = ids.shape[1];
-  if (request.sequence_length.value_or(length) != length) {
-    refuse(reader.file(), fmt::format("tensor \"input_ids\" is {}, but data.sequence_length is {}. "
-                                      "Leave that out, or set it to {}.",
-                                      ids.describe(), *request.sequence_length, length));
+    refuse(file, fmt::format("tensor {} is {}, but a model needs [rows, sequence length].",
+                             quote(ids.name), ids.describe()));
   }
   const auto array_of = [&](const StoredTensor& tensor) {
-    return array_for(reader, tensor, {DType::kI64, {kBatch, length}}, ids);
+    return array_for(file, tensor, {DType::kI64, {kBatch, ids.shape[1]}}, ids);
   };
-  const StoredTensor* labels = reader.find("labels");
-  const StoredTensor* mask = reader.find("attention_mask");
-  std::vector arrays{array_of(ids), array_of(labels != nullptr ? *labels : ids)};
-  const std::optional padding = mask != nullptr ? std::optional(array_of(*mask)) : std::nullopt;
-  return {std::move(reader.file()),
-          DataFile::Kind::kTensors,
-          ids.shape[0],
-          std::move(arrays),
-          length,
-          padding,
-          labels != nullptr};
+  std::vector arrays(2, array_of(ids));
+  RowMarks marks;
+  for (const StoredTensor& tensor : others) {
+    if (tensor.name == ids.name) continue;
+    const RowMark mark = mark_named(file, tensor.name);
+    marks.push_back({mark, array_of(tensor)});
+    if (mark == RowMark::kLabels) arrays[kTargetsColumn] = marks.back().array;
+  }
+  return {std::move(file), DataFile::Kind::kTensors, ids.shape[0], std::move(arrays),
+          ids.shape[1],    std::move(marks)};
 }
 
-DataFile open_delimited(InputFile file, const DataRequest& request) {
+DataFile open_safetensors(SafetensorsReader reader, const DataRequest& request) {
+  if (!request.language_model) return open_tensors(std::move(reader), request);
+  const StoredTensor& ids = reader.at("input_ids");
+  return open_model_rows(std::move(reader.file()), ids, reader.tensors());
+}
+
+DataFile open_npy(InputFile file, const DataRequest& request) {
+  StoredTensor array = npy_array(file);
+  if (array.shape.size() == 1 && (request.language_model || request.sequence_length)) {
+    const Encoding encoding = encoding_named(array.dtype).value();
+    if (is_floating(encoding) || encoding == Encoding::kBool) {
+      refuse(file, fmt::format("its array is {}, but tokens are integers.", array.describe()));
+    }
+    return open_tokens(std::move(file), {encoding, array.offset, array.shape[0]},
+                       DataFile::Kind::kTokens, request);
+  }
+  if (request.language_model && array.shape.size() == 2 && array.shape[1] == 1) {
+    refuse(file, fmt::format("its array is {}, and a row of one token predicts nothing. Save "
+                             "array.ravel() as one axis of tokens.",
+                             array.describe()));
+  }
+  if (request.language_model) return open_model_rows(std::move(file), array, {});
+  if (request.columns.size() > 1) {
+    refuse(file,
+           fmt::format("a .npy file feeds one input, but the program has {}. Use a "
+                       "safetensors file, or set data.sequence_length for one axis of tokens.",
+                       request.columns.size()));
+  }
+  const StoredArray rows = array_for(file, array, request.columns[0].type, array);
+  return {std::move(file), DataFile::Kind::kTensors, array.shape[0], {rows}};
+}
+
+DataFile open_delimited(InputFile file, DataRequest& request) {
   if (request.language_model) {
     refuse(file, "delimited text feeds a program's inputs. Give a model tokens, or safetensors.");
+  }
+  for (const DataRequest::Column& column : request.columns) {
+    constexpr std::array kRead{DType::kI64, DType::kI32, DType::kF32, DType::kF64};
+    if (std::ranges::count(kRead, column.type.dtype) > 0) continue;
+    refuse(file, fmt::format("input {} is {}, but delimited text gives I64, I32, F32 or F64.",
+                             quote(column.name), name_of(column.type.dtype)));
   }
   auto delimited = std::make_unique<DelimitedFile>(file, request.columns);
   DataFile opened{std::move(file), DataFile::Kind::kDelimited, delimited->rows(), {}};
@@ -267,15 +262,27 @@ DataFile open_delimited(InputFile file, const DataRequest& request) {
 
 }  // namespace
 
-DataFile open_data_file(const std::string& path, const DataRequest& request) {
+DataFile open_data_file(const std::string& path, DataRequest& request) {
   InputFile file(path);
-  const Format format =
-      request.format.empty() ? detect_format(file, request) : format_named(request.format);
-  if (format == Format::kCsv) return open_delimited(std::move(file), request);
-  if (format != Format::kSafetensors) return open_tokens(std::move(file), format, request);
-  SafetensorsReader reader(std::move(file));
-  return request.language_model ? open_sequences(std::move(reader), request)
-                                : open_tensors(std::move(reader), request);
+  const Format format = request.format.empty() ? Format{"", detect_container(file, request)}
+                                               : stated_format(file, request.format);
+  const auto with = [&](StoredArray tokens, DataFile::Kind kind = DataFile::Kind::kTokens) {
+    return open_tokens(std::move(file), tokens, kind, request);
+  };
+  switch (format.container) {
+    case Container::kSafetensors:
+      return open_safetensors(SafetensorsReader(std::move(file)), request);
+    case Container::kNpy:
+      return open_npy(std::move(file), request);
+    case Container::kCsv:
+      return open_delimited(std::move(file), request);
+    case Container::kLlmc:
+      return with(llmc_tokens(file));
+    case Container::kText:
+      return with(text_tokens(file), DataFile::Kind::kText);
+    default:
+      return with(bare_tokens(file, format.encoding, request.language_model));
+  }
 }
 
 }  // namespace sortie

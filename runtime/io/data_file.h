@@ -9,6 +9,7 @@
 #include "runtime/io/array_reader.h"
 #include "runtime/io/dataset.h"
 #include "runtime/io/delimited_file.h"
+#include "runtime/io/token_rows.h"
 
 namespace sortie {
 
@@ -23,13 +24,13 @@ struct DataFile {
   Kind kind = Kind::kTensors;
   int64_t rows = 0;
   std::vector<StoredArray> columns;
-  int64_t sequence_length = 0;      // of tokens, text, and a language model's tensors
-  std::optional<StoredArray> mask;  // a language model's attention_mask: 0 marks padding
-  bool has_labels = false;          // else a language model's targets are its ids
+  int64_t sequence_length = 0;  // of tokens, text, and a language model's tensors
+  RowMarks marks = {};          // of a language model's tensors
   std::unique_ptr<DelimitedFile> delimited = nullptr;  // instead of `columns`
 };
 
-// Finds the file's format and checks it against the request. Throws InputError.
-DataFile open_data_file(const std::string& path, const DataRequest& request);
+// Finds the file's format and checks it against the request, whose `headings` it may set.
+// Throws InputError.
+DataFile open_data_file(const std::string& path, DataRequest& request);
 
 }  // namespace sortie

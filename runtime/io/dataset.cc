@@ -17,7 +17,8 @@ namespace {
 constexpr int64_t kWindowBytes = 64 << 10;
 constexpr int64_t kLargestHeldColumn = 4 << 20;
 // How much of a dataset's masks and lengths is checked on opening. The rest is, as it is read.
-constexpr int64_t kElementsChecked = 1 << 18;
+constexpr int64_t kElementsChecked = 1 << 24;
+constexpr int64_t kLengthsChecked = 1 << 18;
 
 void check_request(const DataRequest& request) {
   if (request.paths.empty()) throw InputError("the data has no path. Add path: \"FILE\".");
@@ -38,19 +39,16 @@ void check_request(const DataRequest& request) {
 
 class FileDataset final : public Dataset {
  public:
-  explicit FileDataset(const DataRequest& request)
-      : columns_(request.columns), language_model_(request.language_model) {
+  explicit FileDataset(DataRequest request) : language_model_(request.language_model) {
     for (const std::string& path : request.paths) add(open_data_file(path, request));
+    columns_ = request.columns;
     if (language_model_) {
-      const TensorType type{DType::kI64, {kBatch, files_[0].sequence_length}};
+      const TensorType type{DType::kI64, {kBatch, model_width(request)}};
       columns_ = {{"input_ids", type}, {"targets", type}};
     }
     for (size_t i = 0; i < columns_.size(); ++i) readers_.emplace_back(window_bytes(i));
-    if (std::ranges::any_of(files_, [](const DataFile& file) { return file.mask.has_value(); })) {
-      mask_reader_.emplace(kWindowBytes);
-      mask_row_.resize(files_[0].sequence_length);
-      check_first_masks();
-    }
+    for (const DataFile& file : files_) targets_.prepare(file.marks, file.sequence_length);
+    check_first_targets();
     longest_.resize(columns_.size());
     for (const DataRequest::Column& column : columns_) {
       if (!column.lengths) continue;
@@ -66,10 +64,15 @@ class FileDataset final : public Dataset {
     return std::ranges::count(files_, DataFile::Kind::kText, &DataFile::kind) > 0;
   }
 
+  int64_t own_elements(int column) const override {
+    return language_model_ ? widest_file().sequence_length : Dataset::own_elements(column);
+  }
+
   void read(int column, std::span<const int64_t> rows, std::byte* out) const override {
     const TensorType& type = columns_.at(column).type;
     if (columns_[column].lengths) return read_cut(column, rows, type.shape[1], out);
     const int64_t width = type.shape.elements(1);
+    if (language_model_) return read_padded(column, rows, width, out);
     while (!rows.empty()) {
       const auto [file, first] = locate(rows[0]);
       const int64_t most = std::min(std::ssize(rows), file.rows - first);
@@ -83,9 +86,6 @@ class FileDataset final : public Dataset {
         while (count < most && rows[count] == rows[0] + count) ++count;
         readers_[column].read(file.file, file.columns[column], {first * width, count * width},
                               type.dtype, out);
-      }
-      if (language_model_ && file.kind == DataFile::Kind::kTensors && column == kTargetsColumn) {
-        labels_to_targets(file, {first, count}, out);
       }
       out += count * width * size_of(type.dtype);
       rows = rows.subspan(count);
@@ -104,7 +104,8 @@ class FileDataset final : public Dataset {
       } else {
         const int64_t stored = stored_length<RunError>(file, row, columns_[column].lengths.value());
         const int64_t real = std::min(stored, length) * type.shape.elements(2);
-        readers_[column].read(file.file, file.columns[column], {row * type.shape.elements(1), real},
+        const StoredArray& array = file.columns[column];
+        readers_[column].read(file.file, array, {row * (array.elements / file.rows), real},
                               type.dtype, out);
         std::memset(out + real * size_of(type.dtype), 0, (room - real) * size_of(type.dtype));
       }
@@ -137,16 +138,28 @@ class FileDataset final : public Dataset {
   }
 
   void add(DataFile file) {
-    if (language_model_ && !files_.empty() && file.sequence_length != files_[0].sequence_length) {
-      throw InputError(about_file(
-          file.file.path(),
-          fmt::format("its rows have {}, but those of {} have {}. Pad them to one length.",
-                      counted(file.sequence_length, "token"), printable(files_[0].file.path()),
-                      files_[0].sequence_length)));
-    }
     if (files_.size() >= kMostOpenFiles) file.file.release();
     starts_.push_back(starts_.back() + file.rows);
     files_.push_back(std::move(file));
+  }
+
+  const DataFile& widest_file() const {
+    return *std::ranges::max_element(files_, {}, &DataFile::sequence_length);
+  }
+
+  int64_t model_width(const DataRequest& request) const {
+    const DataFile& widest = widest_file();
+    const int64_t stated = request.sequence_length.value_or(widest.sequence_length);
+    const auto is_cut = [](const DataFile& file) { return file.kind != DataFile::Kind::kTensors; };
+    if (widest.sequence_length > stated && !request.least_width &&
+        std::ranges::none_of(files_, is_cut)) {
+      throw InputError(about_file(
+          widest.file.path(),
+          fmt::format("its rows have {0} tokens, but data.sequence_length is {1}, and rows are "
+                      "never cut. Leave that out, or set it to {0}.",
+                      widest.sequence_length, stated)));
+    }
+    return std::max({widest.sequence_length, stated, request.least_width.value_or(0)});
   }
 
   // A small column fits its window whole, so that even shuffled rows cost no system calls.
@@ -164,47 +177,36 @@ class FileDataset final : public Dataset {
     return {files_[index], row - starts_[index]};
   }
 
-  // Moves each row left by one. The last place and all padding are left with no target.
-  void labels_to_targets(const DataFile& file, Range rows, std::byte* out) const {
-    constexpr int64_t kWidth = sizeof kIgnoredLabel;
-    const int64_t length = file.sequence_length;
-    for (int64_t row = rows.begin; row < rows.end(); ++row, out += length * kWidth) {
-      const int64_t tokens = file.mask ? unpadded_length<RunError>(file, row) : length;
-      // Given labels are kept, as in transformers: the last token may have one in the padding.
-      const int64_t targets = file.has_labels ? length - 1 : std::max<int64_t>(tokens - 1, 0);
-      std::memmove(out, out + kWidth, targets * kWidth);
-      for (int64_t i = targets; i < length; ++i) {
-        std::memcpy(out + i * kWidth, &kIgnoredLabel, kWidth);
-      }
-      for (int64_t i = tokens; i < targets; ++i) {
-        if (std::memcmp(out + i * kWidth, &kIgnoredLabel, kWidth) == 0) continue;
-        throw RunError(describe(file, row) +
-                       ": its labels count a prediction made from padding. "
-                       "Set them to -100 where the attention_mask is 0.");
-      }
+  // Attention is causal, so no token sees the padding after it.
+  void read_padded(int column, std::span<const int64_t> rows, int64_t width, std::byte* out) const {
+    auto* tokens = reinterpret_cast<int64_t*>(out);
+    for (const int64_t chosen : rows) {
+      const auto [file, row] = locate(chosen);
+      read_tokens<RunError>(file, row, column, tokens);
+      std::fill(tokens + file.sequence_length, tokens + width,
+                column == kTargetsColumn ? kIgnoredLabel : 0);
+      tokens += width;
     }
   }
 
-  // Causal attention hides padding only if it comes after every token.
   template <typename Error>
-  int64_t unpadded_length(const DataFile& file, int64_t row) const {
-    mask_reader_->read(file.file, *file.mask, {row * file.sequence_length, file.sequence_length},
-                       DType::kI64, reinterpret_cast<std::byte*>(mask_row_.data()));
-    const auto padding = std::ranges::find(mask_row_, 0);
-    if (std::any_of(padding, mask_row_.end(), [](int64_t flag) { return flag != 0; })) {
-      throw Error(describe(file, row) +
-                  ": its attention_mask has padding before a token, and the model would attend to "
-                  "it. Pad on the right (padding_side=\"right\").");
-    }
-    return padding - mask_row_.begin();
+  void read_tokens(const DataFile& file, int64_t row, int column, int64_t* out) const {
+    const int64_t length = file.sequence_length;
+    readers_[column].read(file.file, file.columns[column], {row * length, length}, DType::kI64,
+                          reinterpret_cast<std::byte*>(out));
+    if (column != kTargetsColumn || file.kind != DataFile::Kind::kTensors) return;
+    const std::string_view fault =
+        targets_.make(file.file, file.marks, row, {out, static_cast<size_t>(length)});
+    if (!fault.empty()) throw Error(fmt::format("{}: {}", describe(file, row), fault));
   }
 
-  void check_first_masks() const {
-    int64_t budget = kElementsChecked;
+  void check_first_targets() const {
     for (const DataFile& file : files_) {
-      for (int64_t row = 0; file.mask && row < file.rows && budget > 0; ++row) {
-        unpadded_length<InputError>(file, row);
-        budget -= file.sequence_length;
+      if (file.marks.empty()) continue;
+      const int64_t rows = kElementsChecked / std::ssize(files_) / file.sequence_length + 1;
+      std::vector<int64_t> targets(file.sequence_length);
+      for (int64_t row = 0; row < std::min(rows, file.rows); ++row) {
+        read_tokens<InputError>(file, row, kTargetsColumn, targets.data());
       }
     }
   }
@@ -214,13 +216,19 @@ class FileDataset final : public Dataset {
     int64_t length = 0;
     readers_[column].read(file.file, file.columns[column], {row, 1}, DType::kI64,
                           reinterpret_cast<std::byte*>(&length));
-    if (length >= 0 && length <= longest_[column]) return length;
+    int64_t longest = longest_[column];
+    for (size_t i = 0; i < columns_.size(); ++i) {
+      if (columns_[i].lengths != column) continue;
+      const int64_t position = std::max<int64_t>(columns_[i].type.shape.elements(2), 1);
+      longest = std::min(longest, file.columns[i].elements / file.rows / position);
+    }
+    if (length >= 0 && length <= longest) return length;
     throw Error(fmt::format("{}: {} is {}, but a row has 0 to {} positions.", describe(file, row),
-                            quote(columns_[column].name), length, longest_[column]));
+                            quote(columns_[column].name), length, longest));
   }
 
   void check_first_lengths(int column) const {
-    int64_t budget = kElementsChecked;
+    int64_t budget = kLengthsChecked;
     for (const DataFile& file : files_) {
       for (int64_t row = 0; !file.delimited && row < file.rows && budget > 0; ++row, --budget) {
         stored_length<InputError>(file, row, column);
@@ -235,8 +243,7 @@ class FileDataset final : public Dataset {
   std::vector<int64_t> starts_{0};  // each file's first row, then the total
 
   mutable std::vector<ArrayReader> readers_;  // by column
-  mutable std::optional<ArrayReader> mask_reader_;
-  mutable std::vector<int64_t> mask_row_;
+  mutable RowTargets targets_;
 };
 
 }  // namespace

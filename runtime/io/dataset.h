@@ -17,6 +17,8 @@ struct DataRequest {
     TensorType type;  // starts with kBatch
     // Of a sequence: the I64 column that tells how much of axis 1 each row fills. The rest is 0.
     std::optional<int> lengths = std::nullopt;
+    // Of an input that no header names: the columns that the first file gave it. Others follow.
+    std::vector<std::string> headings = {};
   };
   std::vector<std::string> paths;  // their rows follow one another
   std::string format;              // empty: detect it
@@ -26,6 +28,9 @@ struct DataRequest {
   // Instead of `columns`: I64 `input_ids` and `targets`, both [kBatch, T]. From safetensors the
   // targets are `labels`, else `input_ids`, moved left by one, and end in kIgnoredLabel.
   bool language_model = false;
+  // T is the widest file's, or this if it is more, as when other data feeds the same model. Shorter
+  // rows are padded with id 0 and no targets. With this, a file may exceed `sequence_length`.
+  std::optional<int64_t> least_width = std::nullopt;
 };
 
 // Rows of equal shape, read on demand: the data need not fit in memory. One thread at a time may
@@ -37,6 +42,10 @@ class Dataset {
   virtual int64_t rows() const = 0;  // at least 1
   virtual const std::vector<DataRequest::Column>& columns() const = 0;
   virtual bool is_text() const = 0;  // some file is read as bytes
+  // Of a row, without the padding that only makes it as wide as other data or as the job asks.
+  virtual int64_t own_elements(int column) const {
+    return columns()[column].type.shape.elements(1);
+  }
 
   // Copies the given rows of one column. Allocates nothing. Throws RunError.
   virtual void read(int column, std::span<const int64_t> rows, std::byte* out) const = 0;

@@ -1,21 +1,20 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "base/csv.h"
 #include "runtime/io/array_reader.h"
-#include "runtime/io/dataset.h"
 #include "runtime/io/delimited_rows.h"
 
 namespace sortie {
 
-// Numbers as delimited text, a row to a line. Opening checks every row, and keeps only its place.
+// Numbers as delimited text. Opening checks every row, and keeps only its place.
 class DelimitedFile {
  public:
-  // Throws InputError that names the line.
-  DelimitedFile(const InputFile& file, const std::vector<DataRequest::Column>& columns);
+  // Keeps to the columns' `headings`, or sets them. Throws InputError that names the line.
+  DelimitedFile(const InputFile& file, Columns& columns);
 
   int64_t rows() const { return std::ssize(index_); }
   int64_t line_of(int64_t row) const { return index_[row].line; }
@@ -24,6 +23,8 @@ class DelimitedFile {
   void read(const InputFile& file, ArrayReader& reader, int64_t row, int column, DType dtype,
             int64_t elements, std::byte* out);
 
+  struct Form;  // what the first lines tell
+
  private:
   struct Entry {
     int64_t offset;
@@ -31,12 +32,12 @@ class DelimitedFile {
     uint32_t line;
   };
 
-  int64_t learn_form(const InputFile& file);
+  DelimitedFile(const InputFile& file, const Columns& columns, const Form& form);
 
+  CsvReader reader_;
   DelimitedRows rows_;
-  std::optional<std::string> decoded_;  // of a file in UTF-16, which is held in memory
   std::vector<Entry> index_;
-  std::string line_;  // with room for the longest
+  std::string text_;  // with room for the longest row
 };
 
 }  // namespace sortie

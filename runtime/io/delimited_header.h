@@ -1,36 +1,37 @@
-// Which columns of delimited text a header gives to which name.
+// Which columns of delimited text feed which input. docs/sequences.md states the rules.
 #pragma once
 
 #include <optional>
-#include <string>
+#include <span>
 #include <string_view>
 #include <vector>
 
-#include "base/shard.h"
+#include "runtime/io/dataset.h"
 
 namespace sortie {
 
-bool same_name(std::string_view a, std::string_view b);  // in any case
+using Cells = std::span<const std::string_view>;
+using Columns = std::vector<DataRequest::Column>;
 
-class DelimitedHeader {
- public:
-  DelimitedHeader() = default;
-  explicit DelimitedHeader(const std::vector<std::string_view>& cells);
-
-  int64_t size() const { return std::ssize(names_); }
-
-  // The column of that name, and the nameless ones after it. They are then no longer free.
-  std::optional<Range> claim(std::string_view name);
-  bool is_free(int64_t cell) const { return cell >= size() || !claimed_[cell]; }
-
-  // Free columns such as w1, w2, w3, if there is just one such series.
-  std::optional<Range> series() const;
-  // The free columns, or else the one after the last. Throws InputError if they lie apart.
-  Range rest(std::string_view input) const;
-
- private:
-  std::vector<std::string> names_;
-  std::vector<bool> claimed_;
+struct Layout {
+  struct Field {
+    int column = 0;
+    std::vector<size_t> cells;  // in the order of its numbers
+    bool open = false;          // it also takes the cells after the last column
+  };
+  std::vector<Field> fields;  // lengths come last, and only if the file has them
+  size_t width = 0;           // 0 if no header or list has fixed the columns
+  // Where columns are skipped, a row with one separator too many would fit unnoticed.
+  std::optional<size_t> most_cells = std::nullopt;
 };
+
+bool names_an_input(Cells cells, const Columns& columns);
+// Whether cells that name no input are a header all the same: of the only input's columns.
+bool heads_only_input(Cells cells, const Columns& columns);
+
+// `lists` are the cells in which some row has a list of numbers.
+Layout layout_without_header(const Columns& columns, const std::vector<size_t>& lists);
+// Keeps to the columns' `headings`, or sets them. Throws InputError without the file and the line.
+Layout layout_from_header(Cells header, Columns& columns, const std::vector<size_t>& lists);
 
 }  // namespace sortie

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "runtime/io/pinned_folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -94,7 +95,7 @@ std::string give_name(const File& file) {
 }  // namespace
 
 std::string about_file(std::string_view path, std::string_view cause) {
-  return fmt::format("{}: {}", printable(path), cause);
+  return fmt::format("{}: {}", printable(shown_path(path)), cause);
 }
 
 File& File::operator=(File&& other) noexcept {
@@ -176,7 +177,7 @@ void InputFile::read(int64_t offset, std::span<std::byte> out) const {
 }
 
 std::string_view foreign_format(std::string_view head) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 10> kSignatures{{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 16> kSignatures{{
       {"PK\x03\x04", "a zip archive, such as a pickled PyTorch file or an .npz"},
       {"\x93NUMPY", "a NumPy array"},
       {"\x89HDF", "an HDF5 file"},
@@ -185,6 +186,12 @@ std::string_view foreign_format(std::string_view head) {
       {"ARROW1", "an Arrow file"},
       {"\x1f\x8b\x08", "compressed with gzip"},
       {"\x28\xb5\x2f\xfd", "compressed with zstd"},
+      {"\xfd\x37zXZ", "compressed with xz"},
+      {"BZh91AY", "compressed with bzip2"},
+      {"\x04\x22\x4d\x18", "compressed with lz4"},
+      {"7z\xbc\xaf", "a 7z archive"},
+      {"\x80\x04\x95", "a Python pickle"},
+      {"\x80\x05\x95", "a Python pickle"},
       {"<!DOCTYPE", "a web page"},
       {"<!doctype", "a web page"},
   }};

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -16,6 +17,9 @@ using Json = nlohmann::json;
 using Event = Json::parse_event_t;
 
 constexpr int kDeepest = 32;
+constexpr size_t kMostKeys = 1 << 19;  // in one object
+constexpr int64_t kMostValues = 1 << 22;
+constexpr int64_t kMostInnerObjects = 1024;  // the library takes quadratic time for many of them
 constexpr size_t kLongestComplaint = 200;
 
 // The library's words, without their "[json.exception.parse_error.101] " and its echo of the text.
@@ -30,10 +34,24 @@ std::string complaint(const Json::exception& error) {
 void for_each_member(std::string_view text,
                      const std::function<void(const std::string&, const Json&)>& visit) {
   if (text.find('\0') != std::string_view::npos) throw InputError("it has a zero byte in its JSON");
+  // The library spells each control character out in its errors, in eight bytes.
+  if (std::ranges::count_if(text, [](uint8_t byte) { return byte < ' '; }) > kMostValues) {
+    throw InputError(fmt::format("its JSON is too large: it may have {} lines", kMostValues));
+  }
   std::vector<std::set<std::string>> keys;
   std::string member;
+  int64_t values = 0;
+  int64_t inner_objects = 0;
   const auto on_event = [&](int depth, Event event, Json& value) {
     if (depth > kDeepest) throw InputError("its JSON nests too deeply");
+    if (event == Event::value || event == Event::array_start) ++values;
+    if (event == Event::object_start && depth > 1) ++inner_objects;
+    if (values > kMostValues || inner_objects > kMostInnerObjects ||
+        (!keys.empty() && keys.back().size() > kMostKeys)) {
+      throw InputError(
+          fmt::format("its JSON is too large: it may have {} names, {} values and {} inner objects",
+                      kMostKeys, kMostValues, kMostInnerObjects));
+    }
     if (event == Event::object_start) keys.emplace_back();
     if (event == Event::object_end) keys.pop_back();
     if (event == Event::key) {

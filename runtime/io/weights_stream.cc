@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "runtime/io/encoding.h"
+#include "runtime/io/weights_writer.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -33,8 +34,7 @@ void WeightsStream::write(int entry, int64_t first, std::span<const std::byte> v
   }
   if (type.dtype == DType::kF32) return put(values);
   narrowed_.resize(count);
-  const bool fits = narrow(values.data(), type.dtype, narrowed_);
-  if (!fits && (overflowed_.empty() || overflowed_.back() != name)) overflowed_.push_back(name);
+  if (!narrow(values.data(), type.dtype, narrowed_)) throw Overflow(name);
   put(std::as_bytes(std::span(narrowed_)));
 }
 

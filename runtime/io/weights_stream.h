@@ -24,9 +24,8 @@ class WeightsStream {
   WeightsStream(std::ostream& out, std::vector<Entry> entries);
 
   // `values` are F32, from element `first` of the whole tensor on. They must follow those before.
+  // Throws Overflow.
   void write(int entry, int64_t first, std::span<const std::byte> values);
-  // The entries in which a finite value rounded to infinity.
-  const std::vector<std::string>& overflowed() const { return overflowed_; }
 
   // Flushes the stream, once it has every element.
   void finish();
@@ -40,7 +39,6 @@ class WeightsStream {
   int64_t next_element_ = 0;
   int64_t bytes_written_ = 0;
   std::vector<uint16_t> narrowed_;
-  std::vector<std::string> overflowed_;
 };
 
 }  // namespace sortie

@@ -4,8 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
-#include <optional>
-#include <set>
+#include <stdexcept>
 
 #include "base/text.h"
 #include "runtime/io/encoding.h"
@@ -17,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Each is open until all are complete, and a process usually may have 1024.
+// Far more than any published model has, so the size was probably meant in another unit.
 constexpr size_t kMostShards = 800;
 
 int64_t bytes_of(const TensorType& type) {
@@ -34,20 +33,24 @@ bool is_weights_file(std::string_view name) {
          std::ranges::equal(name, std::string_view("model-#####-of-#####.safetensors"), fits);
 }
 
+Overflow::Overflow(const std::string& parameter)
+    : RunError(fmt::format("parameter {} has values beyond the range of save_dtype, which would be "
+                           "saved as infinite. bf16 and f32 reach further than f16.",
+                           quote(parameter))) {}
+
 WeightsWriter::WeightsWriter(std::string folder, const std::vector<Entry>& entries,
                              int64_t shard_bytes)
-    : folder_(std::move(folder)), contents_(1) {
+    : folder_(std::move(folder)), contents_(1), bytes_left_(1) {
   SafetensorsWriter::check_names(entries);
-  int64_t filled = 0;
   for (const Entry& entry : entries) {
-    if (filled > 0 && bytes_of(entry.type) > shard_bytes - filled) {
+    if (bytes_left_.back() > 0 && bytes_of(entry.type) > shard_bytes - bytes_left_.back()) {
       contents_.emplace_back();
-      filled = 0;
+      bytes_left_.push_back(0);
     }
     places_.push_back({.file = static_cast<int>(contents_.size()) - 1,
                        .entry = static_cast<int>(contents_.back().size())});
     contents_.back().push_back(entry);
-    filled += bytes_of(entry.type);
+    bytes_left_.back() += bytes_of(entry.type);
   }
   if (contents_.size() > kMostShards) {
     throw InputError(fmt::format(
@@ -56,46 +59,34 @@ WeightsWriter::WeightsWriter(std::string folder, const std::vector<Entry>& entri
   }
 }
 
-std::string WeightsWriter::path() const {
-  return in_folder(contents_.size() == 1 ? kWholeWeightsFile : kWeightsIndexFile);
-}
-
 void WeightsWriter::write(int entry, int64_t first, std::span<const std::byte> values) {
-  open();
-  Place& place = places_.at(entry);
-  const DType dtype = contents_[place.file][place.entry].type.dtype;
-  if (dtype != DType::kF32) {
+  if (values.empty()) return;
+  const Place& place = places_.at(entry);
+  const auto& [name, type] = contents_[place.file][place.entry];
+  if (type.dtype != DType::kF32) {
     narrowed_.resize(values.size() / sizeof(float));
-    if (!narrow(values.data(), dtype, narrowed_)) place.overflowed = true;
+    if (!narrow(values.data(), type.dtype, narrowed_)) throw Overflow(name);
     values = std::as_bytes(std::span(narrowed_));
   }
-  files_[place.file].write(place.entry, first * static_cast<int64_t>(size_of(dtype)), values);
-}
-
-std::vector<std::string> WeightsWriter::overflowed() const {
-  std::vector<std::string> names;
-  for (const Place& place : places_) {
-    if (place.overflowed) names.push_back(contents_[place.file][place.entry].name);
-  }
-  return names;
+  SafetensorsWriter& file = open(place.file);
+  file.write(place.entry, first * static_cast<int64_t>(size_of(type.dtype)), values);
+  bytes_left_[place.file] -= std::ssize(values);
+  if (bytes_left_[place.file] > 0) return;
+  file.publish();
+  open_.erase(place.file);
 }
 
 void WeightsWriter::publish() {
-  open();
-  std::optional<StagedFile> index;
-  if (files_.size() > 1) {
-    const std::string text = index_text();
-    index.emplace(path()).file().write(0, std::as_bytes(std::span(text)));
-    index->file().sync();
+  for (int file = 0; file < std::ssize(contents_); ++file) {
+    if (bytes_left_[file] != 0) throw std::logic_error(name_of_file(file) + " is not complete");
+    const auto is_empty = [](const Entry& entry) { return bytes_of(entry.type) == 0; };
+    if (std::ranges::all_of(contents_[file], is_empty)) open(file).publish();
   }
-  // A full disk may show only now, and must not leave new shards among old ones.
-  for (const SafetensorsWriter& file : files_) file.sync();
-  // Shards are replaced one by one. Without an index, a mix that a kill leaves cannot be loaded.
-  std::error_code ignored;  // the renames will say more
-  if (index && fs::exists(in_folder(name_of_file(0)), ignored)) fs::remove(path(), ignored);
-  for (SafetensorsWriter& file : files_) file.publish();
-  if (index) index->publish();
-  remove_earlier_weights();
+  if (contents_.size() == 1) return;
+  const std::string text = index_text();
+  StagedFile index(in_folder(kWeightsIndexFile));
+  index.file().write(0, std::as_bytes(std::span(text)));
+  index.publish();
 }
 
 std::string WeightsWriter::name_of_file(size_t file) const {
@@ -121,29 +112,8 @@ std::string WeightsWriter::index_text() const {
       join(lines, ",\n"));
 }
 
-// Not before the first piece, so that a run that is killed while it trains leaves no partial file.
-void WeightsWriter::open() {
-  while (files_.size() < contents_.size()) {
-    files_.emplace_back(in_folder(name_of_file(files_.size())), contents_[files_.size()]);
-  }
-}
-
-// Loaders prefer a whole file to an index, so an earlier one would hide the new shards.
-void WeightsWriter::remove_earlier_weights() const {
-  std::set<std::string> current{fs::path(path()).filename()};
-  for (size_t file = 0; file < contents_.size(); ++file) current.insert(name_of_file(file));
-  std::vector<fs::path> earlier;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder_, error), end; entry != end; entry.increment(error)) {
-    const std::string name = entry->path().filename();
-    if (is_weights_file(name) && !current.contains(name)) earlier.push_back(entry->path());
-  }
-  for (const fs::path& file : earlier) {
-    if (fs::remove(file, error) || !error) continue;
-    throw RunError(about_file(
-        file.native(), fmt::format("cannot remove these earlier weights: {}. The new ones are {}.",
-                                   error.message(), printable(path()))));
-  }
+SafetensorsWriter& WeightsWriter::open(int file) {
+  return open_.try_emplace(file, in_folder(name_of_file(file)), contents_[file]).first->second;
 }
 
 }  // namespace sortie

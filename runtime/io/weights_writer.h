@@ -2,13 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "runtime/io/safetensors.h"
+#include "sortie/errors.h"
 
 namespace sortie {
 
@@ -18,8 +19,15 @@ inline constexpr std::string_view kWeightsIndexFile = "model.safetensors.index.j
 // One of those two, or a shard.
 bool is_weights_file(std::string_view name);
 
+// A finite weight would become infinite in the type that it is saved as.
+class Overflow : public RunError {
+ public:
+  explicit Overflow(const std::string& parameter);
+};
+
 // Saves weights as transformers does: in one file, or in shards with an index. It takes pieces in
-// any order, and its memory does not grow with the model. Throws RunError that names the file.
+// any order, and closes each file once it is full. Its memory does not grow with the model. Throws
+// RunError that names the file.
 class WeightsWriter {
  public:
   using Entry = SafetensorsWriter::Entry;
@@ -28,35 +36,29 @@ class WeightsWriter {
   // nothing yet, and throws InputError for what cannot be saved.
   WeightsWriter(std::string folder, const std::vector<Entry>& entries, int64_t shard_bytes);
 
-  // The file to load: the only one, or the index.
-  std::string path() const;
-
   // `values` are F32, from element `first` of the whole tensor on. They need not be aligned.
+  // Throws Overflow.
   void write(int entry, int64_t first, std::span<const std::byte> values);
-  // The entries in which a finite value rounded to infinity.
-  std::vector<std::string> overflowed() const;
 
-  // The caller must have written every element. Once all the files are on disk, they replace the
-  // folder's weights, however those were sharded.
+  // The caller must have written every element, once. The files are then all on disk.
   void publish();
 
  private:
   struct Place {
     int file = 0;
     int entry = 0;  // in that file
-    bool overflowed = false;
   };
 
   std::string name_of_file(size_t file) const;
   std::string in_folder(std::string_view name) const;
   std::string index_text() const;
-  void open();
-  void remove_earlier_weights() const;
+  SafetensorsWriter& open(int file);
 
   std::string folder_;
   std::vector<std::vector<Entry>> contents_;  // by file
   std::vector<Place> places_;                 // by entry
-  std::deque<SafetensorsWriter> files_;
+  std::vector<int64_t> bytes_left_;           // by file
+  std::map<int, SafetensorsWriter> open_;
   std::vector<uint16_t> narrowed_;
 };
 

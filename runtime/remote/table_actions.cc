@@ -53,7 +53,7 @@ bool commit(RankState& rank) {
   if (rank.round.inspect) return true;
   rank.tables->commit({.lr = rank.learning_rate,
                        .normalization = totals.normalization(rank.plan),
-                       .discard = !totals.finite(rank.plan) || totals.ran_dry()});
+                       .discard = !totals.allow_update(rank.plan)});
   return true;
 }
 

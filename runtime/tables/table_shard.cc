@@ -1,6 +1,7 @@
 #include "runtime/tables/table_shard.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "proto/optimizers.h"
@@ -112,6 +113,18 @@ void TableShard::read_elements(Range elements, Version version, float* out) cons
     read(at / width_, columns, version, out + (at - elements.begin));
     at += columns.size;
   }
+}
+
+void TableShard::read_stored(std::span<const float> stored, float* out) const {
+  for (const auto& [start, version] :
+       {std::pair(weights(), Version::kLive), std::pair(average(), Version::kAveraged)}) {
+    const std::less<> before;
+    if (start == nullptr || before(stored.data(), start) ||
+        !before(stored.data(), start + rows_ * width_))
+      continue;
+    return read_elements({stored.data() - start, std::ssize(stored)}, version, out);
+  }
+  std::ranges::copy(stored, out);
 }
 
 // Leaves the row's mark to the caller.

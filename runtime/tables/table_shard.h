@@ -46,6 +46,8 @@ class TableShard {
   // Reading changes nothing, so it never affects training. A negative row reads as zeros.
   void read_rows(std::span<const int64_t> rows, Version version, float* out) const;
   void read_elements(Range elements, Version version, float* out) const;
+  // What catch_up() would make of `stored`, a stretch of one of the slots above.
+  void read_stored(std::span<const float> stored, float* out) const;
 
   // Call once in every step, even if no row has a gradient.
   void update(const RowGradients& gradients, const UpdateStep& step);

@@ -75,5 +75,13 @@ TEST(Text, AQuotedNameCannotForgeALineOrMoveTheCursor) {
   EXPECT_EQ(quote("a\"\n\x1b[2Jé"), "\"a\\\"\\n\\x1b[2Jé\"");
 }
 
+TEST(Text, WideControlsAndStrayBytesAreSpeltOutButOtherScriptsStay) {
+  // NOLINTNEXTLINE(misc-misleading-bidirectional)
+  EXPECT_EQ(printable("\xc2\x9b \xe2\x80\xae \xe2\x81\xa6 \xd8\x9c \xe2\x80\x8f \xe2\x80\xa8 \x9b"),
+            R"(\u009b \u202e \u2066 \u061c \u200f \u2028 \x9b)");
+  EXPECT_EQ(printable("Û ‛ שלום 层 🙂"),
+            "Û ‛ שלום 层 🙂");  // the first two end in the byte 9b
+}
+
 }  // namespace
 }  // namespace sortie

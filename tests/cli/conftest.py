@@ -93,6 +93,14 @@ def port() -> Iterator[int]:
 
 
 @pytest.fixture
+def cluster(tmp_path: Path):
+    from hosts import cluster_in
+
+    with cluster_in(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
 def job(tmp_path: Path) -> SmallJob:
     job = SmallJob(tmp_path / "job.pbtxt", tmp_path / "data.safetensors")
     job.path.write_text(SMALL_JOB)

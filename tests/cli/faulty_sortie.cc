@@ -35,6 +35,7 @@ void fail_in_step_two(KernelCall& call) {
   pass_on(call);
   if (call.step < 2) return;
   const std::string how = call.attributes.text("how");
+  if (how.starts_with("say ")) throw std::runtime_error(how.substr(4));
   if (how == "signal") std::raise(SIGUSR2);
   if (how == "exit") std::_Exit(static_cast<int>(call.attributes.integer("status")));
   if (how == "dawdle") return std::this_thread::sleep_for(std::chrono::seconds(3));
@@ -66,6 +67,31 @@ struct SpikeOnce {
   }
 };
 
+void emit_by_row(KernelCall& call) {
+  std::ranges::fill(call.outputs[0].values<float>(), static_cast<float>(call.first_row));
+}
+
+// Scales by a factor that follows from all rows so far. `Hooked` puts that in checkpoints.
+struct Fading {
+  int64_t rows = 0;
+  void operator()(KernelCall& call) {
+    pass_on(call);
+    rows += call.rows * call.attributes.integer("pace");
+    for (float& value : call.outputs[0].values<float>()) value *= 9 / static_cast<float>(9 + rows);
+  }
+};
+
+struct Hooked : Fading {
+  std::string save() const {
+    if (std::getenv("FAIL_TO_SAVE") != nullptr) throw std::runtime_error("the hook gave up");
+    return std::to_string(rows);
+  }
+  void load(std::string_view saved) {
+    if (std::getenv("FAIL_TO_LOAD") != nullptr) throw std::runtime_error("the hook gave up");
+    rows = std::stoll(std::string(saved));
+  }
+};
+
 // Depends on how the batch is cut, so it differs from mesh to mesh.
 void add_rows(KernelCall& call) {
   pass_on(call);
@@ -87,10 +113,22 @@ void negate_unless_whole(const GradientCall& call) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  const auto with_capture = [kernel = pass_on](KernelCall& call) { kernel(call); };
+  const bool is_marked = std::getenv("MARK_STATELESS") != nullptr;
+  const sortie::OperatorKernel fading =
+      std::getenv("ADD_HOOKS") != nullptr ? sortie::OperatorKernel(Hooked()) : Fading();
+  // As NCCL does under NCCL_DEBUG. The line waits in the buffer, as it does in a pipe's.
+  if (std::getenv("LIBRARY_LOGS") != nullptr && std::string_view(argv[1]) == "carrier") {
+    std::puts("a library's log");
+  }
   return sortie::main(argc, argv,
                       {{"fail_in_step_two", like_input, fail_in_step_two, pass_back},
                        {"print_rows", nothing, print_rows},
                        {"spike_once", pairs, SpikeOnce()},
+                       {"by_row", pairs, emit_by_row, nullptr, false, is_marked},
+                       {"fading", like_input, fading, pass_back},
+                       {"hooked", like_input, Hooked(), pass_back},
+                       {"captures", like_input, with_capture, pass_back, false, is_marked},
                        {"add_rows", like_input, add_rows, pass_back},
                        {"wrong_gradient", like_input, pass_on, negate_unless_whole}});
 }

@@ -22,12 +22,17 @@ DEADLINE_S = 120  # only ever reached by a hang
 FOREVER = ("--steps", 10**9)
 OUTER_SETTINGS = re.compile(
     r"RANK|(LOCAL_)?WORLD_SIZE|JOB_COMPLETION_INDEX|SORTIE_(TOKEN|SSH|UPDATER)"
-    r"|(MASTER|TORCHELASTIC|PADDLE|OMPI|PMI|SLURM|GLOG)_.*"
+    r"|(MASTER|TORCHELASTIC|PADDLE|KUBERNETES|OMPI|PMI|SLURM|GLOG)_.*"
 )
 
 
 def case_job(name: str) -> Path:
     return CASES / name / "job.pbtxt"
+
+
+def live_paths(folder: Path) -> list[Path]:
+    """Unlike rglob, it passes over a folder that a run renames meanwhile."""
+    return [Path(at, name) for at, folders, files in os.walk(folder) for name in folders + files]
 
 
 def wait_until(condition: Callable[[], object], what: str) -> None:
@@ -128,7 +133,10 @@ class Process:
     def wait_for_first_step(self, folder: Path) -> None:
         def has_metrics() -> bool:
             assert self._popen.poll() is None, self._text("stderr")
-            return any(path.stat().st_size > 0 for path in folder.glob("**/metrics.jsonl"))
+            with contextlib.suppress(FileNotFoundError):  # set aside since it was listed
+                files = (path for path in live_paths(folder) if path.name == "metrics.jsonl")
+                return any(path.stat().st_size > 0 for path in files)
+            return False
 
         wait_until(has_metrics, "a step has ended")
 

@@ -26,9 +26,9 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
     return tensors
 
 
-def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], metadata: dict | None = None) -> None:
     names = {dtype: name for name, dtype in DTYPES.items()}
-    header, body = {}, b""
+    header, body = {"__metadata__": metadata} if metadata else {}, b""
     for name, values in tensors.items():
         offsets = [len(body), len(body) + values.nbytes]
         header[name] = {

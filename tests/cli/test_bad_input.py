@@ -184,5 +184,5 @@ def test_a_value_out_of_range_stops_the_run_and_names_its_row(column, value, mes
     ended = sortie("run", job.path, "--out", out, *mesh.split()).expect(1)
     for mention in ["row 14", "data.safetensors", f" {value}"]:
         assert mention in ended.last_line
-    names = {path.name for path in out.iterdir()}
+    names = {path.name for path in out.glob("[!.]*")}
     assert names - {"timings.json"} == {"job.pbtxt", "metrics.jsonl"}

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from check_cases import compare_output, read_metrics
-from harness import CASES, FOREVER, ROOT, Process, case_job, sortie, wait_until
+from harness import CASES, FOREVER, ROOT, Process, case_job, live_paths, sortie, wait_until
 from tensor_files import read_tensors, write_tensors
 
 VERSION_1 = ROOT / "tests/checkpoints/version-1"
@@ -132,6 +132,7 @@ def test_a_damaged_checkpoint_is_named_passed_over_and_replaced(damage, file, no
     flags = ("--checkpoint-every", 2, "--resume", *MESH)
     train(noisy.path, out, 4, *flags).expect(0)
     DAMAGE[damage](folder_of(out, 4) / file)
+    (out / "model.safetensors").unlink()
     train(noisy.path, out, 4, *flags).expect(0, str(folder_of(out, 4) / file), "after step 2")
     assert kept(out) == [*named(2, 4), named(4)[0] + ".damaged-1"]
     train(noisy.path, out, 10, *flags).expect(0, "after step 4")
@@ -143,7 +144,7 @@ def test_a_manifest_that_still_parses_is_caught_by_its_checksum(noisy, out):
     train(noisy.path, out, 2, "--checkpoint-every", 1).expect(0)
     manifest = folder_of(out, 2) / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"rows_taken": "14"', '"rows_taken": "15"'))
-    train(noisy.path, out, 2, "--resume").expect(0, "does not match its checksum", "after step 1")
+    train(noisy.path, out, 3, "--resume").expect(0, "does not match its checksum", "after step 1")
 
 
 def test_with_none_sound_it_refuses_and_changes_nothing(noisy, out):
@@ -171,6 +172,7 @@ def test_a_later_format_is_refused_and_not_passed_over(noisy, out):
         ("batch_size: 7", "batch_size: 6", "batch_size was 7 and is now 6"),
         ("shuffle: true", "", "shuffle was true"),
         ("steps: 3", "steps: 3 seed: 5", "seed was 0 and is now 5"),
+        ('"tanh"', '"relu"', "ops have changed"),
         ("steps: 3", "steps: 1", "ends at step 1"),
     ],
 )
@@ -188,29 +190,27 @@ def test_data_may_move_but_not_change(noisy, out):
     train(noisy.path, out, 3, "--resume").expect(0, "after step 2")
     data = read_tensors(moved)
     write_tensors(moved, data | {"x": -data["x"]})
-    train(noisy.path, out, 3, "--resume").expect(2, 'other values in "x"')
+    train(noisy.path, out, 4, "--resume").expect(2, 'other values in "x"')
     write_tensors(moved, {name: values[1:] for name, values in data.items()})
-    train(noisy.path, out, 3, "--resume").expect(2, "was 24 rows and is now 23 rows")
+    train(noisy.path, out, 4, "--resume").expect(2, "was 24 rows and is now 23 rows")
 
 
-def test_other_settings_ops_and_new_state_are_used_with_a_warning(job, out):
+def test_other_settings_and_new_state_are_used_with_a_warning(job, out):
     train(job.path, out, 2, "--checkpoint-every", 1).expect(0)
-    job.replace("lr: 0.1", "lr: 0.2 momentum: 0.9").replace('"tanh"', '"relu"')
+    job.replace("lr: 0.1", "lr: 0.2 momentum: 0.9")
     ended = train(job.path, out, 3, "--resume")
-    ended.expect(0, "another lr, momentum", "ops have changed", "no optimizer state")
+    ended.expect(0, "another lr, momentum", "no optimizer state")
     assert [line["lr"] for line in read_metrics(out)] == [0.1, 0.1, 0.2]
 
 
-def test_resuming_with_no_checkpoint_starts_fresh_and_a_finished_job_stays_finished(noisy, out):
+def test_resuming_with_no_checkpoint_starts_fresh_and_a_lost_model_is_made_again(noisy, out):
     train(noisy.path, out, 3, "--resume").expect(0, "no checkpoint yet", "fresh")
     assert not (out / "checkpoints").exists()
     first = result_of(out)
-    train(noisy.path, out, 3, "--resume", "--checkpoint-every", 2).expect(0, "no checkpoint yet")
-    assert result_of(out) == first
-    (out / "model.safetensors").unlink()
-    train(noisy.path, out, 3, "--resume", "--checkpoint-every", 2).expect(0, "after step 3")
-    assert result_of(out) == first
-    assert sorted(os.listdir(out))[:3] == ["checkpoints", "job.pbtxt", "metrics.jsonl"]
+    for words in ("no checkpoint yet", "after step 3"):
+        (out / "model.safetensors").unlink()
+        train(noisy.path, out, 3, "--resume", "--checkpoint-every", 2).expect(0, words)
+        assert result_of(out) == first
     assert not list(out.glob("*.replaced-*"))
 
 
@@ -219,7 +219,7 @@ def test_bad_uses_are_refused(job, out):
     sortie("run", job.path, "--checkpoint-every", 0).expect(2, "--checkpoint-every: ")
     sortie("run", job.path, "--checkpoint-keep", 0).expect(2, "--checkpoint-keep: ")
     sortie("run", case_job("forward"), "--checkpoint-every", 1).expect(2, "optimizer")
-    sortie("run", job.path, "--checkpoint-every", 1).expect(0, "no checkpoints will be saved")
+    sortie("run", job.path, "--checkpoint-every", 1, "--no-save").expect(2, "needs a folder")
     out.mkdir()
     (out / "model.safetensors").write_text("somebody's own")
     train(job.path, out, 1, "--resume").expect(2, "not empty")
@@ -250,7 +250,9 @@ def test_overwriting_hides_earlier_checkpoints_and_removes_them_on_success(job, 
     train(job.replace("lr: 0.1", "lr: 1e300").path, out, 4, "--overwrite").expect(1)
     assert kept(out) == [name + ".replaced-1" for name in named(2, 4)]
     job.path.write_text(good)
-    train(job.path, out, 1, "--resume", "--checkpoint-every", 1).expect(0, "no checkpoint yet")
+    flags = ("--resume", "--checkpoint-every", 1)
+    train(job.path, out, 1, *flags).expect(2, "would replace model.safetensors")
+    train(job.path, out, 1, *flags, "--overwrite").expect(0, "no checkpoint yet")
     assert kept(out) == named(1)
 
 
@@ -259,7 +261,7 @@ def test_a_second_job_on_the_folder_is_refused(job, out):
         first.wait_for_first_step(out)
         for flag in ("--resume", "--overwrite"):
             train(job.path, out, 10**9, flag).expect(2, "another run is writing")
-        assert not list(out.glob("**/*.replaced-*"))
+        assert not [path for path in live_paths(out) if ".replaced-" in path.name]
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(out):
@@ -417,7 +419,7 @@ def test_export_takes_the_tokenizer_along_and_outlives_the_models_folder(out, tm
     assert (tmp_path / "with/tokenizer.json").exists()
     shutil.rmtree(case)
     sortie("export", out, "--out", tmp_path / "without").expect(0, "no tokenizer")
-    assert sorted(os.listdir(tmp_path / "without")) == ["config.json", "model.safetensors"]
+    assert sorted(os.listdir(tmp_path / "without"))[1:] == ["config.json", "model.safetensors"]
 
 
 def test_a_checkpoint_of_format_version_1_still_exports(out):

@@ -94,7 +94,7 @@ def test_every_value_offered_is_one_that_the_flag_takes():
     assert ("--transport", "auto tcp") in choices
     for flag, words in choices:
         for word in words.split():
-            sortie("check", case_job("mlp"), flag, word).expect(0)
+            sortie("check", case_job("mlp"), flag, word, "--memory", "1G").expect(0)
 
 
 def test_a_program_is_completed_under_its_own_name(tmp_path):

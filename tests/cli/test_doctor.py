@@ -18,6 +18,10 @@ PARTS = [
     "pp 2",
     "dp 2",
     "mp 2",
+    "resume",
+    "killed rank",
+    "frozen rank",
+    "generation",
     "a CPU stage",
     "sanitizer",
     "2 x 2 x 2",
@@ -30,13 +34,13 @@ def self_tests(report: str) -> list[tuple[str, str]]:
 
 def test_without_a_gpu_the_doctor_says_why_and_what_it_tested_instead():
     report = sortie("doctor", env=NO_GPU).expect(0).stdout
-    for library in ["Sortie", "CAF", "Gloo", "Highway", "OpenBLAS", "OpenSSL", "protobuf", "fmt"]:
+    for library in ["Sortie", "CAF", "Highway", "OpenBLAS", "OpenSSL", "protobuf", "fmt"]:
         assert re.search(rf"^  {library}: \d+\.\d+\.\d+$", report, re.MULTILINE)
     assert re.search(r"^GPUs\n  None: \w", report, re.MULTILINE)
     assert all(f"\n  {name}: " in report for _, name in socket.if_nameindex())
     verdicts, subjects = zip(*self_tests(report), strict=True)
     assert verdicts == ("ok", "ok", "ok", "skipped")
-    words = ["CPU threads", "shared memory", "Gloo", "NCCL: they need 2 GPUs"]
+    words = ["CPU threads", "shared memory", "over TCP", "NCCL: they need 2 GPUs"]
     assert all(word in subject for word, subject in zip(words, subjects, strict=True))
 
 
@@ -94,7 +98,8 @@ def test_gpu_check_refuses_a_host_without_a_gpu(gpu_check, out):
 
 def test_gpu_check_runs_every_part(gpu_check, emulated, out):
     summary = gpu_check(emulated).expect(0).stdout
-    assert verdicts_of(out) == dict.fromkeys(PARTS, "ok")
+    of_processes = dict.fromkeys(["killed rank", "frozen rank"], "skipped")
+    assert verdicts_of(out) == dict.fromkeys(PARTS, "ok") | of_processes
     assert all(fact in summary for fact in ["NCCL: ", "GPU 7: ", "is skipped", "has no PyTorch"])
     assert "SORTIE_SHARE_GPUS" not in (out / "commands.log").read_text()
 
@@ -124,5 +129,5 @@ def test_the_benchmark_gives_a_ratio_only_for_like_work(peers_loss, status, emul
     peer = write_program(tmp_path / "python", f"echo '{answer}'")
     flags = ["--size", "tiny", "--rounds", 1, "--python", peer]
     ended = sortie(emulated, *flags, binary=ROOT / "benchmarks/gpu_gpt.py").expect(status)
-    ratios = re.findall(r"PyTorch 9.9 eager .*; ([\d.]+) times", ended.stdout)
-    assert [float(ratio) > 1 for ratio in ratios] == ([True] if status == 0 else [])
+    ratios = re.findall(r"([\d.]+) times \(.*?\) the speed of PyTorch 9.9 ", ended.stdout)
+    assert [float(ratio) > 1 for ratio in ratios] == ([True, True] if status == 0 else [])

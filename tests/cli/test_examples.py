@@ -20,6 +20,25 @@ def test_the_stream_example_gives_the_same_lines_on_any_pipeline(tmp_path):
         assert stream(tmp_path, text, *flags).expect(0).stdout == "10.5\n14.5\n18.5\n"
 
 
+def test_training_on_the_stream_examples_operators_resumes_with_the_same_bits(tmp_path):
+    job, numbers = tmp_path / "job.pbtxt", tmp_path / "numbers.txt"
+    job.write_text("""program { param { name: "w" shape: 1 init { constant: 1 } }
+        task { type: SOURCE op { type: "read_numbers" outputs: "raw" } }
+        task { op { type: "moving_average" inputs: "raw" outputs: "x" attr { name: "window" i: 5 } }
+               op { type: "mul" inputs: ["x", "w"] outputs: "y" }
+               op { type: "mse" inputs: ["y", "raw"] outputs: "loss" } } loss: "loss" }
+        data { batch_size: 3 } optimizer { name: "sgd" lr: 0.01 } checkpoint { every: 2 }""")
+    numbers.write_text(" ".join(str(n / 7) for n in range(20)))
+
+    def train(name, steps):
+        flags = ("--out", tmp_path / name, "--steps", steps, "--resume")
+        with numbers.open() as stdin:
+            sortie("run", job, *flags, binary=STREAM, stdin=stdin).expect(0)
+        return (tmp_path / name / "model.safetensors").read_bytes()
+
+    assert train("parts", 2) != train("parts", 5) == train("whole", 5)
+
+
 def test_an_operators_error_names_its_rank_and_task(tmp_path):
     stream(tmp_path, "1 2 three").expect(1, "rank 0", 'task "read"', "no number")
 

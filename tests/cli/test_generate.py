@@ -5,12 +5,18 @@ import shutil
 
 import pytest
 
-from harness import BUILD, CASES, ROOT, sortie
+from harness import BUILD, CASES, FAULTY_SORTIE, ROOT, sortie
 
 NAMES = ["gpt2", "llama"]
 MODES = ["independent", "one_queue", "synchronous", "starve"]
 GPT2 = CASES / "gpt2/model"
 LLAMA = CASES / "llama/model"
+# What transformers gives for LLAMA's prompts with a repetition_penalty of 1.5.
+PENALIZED = [
+    [91, 5, 57, 42, 61, 93, 9, 52, 24, 94, 3, 60],
+    [42, 85, 9, 24, 5, 89, 6, 56, 57, 41, 43, 65],
+    [52, 55, 12, 76, 77, 18, 40, 35, 20, 1, 17, 93],
+]
 
 
 def expected(name):
@@ -98,13 +104,80 @@ def test_any_end_token_of_either_file_stops_a_sequence(llama):
     assert tokens(ended) == [[91, 5, 57], [42, 42, 91, 77], [52, 55, 12]]
 
 
-def test_a_setting_that_would_change_greedy_tokens_is_named(llama):
-    settings = {"repetition_penalty": 1.1, "suppress_tokens": [0], "num_beams": 1}
-    settings |= {"bad_words_ids": None, "begin_suppress_tokens": [], "do_sample": True}
-    (llama / "generation_config.json").write_text(json.dumps(settings))
-    ended = generate(llama, [[1]], "--pp 2 --quiet")
-    ended.expect(0, '"repetition_penalty" is not applied', '"suppress_tokens" is not applied')
-    assert ended.stderr.count("warning") == 2
+def set_generation(folder, **settings):
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_beams": 4},
+        {"suppress_tokens": [0]},
+        {"forced_eos_token_id": 0},
+        {"no_repeat_ngram_size": 2},
+        {"min_p": 0.1, "do_sample": True},
+    ],
+)
+def test_a_setting_that_cannot_be_applied_is_refused_in_either_file(llama, settings):
+    mentions = (f'"{next(iter(settings))}" changes the tokens', "--ignore-model-settings")
+    (llama / "generation_config.json").unlink(missing_ok=True)
+    change_config(llama, **settings)
+    generate(llama, [[1]]).expect(2, "/config.json", *mentions)
+    set_generation(llama, **settings)
+    generate(llama, [[1]]).expect(2, "generation_config.json", *mentions)
+
+
+def test_settings_that_are_harmless_or_ignored_leave_the_greedy_tokens(llama):
+    case = expected("llama")
+    harmless = {"num_beams": 1, "bad_words_ids": None, "begin_suppress_tokens": [], "min_p": 0.1}
+    harmless |= {"temperature": 9, "do_sample": False, "max_length": 20}
+    for settings, flags in [
+        (harmless, ""),
+        ({"do_sample": True, "temperature": 9, "min_p": 0.1}, "--temperature 0"),
+        ({"repetition_penalty": 2}, "--repetition-penalty 1"),
+        ({"num_beams": 4, "do_sample": True, "repetition_penalty": 2}, "--ignore-model-settings"),
+    ]:
+        set_generation(llama, **settings)
+        ended = generate(llama, case["prompts"], f"--max-new-tokens 12 --quiet {flags}")
+        assert (tokens(ended), ended.stderr) == (case["continuations"], "")
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags"),
+    [
+        (
+            {"do_sample": True, "temperature": 3, "top_p": 0.9},
+            "--temperature 3 --top-p 0.9 --top-k 50",
+        ),
+        ({"do_sample": True, "top_k": 9, "max_new_tokens": 5}, "--top-k 9 --max-new-tokens 5"),
+        ({"repetition_penalty": 2, "max_length": 9}, "--repetition-penalty 2 --max-new-tokens 7"),
+    ],
+)
+def test_the_models_settings_do_what_their_flags_do(llama, settings, flags):
+    wanted = tokens(generate(llama, [[10, 3]] * 3, flags))
+    set_generation(llama, **settings)
+    assert tokens(generate(llama, [[10, 3]] * 3)) == wanted
+
+
+def test_a_prompt_beyond_the_models_max_length_is_refused(llama):
+    set_generation(llama, max_length=3)
+    generate(llama, [[1, 2, 3]]).expect(2, "prompt 1", '"max_length"', "--max-new-tokens")
+
+
+def check_penalty(flags, **options):
+    flags += " --repetition-penalty 1.5 --max-new-tokens 12"
+    assert tokens(generate(LLAMA, expected("llama")["prompts"], flags, **options)) == PENALIZED
+
+
+@pytest.mark.parametrize(
+    "flags", ["", "--pp 3 --mp 2 --chunk-tokens 1", "--dp 2 --pp 2 --max-sequences 1"]
+)
+def test_the_repetition_penalty_is_the_same_on_any_mesh(flags):
+    check_penalty(flags)
+
+
+def test_the_repetition_penalty_is_the_same_on_gpus(emulated):
+    check_penalty("--pp 2 --mp 2 --max-sequences 2 --device cuda", binary=emulated)
 
 
 def test_a_sequence_that_fills_the_context_stops_with_a_warning(llama):
@@ -139,6 +212,11 @@ def test_a_job_file_can_generate(tmp_path):
     sortie("run", job, "--steps", 3).expect(2, "--steps", "has no steps")
 
 
+def test_a_librarys_log_stays_out_of_the_answers():
+    ended = generate(GPT2, [[85]], "--pp 2", binary=FAULTY_SORTIE, env={"LIBRARY_LOGS": 1})
+    assert ended.expect(0, "a library's log").stdout == generate(GPT2, [[85]]).stdout
+
+
 def test_placement_counts_the_head(llama):
     (llama / "model.safetensors").unlink()
     change_config(llama, vocab_size=4000)
@@ -160,6 +238,7 @@ def test_placement_counts_the_head(llama):
         (["--prompt-ids", "1", "--temperature=-1"], ["--temperature"]),
         (["--prompt-ids", "1", "--top-p", "0"], ["--top-p"]),
         (["--prompt-ids", "1", "--top-k=-2"], ["--top-k"]),
+        (["--prompt-ids", "1", "--repetition-penalty", "0"], ["--repetition-penalty"]),
         (["--prompt-ids", "1", "--mp", "3"], ["heads"]),
         (["--prompt-ids", "1", "--steps", "3"], ["no flag"]),
     ],

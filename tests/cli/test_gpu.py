@@ -114,6 +114,26 @@ def test_a_fault_in_nccl_ends_in_a_named_failure(fault, mentions, on_gpu, out):
     assert not (out / "model.safetensors").exists()
 
 
+def test_an_old_nccl_is_refused(on_gpu):
+    on_gpu(case_job("mlp"), "--pp", 2, nccl_version=22501).expect(2, "NCCL is 2.25.1", "2.26")
+    on_gpu(case_job("mlp"), "--pp", 2, nccl_version=22600).expect(0)
+
+
+def test_gpus_that_slurm_hides_from_their_peers_are_explained(on_gpu):
+    on_gpu(case_job("mlp"), "--pp", 2, nccl_hidden_peers=1).expect(1, "--gpu-bind=none")
+
+
+def test_ranks_take_the_gpus_that_paddle_lists(emulated):
+    def run(listed: str):
+        env = {"FLAGS_selected_gpus": listed, "SORTIE_EMULATOR_GPUS": 4}
+        flags = ("--device", "cuda", "--pp", 2, "--v", 1)
+        return sortie("run", case_job("mlp"), *flags, binary=emulated, env=env)
+
+    run("3,1").expect(0, "[rank 0] computes on GPU 3", "[rank 1] computes on GPU 1")
+    run("3").expect(2, "2 ranks need a GPU each, and see 1 GPU")
+    run("3,4").expect(2, 'FLAGS_selected_gpus has "4"')
+
+
 @pytest.mark.parametrize("fault", ["fail_launch", "fault_kernel"])
 def test_a_fault_in_a_kernel_ends_in_a_named_failure(fault, on_gpu):
     on_gpu(case_job("mlp"), "--pp", 2, **{fault: 200}).expect(1, "failed first")

@@ -2,27 +2,23 @@
 
 import contextlib
 import os
+import re
+import resource
 import shutil
 import signal
 import subprocess
-from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
 
 from check_cases import compare_output, read_metrics
 from harness import CASES, FAULTY_SORTIE, FOREVER, SORTIE, case_job, sortie, wait_until
-from hosts import Cluster, cluster_in
+from hosts import Cluster
 from test_launch import open_files
+from test_model_folders import SHARDED, Llama, weights_in
 
 MLP = case_job("mlp")
 FOUR_RANKS = ("--dp", 2, "--pp", 2)
-
-
-@pytest.fixture
-def cluster(tmp_path: Path) -> Iterator[Cluster]:
-    with cluster_in(tmp_path) as cluster:
-        yield cluster
 
 
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in CASES.glob("*/job.pbtxt")))
@@ -98,6 +94,19 @@ def test_neighbours_share_memory_and_the_others_use_the_chosen_interface(cluster
         assert inodes[0] & inodes[1]
 
 
+@pytest.mark.parametrize(
+    ("flags", "env", "wanted"),
+    [
+        ((), {}, "=lan"),
+        ((), {"NCCL_SOCKET_IFNAME": "ib"}, "ib"),
+        (("--nic", "fast"), {"NCCL_SOCKET_IFNAME": "ib"}, "=fast"),
+    ],
+)
+def test_nccl_gets_the_interface_of_the_ranks(flags, env, wanted, cluster):
+    with cluster.run(MLP, "--pp", 2, "--v", 1, *flags, env=env) as run:
+        assert run.end().expect(0).stderr.count(f'NCCL_SOCKET_IFNAME is "{wanted}"') == 2
+
+
 def test_the_secret_is_in_no_command_and_no_log(cluster):
     with endless_run(cluster, "--v", 1) as run:
         variables = Path(f"/proc/{cluster.b.rank(2)}/environ").read_text().split("\0")
@@ -113,7 +122,7 @@ def test_a_killed_rank_is_named_with_its_host(cluster):
         os.kill(cluster.b.rank(3), signal.SIGKILL)
         ended = run.end().expect(1)
     assert ended.last_line.startswith("sortie: on host b, rank 3 failed first: it was killed")
-    assert ended.stderr.count("sortie: rank 3 died") == 3
+    assert ended.stderr.count("rank 3 ") == 1
     cluster.await_tidy()
 
 
@@ -150,6 +159,37 @@ def test_hosts_without_a_shared_folder_restart_stop_and_resume_to_the_same_bits(
     model = "model.safetensors"
     assert (out / model).read_bytes() == (tmp_path / "whole" / model).read_bytes()
     assert [step["step"] for step in read_metrics(out)] == list(range(1, flags[-1] + 1))
+
+
+def test_a_launcher_that_ends_between_two_shards_keeps_a_whole_model(cluster, job):
+    def end_at_the_second():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50000, 50000))
+
+    def weights() -> dict[str, bytes]:
+        return {name: values.tobytes() for name, values in weights_in(out).items()}
+
+    out = cluster.private / "out"
+    job.replace("shape: [5, 3]", "shape: [9000, 3]")
+    line = (job.path, "--pp", 2, "--out", out, "--overwrite", "--save-shard-bytes", 1)
+    sortie("run", *line).expect(0)
+    old = weights()
+    with cluster.run(*line, "--seed", 1, preexec_fn=end_at_the_second) as run:
+        assert run.end().status != 0
+    assert weights() == old
+    cluster.await_tidy()
+    with cluster.run(*line, "--seed", 1) as run:
+        run.end().expect(0)
+    assert not weights().items() & old.items()
+
+
+def test_a_model_that_is_trained_in_place_comes_back_without_its_old_weights(cluster):
+    llama = Llama(cluster.private / "llama")
+    line = (llama.job, "--pp", 2, "--out", llama.model, "--overwrite", "--resume", *SHARDED)
+    for steps, words in ((1, "starts fresh"), (2, "after step 1")):
+        with cluster.run(*line, "--steps", steps, "--checkpoint-every", 1) as run:
+            run.end().expect(0, words)
+        assert not llama.weights.exists()
+        assert llama.config.exists()
 
 
 def test_a_host_that_refuses_or_lacks_the_interface_is_named(cluster):
@@ -194,14 +234,45 @@ def test_slurms_tasks_meet_although_the_first_hosts_own_name_is_on_loopback(clus
     compare_output(CASES / "mlp", out)
 
 
-def test_pods_wait_for_the_masters_name(cluster, out):
-    job = {"WORLD_SIZE": 4, "MASTER_ADDR": "job-0.service", "SORTIE_TOKEN": "secret"}
+@pytest.mark.parametrize(
+    ("index", "pod"), [("JOB_COMPLETION_INDEX", {}), ("RANK", {"KUBERNETES_SERVICE_HOST": "api"})]
+)
+def test_pods_wait_for_the_masters_name(index, pod, cluster, out):
+    job = {"WORLD_SIZE": 4, "MASTER_ADDR": "job-0.service", "SORTIE_TOKEN": "secret"} | pod
     cluster.a.know({"job-0.service": "10.0.1.1"})
+
+    def pauses_on_b() -> int:
+        ranks = [pid for pid, command in cluster.b.processes().items() if "carrier" in command]
+        states = "".join(Path(f"/proc/{pid}/status").read_text() for pid in ranks)
+        return sum(map(int, re.findall(r"\nvoluntary_ctxt_switches:\s+(\d+)", states)))
+
     with contextlib.ExitStack() as stack:
-        pods = carriers(stack, cluster, out, lambda rank: job | {"JOB_COMPLETION_INDEX": rank})
-        tcp = Path(f"/proc/{cluster.a.init.pid}/net/tcp")
-        wait_until(lambda: tcp.read_text().count(f":{29500:X}") >= 3, "rank 1 has called rank 0")
+        pods = carriers(stack, cluster, out, lambda rank: job | {index: rank})
+        wait_until(lambda: pauses_on_b() > 30, "ranks 2 and 3 have looked the name up in vain")
         cluster.b.know({"job-0.service": "10.0.1.1"})
         for pod in pods:
             pod.end().expect(0)
+    compare_output(CASES / "mlp", out)
+
+
+def test_pods_follow_a_master_that_has_moved(cluster, out):
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "job-0.service", "SORTIE_TOKEN": "secret"}
+    # At first the name stands for the pod that has gone, and a host that refuses calls has that.
+    for host in (cluster.a, cluster.b):
+        host.know({"job-0.service": "10.0.1.2"})
+
+    def pod(host, index: int):
+        return host.start("carrier", MLP, "--out", out, env=job | {"JOB_COMPLETION_INDEX": index})
+
+    def refused_calls() -> int:
+        lines = Path(f"/proc/{cluster.b.init.pid}/net/snmp").read_text().splitlines()
+        names, counts = (line.split() for line in lines if line.startswith("Tcp:"))
+        return int(counts[names.index("AttemptFails")])
+
+    with pod(cluster.a, 0) as master, pod(cluster.b, 1) as other:
+        wait_until(lambda: refused_calls() > 8, "rank 1 has called the old address")
+        for host in (cluster.a, cluster.b):
+            host.know({"job-0.service": "10.0.1.1"})
+        master.end().expect(0)
+        other.end().expect(0)
     compare_output(CASES / "mlp", out)

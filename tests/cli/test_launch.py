@@ -48,8 +48,8 @@ def endless_run(out: Path, *flags: object) -> Iterator[Process]:
         shared = {name for pid in run.living() for name in shared_memory_files(pid)}
         yield run
     assert [name for name in shared if os.path.exists(name)] == []
-    names = {path.name for path in out.iterdir()}
-    assert names - {"timings.json"} == {"job.pbtxt", "metrics.jsonl"}
+    names = {path.name for path in out.glob("[!.]*")}
+    assert names - {"timings.json", "checkpoints"} == {"job.pbtxt", "metrics.jsonl"}
 
 
 def ranks_named(line: str) -> set[int]:
@@ -95,9 +95,31 @@ def test_the_launcher_names_a_frozen_rank_that_has_no_peers(out):
 )
 def test_a_failing_rank_is_named_with_its_cause(attrs, how, transport, job):
     job.replace('"tanh"', f'"fail_in_step_two" attr {{ name: "how" {attrs} }}')
-    ended = sortie("run", job.path, "--pp", 3, "--transport", transport, binary=FAULTY_SORTIE)
+    flags = ["--pp", 3, "--transport", transport, "--no-save"]
+    ended = sortie("run", job.path, *flags, binary=FAULTY_SORTIE)
     assert ranks_named(ended.expect(1).last_line) == {1}
     assert how in ended.last_line
+    assert ended.stderr.count("sortie: ") == 1
+
+
+def test_a_long_failure_is_printed_once_and_whole(job):
+    lines = [f"line {number} of the cause" for number in range(1000)]
+    cause = r"\n".join(lines)
+    job.replace('"tanh"', f'"fail_in_step_two" attr {{ name: "how" s: "say {cause}" }}')
+    ended = sortie("run", job.path, "--dp", 2, "--pp", 3, binary=FAULTY_SORTIE).expect(1)
+    assert re.findall(r"line \d+ of the cause", ended.stderr) == lines
+
+
+def test_a_rank_that_freezes_after_another_has_exited_is_named(tmp_path):
+    # The launcher watches scripts as it does carriers, and a script can choose its moment.
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import os, signal\n"
+        "if os.environ['RANK'] == '1': os.kill(os.getpid(), signal.SIGSTOP)\n"
+        "if os.environ['RANK'] == '2': signal.pause()\n"
+    )
+    ended = sortie("run", "--dp", 3, "--heartbeat-timeout", 1, script)
+    ended.expect(1, "the job has finished, but rank 1 is frozen")
 
 
 @both_transports
@@ -183,14 +205,8 @@ def test_carriers_can_be_started_by_hand(transport, port, out):
     compare_output(CASES / "mlp", out)
 
 
-@pytest.mark.parametrize("agent_store", [False, True])
-def test_carriers_read_torchruns_variables(agent_store, port, out):
-    env = {
-        "WORLD_SIZE": 2,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": port - 1 if agent_store else port,
-        "TORCHELASTIC_USE_AGENT_STORE": agent_store,
-    }
+def test_carriers_read_torchruns_variables(port, out):
+    env = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     for ended in run_carriers(*[(["--out", out], env | {"RANK": rank}) for rank in range(2)]):
         ended.expect(0)
     compare_output(CASES / "mlp", out)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -61,6 +62,48 @@ def test_the_cases_match_under_torchrun(host, out):
         torchrun.end().expect(0, "dp 2, pp 2")
     for name in NAMES:
         compare_output(CASES / name, out / name)
+
+
+def test_a_job_takes_no_port_beside_that_of_the_agent_under_torchrun(cluster, tmp_path, out):
+    if not TORCHRUN.exists():
+        pytest.skip("torch is not installed; scripts/test-models installs it")
+    cluster.b.know({"a": "10.0.1.1"})
+    cluster.a.know({"b": "10.0.1.2"})
+    neighbour = "import socket, signal; s = socket.create_server(('', 29501)); signal.pause()"
+    # The store outlives an attempt, and the first here leaves the port of a rank 0 that was killed.
+    worker = """
+        [ $RANK = 1 ] || timeout -s KILL 1 "$SORTIE" carrier "$JOB"
+        [ $RANK = 0 ] && touch "$KILLED"
+        until [ -e "$KILLED" ]; do sleep 0.1; done
+        "$SORTIE" carrier "$JOB" --out "$OUT"
+    """
+    env = {"SORTIE": SORTIE, "JOB": MLP, "OUT": out, "KILLED": tmp_path / "killed"}
+    flags = ["--nnodes", 2, "--master-addr", "a", "--master-port", 29500, "--no-python"]
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(cluster.a.start("-c", neighbour, binary=Path(sys.executable)))
+        agents = [
+            stack.enter_context(
+                host.start(
+                    *[*flags, "--node-rank", node, "sh", "-c", worker],
+                    binary=TORCHRUN,
+                    env=env | {"SORTIE_TOKEN": "secret"},
+                )
+            )
+            for node, host in enumerate([cluster.a, cluster.b])
+        ]
+        for agent in agents:
+            agent.end().expect(0)
+    compare_output(CASES / "mlp", out)
+
+
+def test_an_agent_whose_store_is_not_there_is_named(port):
+    env = launchers(0, 2, port)["torchrun"] | {"TORCHELASTIC_USE_AGENT_STORE": True}
+    sortie("carrier", MLP, env=env).expect(1, f"torchrun's store at 127.0.0.1:{port}")
+
+
+@pytest.mark.parametrize("world", [{}, {"WORLD_SIZE": 1}])
+def test_the_index_of_a_pod_is_no_rank_in_a_job_of_one(world):
+    sortie("carrier", MLP, env={"JOB_COMPLETION_INDEX": 3} | world).expect(0, "on 1 rank")
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -3,11 +3,12 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from harness import CASES, ROOT, sortie
+from harness import CASES, ROOT, SORTIE, sortie
 from tensor_files import read_tensors, write_tensors
 
 MIDDLE = 'name: "middle"'
@@ -60,6 +61,7 @@ JOBS = {
     "elements beyond 64 bits": ("[7, 3]", f"[{2**32}, {2**32}]", "1e+12 elements"),
     "period": (MIDDLE, f"{MIDDLE} type: AMPLIFIER run_per_steps: 65537", "65536"),
     "nesting": ("steps: 3", "program { " * 100_000, "job.pbtxt:"),
+    "name": ('loss: "loss"', f'loss: "{"x" * 65_537}"', "65536 bytes"),
     "tasks": ('loss: "loss"', 'loss: "loss"' + " task {}" * 32_766, "32768"),
 }
 
@@ -106,6 +108,43 @@ def test_files_beyond_their_limits_are_refused_unread(job, model_job, tmp_path):
     assert "too large" in refusal("check", job.append(f'weights: "{index.name}"').path)
     sparse_file(job.data_path, 2 * 10**8, (10**8 + 1).to_bytes(8, "little") + b"{")
     assert "100000000" in refusal("check", job.path)
+
+
+def varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + varint(number // 128)
+
+
+def sized(field: int, content: bytes) -> bytes:
+    return varint(field << 3 | 2) + varint(len(content)) + content
+
+
+PROGRAM_FIELD, TASK_FIELD = 4, 3
+MANY = 12_000_000
+# Each is within the limit on its size, and would take over 1 GiB if it were parsed.
+SWELLING = {
+    "model/config.json": lambda: b'{"x": [' + b"0," * MANY + b"0]}",
+    "./model/config.json": lambda: b'{"' + b"x" * 20_000 + b'": [' + b"0," * 99_999 + b"0]}",
+    "model/model.safetensors.index.json": lambda: b'{"x": [' + b"[]," * 2 * MANY + b"0]}",
+    "job.pbtxt": lambda: b"program { task: [" + b"{}," * MANY + b"{}] }",
+    "job.json": lambda: b'{"program": {"task": [' + b"{}," * MANY + b"{}]}}",
+    "./job.json": lambda: b"{" + b"\n" * 5 * MANY + b"x",
+    "job.pb": lambda: sized(PROGRAM_FIELD, sized(TASK_FIELD, b"") * MANY),
+    "order.csv": lambda: b"0F0,0F0\n" * (MANY // 2),
+}
+
+
+@pytest.mark.parametrize("name", SWELLING)
+def test_a_file_that_would_swell_is_refused_within_one_gibibyte(name, model_job):
+    path = model_job.parent / name
+    path.write_bytes(SWELLING[name]())
+    (model_job.parent / "model/model.safetensors").unlink()
+    args = {"job": [path], "order": [model_job, "--schedule", path]}.get(path.stem, [model_job])
+    # A sanitizer reserves terabytes of addresses.
+    sanitized = b"libasan" in SORTIE.read_bytes()
+    cap = "unlimited" if sanitized else 2**30
+    message = refusal(f"--as={cap}", SORTIE, "check", *args, binary=Path(shutil.which("prlimit")))
+    assert path.name in message
+    assert "too large" in message or "key of over" in message
 
 
 def test_deep_json_is_refused_in_every_file(job, model_job, tmp_path):

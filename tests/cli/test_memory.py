@@ -27,8 +27,11 @@ def size(pattern: str, text: str) -> float:
 
 
 def test_sharding_halves_optimizer_state_and_a_snapshot_counts(large):
-    plain = sortie("check", large, "--dp", 2).expect(0).stdout
-    sharded = sortie("check", large, "--sharding", 2, "--checkpoint-every", 9).expect(0).stdout
+    plenty = ("--memory", "1T")
+    plain = sortie("check", large, "--dp", 2, *plenty).expect(0).stdout
+    sharded = (
+        sortie("check", large, *plenty, "--sharding", 2, "--checkpoint-every", 9).expect(0).stdout
+    )
     weights = size("weights SIZE", plain)
     assert size("optimizer state SIZE", plain) == pytest.approx(2 * weights, rel=0.01)
     assert size("optimizer state SIZE", sharded) == pytest.approx(weights, rel=0.01)
@@ -59,16 +62,16 @@ def test_no_rank_starts_beyond_its_memory(out):
         assert not out.exists()
 
 
-def test_a_job_larger_than_this_host_is_checked_but_not_run(job, out):
+def test_a_job_larger_than_this_host_is_refused_by_check_and_by_run(job, out):
     job.replace("shape: [7, 3]", "shape: [300000000000, 3]")
-    assert "does not fit" in sortie("check", job.path, "--device", "cpu").expect(0).stdout
+    assert "does not fit" in sortie("check", job.path, "--device", "cpu").expect(2).stderr
     sortie("run", job.path, "--device", "cpu", "--out", out).expect(2, "this host", "--memory")
 
 
 def test_on_gpus_the_limit_is_a_gpus_memory(emulated):
     env = {"SORTIE_EMULATOR_MEMORY": 4096}
-    ended = sortie("check", case_job("mlp"), binary=emulated, env=env).expect(0)
-    assert re.search("does not fit.* GPU 0.* has 4.0 KiB", ended.stdout)
+    ended = sortie("check", case_job("mlp"), binary=emulated, env=env).expect(2)
+    assert re.search("stage 0 needs.* GPU 0.* has 4.0 KiB", ended.stderr)
 
 
 @pytest.mark.parametrize(

@@ -116,11 +116,6 @@ def test_a_narrow_dtype_halves_the_weights_and_is_stated_in_the_config(llama, tm
     assert saved == json.loads(llama.config.read_text()) | stated
 
 
-def test_a_value_beyond_f16_is_a_warning(llama, out):
-    llama.store({NORM: np.full(16, 1e5, "f4")})
-    llama.train(out, "--save-dtype", "f16").expect(0, f'warning: parameter "{NORM}"', "infinite")
-
-
 def test_an_export_in_shards_trains_on_as_a_whole_one_does(llama, tmp_path):
     losses = []
     for name, flags in {"whole": (), "shards": SHARDED}.items():
@@ -216,7 +211,7 @@ def test_a_save_that_fails_leaves_the_earlier_model(llama, out):
     with (llama.model / "tokenizer.json").open("wb") as file:
         file.truncate(2**26 + 1)
     ended = llama.train(out, "--overwrite", "--save-dtype", "bf16", preexec_fn=small_files_only)
-    ended.expect(1, str(out / "tokenizer.json"))
+    ended.expect(1, str(out), "tokenizer.json: cannot write")
     assert model_files(out) == before
 
 
@@ -303,6 +298,7 @@ UNSUPPORTED = [
     ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ({"hidden_act": "gelu"}, '"hidden_act" is "gelu"'),
     ({"sliding_window": 8}, '"sliding_window" is set'),
+    ({"is_causal": False}, '"is_causal" is false'),
     ({"rope_interleaved": True}, '"rope_interleaved" is set'),
     ({"quantization_config": {"bits": 4}}, '"quantization_config" is set'),
     ({"partial_rotary_factor": 0.5}, '"partial_rotary_factor" is not 1'),

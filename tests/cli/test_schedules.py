@@ -92,7 +92,7 @@ def test_a_schedule_that_pins_rule_out_is_not_replaced_silently(
     assert "warning" not in ask("check").expect(0).stderr
     job.pin(embed=3, middle=middle, head=head)
     warning = f"{schedule} does not have, so it runs as {instead}."
-    ask("run", "--quiet").expect(0, warning)
+    ask("run", "--quiet", "--no-save").expect(0, warning)
     assert f"schedule: {instead}," in ask("check").expect(0, warning).stdout
     assert json.loads(ask("simulate", "--json").expect(0, warning).stdout)["schedule"] == instead
 

@@ -239,7 +239,9 @@ def test_a_kill_during_the_final_write_leaves_no_temporary_file(job, out):
         wait_until(lambda: is_writing() or not run.living(), "it writes the model")
         os.killpg(run.pid, signal.SIGKILL)
         run.end()
-    assert list(out.glob("*.partial")) == []
+    assert list(out.rglob("*.partial")) == []
+    sortie("run", job.path, "--steps", 1, "--out", out, "--resume").expect(0)
+    assert [path.name for path in out.glob(".*")] == [".sortie-record.json"]
 
 
 def test_restarts_are_capped_and_bad_input_gets_none(job, out):

@@ -1,11 +1,9 @@
 """Jobs that would fail late, or train on nonsense, are refused by `check`."""
 
-import shutil
-
 import numpy as np
 import pytest
 
-from harness import CASES, sortie
+from harness import sortie
 from tensor_files import read_tensors, write_tensors
 
 EVEN, ODD = "run_per_steps: 2", "run_per_steps: 2 run_at_offset: 1"
@@ -62,24 +60,3 @@ def test_rows_that_an_amplifier_skips_on_one_side_only_are_refused(left, right, 
 def test_rows_that_both_sides_keep_are_added(left, right, sums, tmp_path, out):
     sortie("run", joined_branches(tmp_path, left, right), "--out", out).expect(0)
     assert read_tensors(out / "outputs.safetensors")["sum"].tolist() == list(sums)
-
-
-def job_with_tokens(folder, tokens: np.ndarray, data: str = ""):
-    job = shutil.copytree(CASES / "gpt2", folder / "gpt2", dirs_exist_ok=True) / "job.pbtxt"
-    tokens.tofile(job.with_name("tokens.bin"))
-    job.write_text(job.read_text().replace("batch_size", f"{data} batch_size"))
-    return job
-
-
-@pytest.mark.parametrize("vocabulary", [2, 50_257, 262_144])
-def test_32_bit_tokens_without_a_header_need_their_format(vocabulary, tmp_path):
-    tokens = np.random.default_rng(0).integers(vocabulary, size=500, dtype="u4")
-    sortie("check", job_with_tokens(tmp_path, tokens)).expect(2, "tokens.bin", "data.format")
-    for named in ("uint32", "uint16"):
-        sortie("check", job_with_tokens(tmp_path, tokens, f'format: "{named}"')).expect(0)
-
-
-@pytest.mark.parametrize("vocabulary", [1, 2, 4, 16, 50_257])
-def test_16_bit_tokens_are_not_taken_for_32_bit_ones(vocabulary, tmp_path):
-    tokens = np.random.default_rng(0).integers(vocabulary, size=500, dtype="u2")
-    sortie("check", job_with_tokens(tmp_path, tokens)).expect(0)

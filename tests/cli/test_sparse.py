@@ -58,6 +58,20 @@ def test_a_resumed_run_and_an_export_have_the_bits_of_an_undisturbed_run(
     assert model(tmp_path / "exported") == model(out)
 
 
+@pytest.mark.parametrize("mesh", ["--dp 2", "--updater remote --servers 1"])
+def test_checkpoints_by_the_clock_are_up_to_date_and_change_no_bit(mesh, words, out, tmp_path):
+    job, flags = words(AVERAGED), (*mesh.split(), "--checkpoint-minutes")
+    train(job, tmp_path / "never", 8, *flags, 0)
+    train(job, out, 8, *flags, 1e-9)
+    assert model(out) == model(tmp_path / "never")
+    train(job, tmp_path / "seven", 7, *flags, 0)
+    sortie("export", out / "checkpoints/step-00000007", "--out", tmp_path / "exported").expect(0)
+    assert model(tmp_path / "exported") == model(tmp_path / "seven")
+    train(job, out, 9, *flags, 0, "--resume")
+    train(job, tmp_path / "nine", 9, *flags, 0)
+    assert_close(out, tmp_path / "nine")
+
+
 def test_a_checkpoint_does_not_depend_on_sparse_or_on_the_mesh(words, out, tmp_path):
     sparse, dense = words(AVERAGED), words(AVERAGED, sparse=False)
     flags = ("--checkpoint-every", 100, "--resume")
@@ -108,7 +122,7 @@ def test_word2vec_finds_the_words_that_share_their_company(tmp_path, out):
     topics = [[first + last for last in "abcdefgh"] for first in "àbcdef"]
     lines = [" ".join(random.choice(topics[random.integers(6)], 60)) for _ in range(200)]
     text = tmp_path / "it's a text.txt"
-    text.write_text("\r\n".join(lines).upper(), encoding="utf-16")
+    text.write_text("\r\n".join(lines).upper(), encoding="utf-8-sig")
     ended = word2vec(text, "--pairs", 30_000, "--near", "Àa,fh,zebra", "--out", out).expect(0)
     found = dict(line.split(": ") for line in ended.stdout.splitlines())
     assert {word[0] for word in found["àa"].split(", ")} == {"à"}
@@ -121,5 +135,7 @@ def test_word2vec_finds_the_words_that_share_their_company(tmp_path, out):
 def test_word2vec_refuses_a_file_that_it_cannot_learn_from(tmp_path, out):
     (tmp_path / "short.txt").write_text("a few words")
     word2vec(tmp_path / "short.txt", "--out", out).expect(2, "short.txt", "3 words")
+    (tmp_path / "short.txt").write_text("a few words", encoding="utf-16")
+    word2vec(tmp_path / "short.txt", "--out", out).expect(2, "short.txt", "Save it as UTF-8")
     word2vec(tmp_path / "absent.txt", "--out", out).expect(2, "absent.txt")
     assert not out.exists()

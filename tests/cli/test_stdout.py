@@ -108,14 +108,14 @@ def test_a_reader_that_leaves_halfway_fails_the_run(large, out):
 
 
 def test_a_reader_that_leaves_early_stops_a_job_that_has_no_folder():
-    with piped(Process, "run", MLP, "--stdout", *FOREVER) as (run, reader):
+    with piped(Process, "run", MLP, "--out", "-", *FOREVER) as (run, reader):
         wait_until(lambda: "\nstep " in run.stderr, "a step has ended")
         reader.close()
         run.end().expect(1, "reader of standard output has gone")
 
 
 def test_a_stuck_reader_does_not_hold_up_an_interrupt(large):
-    with piped(Process, "run", large.path, "--stdout") as (run, reader):
+    with piped(Process, "run", large.path, "--out", "-") as (run, reader):
         await_first_bytes(reader)
         os.kill(run.pid, signal.SIGHUP)
         run.end().expect(1, "stopped by SIGHUP")

@@ -134,9 +134,9 @@ def test_overwriting_leaves_no_account_of_the_earlier_run(job, out):
     sortie("run", job.path, "--out", out, "--trace").expect(0)
     sortie("report", out).expect(0)
     sortie("run", job.path, "--out", out, "--overwrite").expect(0)
-    names = {path.name for path in out.iterdir()}
+    names = {path.name for path in out.glob("[!.]*")}
     assert names == {"job.pbtxt", "metrics.jsonl", "model.safetensors", "timings.json"}
-    sortie("run", job.path, "--trace").expect(0, "no trace", "--out")
+    sortie("run", job.path, "--trace", "--no-save").expect(2, "--trace needs a folder")
 
 
 class Page(HTMLParser):

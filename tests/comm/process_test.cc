@@ -9,9 +9,11 @@
 #include <array>
 #include <csignal>
 #include <map>
+#include <mutex>
 
 #include "runtime/comm/shared_memory.h"
 #include "tests/comm/test_rank.h"
+#include "tests/control/ranks.h"
 #include "tests/support/checks.h"
 
 namespace sortie {
@@ -190,7 +192,7 @@ TEST(TcpProcesses, OperationsOnADeadPeerFailWithoutASignal) {
   EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(last); }, {"lost", "rank 11"}));
 }
 
-TEST(GlooRings, SurvivorsNameTheMemberThatVanished) {
+TEST(TcpGroups, SurvivorsNameTheMemberThatVanished) {
   run_ranks(make_tcp_library, 4, [](TestRank& rank) {
     Ring& group = rank.group();
     std::vector<float> values(100'000);
@@ -226,12 +228,46 @@ TEST(Connecting, ALinkRefusesASenderWithAnotherSecret) {
   EXPECT_TRUE(throws_with<RunError>([&] { rank.link(0, 1); }, {"rank 11", "another secret"}));
 }
 
-TEST(Connecting, AnEmptyAddressIsRefusedRatherThanGuessed) {
-  MemoryStore store;
-  Doorbell doorbell;
-  const RingContext context{store, doorbell, ""};
-  EXPECT_TRUE(throws_with<RunError>([&] { make_gloo_library(context); },
-                                    {"cannot listen on \"\"", "not a numeric IP address"}));
+// Before an address is known to the other members, strangers call it: one hangs up, one talks, and
+// more than a gate has room for stay silent.
+class WatchedStore : public MemoryStore {
+ public:
+  void set(const std::string& key, const std::string& value) override {
+    if (value.starts_with("127.0.0.1:")) {
+      const Deadline deadline = deadline_after(std::chrono::seconds(60));
+      const auto call = [&] { return Socket::connect(Endpoint::parse(value), deadline); };
+      const std::scoped_lock lock(strangers_mutex_);
+      call();
+      strangers.emplace_back(call()).write(std::string(100, '\x7f'), deadline);
+      for (int i = 0; i < 130; ++i) strangers.push_back(call());
+    }
+    MemoryStore::set(key, value);
+  }
+
+  std::vector<Socket> strangers;
+
+ private:
+  std::mutex strangers_mutex_;
+};
+
+TEST(Connecting, StrangersNeitherEndAGroupNorJoinIt) {
+  WatchedStore store;
+  std::barrier done(3);
+  on_ranks({0, 1, 2}, [&](int index) {
+    TestRank rank(make_tcp_library, store, index, 3);
+    float value = static_cast<float>(1 << index);
+    rank.finish(rank.group().all_reduce(&value, &value, 1, DType::kF32));
+    EXPECT_EQ(value, 7);
+    done.arrive_and_wait();
+  });
+  EXPECT_EQ(store.strangers.size(), 3 * 131);  // one address for each pair
+}
+
+TEST(Connecting, AGroupRefusesAMemberWithAnotherSecret) {
+  Peer peer(make_tcp_library, [](TestRank& rank, Store& /*store*/) { rank.group(); });
+  TestRank rank([](const RingContext& context) { return make_network_library(context, "wrong"); },
+                peer.store(), 0, 2);
+  EXPECT_TRUE(throws_with<RunError>([&] { rank.group(); }, {"rank 11", "another secret"}));
 }
 
 }  // namespace

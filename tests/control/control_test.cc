@@ -349,6 +349,21 @@ TEST(Failure, ADeathOutranksTheComplaintThatOvertookIt) {
   EXPECT_TRUE(master.await_success());
 }
 
+TEST(Failure, RankZeroNamesARankThatFreezesWhileTheResultsAreWritten) {
+  Job job(2);
+  job.common.heartbeat_timeout = kShortTimeout;
+  Child child([&] {
+    job.join(1)->finish({});
+    return true;
+  });
+  const auto master = job.join(0);
+  const auto freeze = [&] {
+    child.signal(SIGSTOP);
+    EXPECT_TRUE(child.await_stop());
+  };
+  EXPECT_TRUE(throws_with<PeerFailure>([&] { master->finish(freeze); }, {"rank 1 is frozen"}));
+}
+
 TEST(Failure, AFrozenRankIsNamedAndAgreesWhenItWakes) {
   for (const int victim : {0, 2}) {
     Job job(3);

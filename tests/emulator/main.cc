@@ -85,10 +85,9 @@ class RankThreads {
   }
 
   void note(int rank, Reason reason, const std::exception& error) {
-    say(error.what());
     const std::scoped_lock lock(mutex_);
     if (!first_ || (first_->reason == Reason::kFollowed && reason != Reason::kFollowed)) {
-      first_.emplace(rank, reason, error.what());
+      first_.emplace(rank, Ending{reason, error.what()});
     }
   }
 

@@ -50,6 +50,8 @@ NcclFaults faults_from_environment() {
   read_fault("CALL_ERROR", faults.call_error);
   read_fault("SILENCE", faults.silence);
   read_fault("SWAP_SENDS", faults.swap_sends);
+  read_fault("HIDDEN_PEERS", faults.hidden_peers);
+  read_fault("VERSION", faults.version);
   return faults;
 }
 
@@ -78,6 +80,8 @@ ncclResult_t join(ncclComm_t* handle, int ranks, const ncclUniqueId& id, int ran
     clique.refusal =
         fmt::format("Duplicate GPU detected: ranks {} and {} are on GPU {}", other, rank, device);
   }
+  if (nccl_state().faults.hidden_peers != 0)
+    clique.refusal = "Cuda failure 101 'invalid device ordinal'";
   clique.devices[rank] = device;
   ++nccl_state().counters[device].created;
 
@@ -198,7 +202,9 @@ using namespace sortie::emulator;
 extern "C" {
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  const Lock lock;
+  const int64_t posed = nccl_state().faults.version;
+  *version = posed != 0 ? static_cast<int>(posed) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 

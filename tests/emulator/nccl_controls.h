@@ -22,6 +22,8 @@ struct NcclFaults {
   // numbers calls before it swaps them, and so reports this swap at any size. If the caller itself
   // swaps sends of one size, then as in NCCL only the data shows it.
   int64_t swap_sends = 0;
+  int64_t hidden_peers = 0;  // if set, no rank may use another's GPU, as under Slurm's binding
+  int64_t version = 0;       // to report in place of the header's
 };
 
 // Until the next reset().

@@ -83,17 +83,18 @@ using Resume = JobTest;
 
 TEST_F(Resume, AStreamIsAskedForItsNextRowAndStaysEnded) {
   std::vector<int64_t> asked;
-  const Operators operators{{"count",
-                             [](std::span<const TensorType>, const Attributes&) {
-                               return std::vector<TensorType>{{DType::kF32, {kBatch, 2}}};
-                             },
-                             [&](KernelCall& call) {
-                               asked.push_back(call.first_row);
-                               std::ranges::fill(call.outputs[0].values<float>(),
-                                                 static_cast<float>(call.first_row));
-                               call.end_of_stream = call.first_row >= 12;
-                               if (call.end_of_stream) call.rows = 0;
-                             }}};
+  Operators operators{{"count",
+                       [](std::span<const TensorType>, const Attributes&) {
+                         return std::vector<TensorType>{{DType::kF32, {kBatch, 2}}};
+                       },
+                       [&](KernelCall& call) {
+                         asked.push_back(call.first_row);
+                         std::ranges::fill(call.outputs[0].values<float>(),
+                                           static_cast<float>(call.first_row));
+                         call.end_of_stream = call.first_row >= 12;
+                         if (call.end_of_stream) call.rows = 0;
+                       }}};
+  operators[0].stateless = true;
   Job stream = job(R"(program { param { name: 'w' shape: [1, 2] }
       task { type: SOURCE op { type: 'count' outputs: 'x' } }
       task { op { type: 'linear' inputs: ['x', 'w'] outputs: 'y' }

@@ -76,12 +76,16 @@ class Delays : public JobTest {
       }
       data { batch_size: 4 } optimizer { name: "sgd" lr: 0.01 })";
 
-  Operators count_{{"count", one_column, [](KernelCall& call) {
-                      for (int64_t row = 0; row < call.rows; ++row) {
-                        call.outputs[0].values<float>()[row] =
-                            static_cast<float>(call.first_row + row);
-                      }
-                    }}};
+  Operators count_{{.name = "count",
+                    .shapes = one_column,
+                    .kernel =
+                        [](KernelCall& call) {
+                          for (int64_t row = 0; row < call.rows; ++row) {
+                            call.outputs[0].values<float>()[row] =
+                                static_cast<float>(call.first_row + row);
+                          }
+                        },
+                    .stateless = true}};
 
   // Runs `first`, and then `second` from its checkpoint.
   static Outcome resumed(Job first, const Job& second, const Operators& operators = {}) {

@@ -131,9 +131,10 @@ TEST_F(Sequences, LengthsFiveNineAndThreeInOneStepEachTravelWithoutPadding) {
     outcome.tensors.erase("table");
     return outcome;
   };
-  constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-  EXPECT_TRUE(matches(train(kNaN, {.pp = 2, .micro_batches = 3}), train(0, {})));
-  EXPECT_THROW(train(kNaN, {}), RunError);
+  // It spoils any gradient that it meets, and yet a frozen parameter may be saved with it.
+  constexpr float kPoison = -std::numeric_limits<float>::infinity();
+  EXPECT_TRUE(matches(train(kPoison, {.pp = 2, .micro_batches = 3}), train(0, {})));
+  EXPECT_THROW(train(kPoison, {}), RunError);
 }
 
 TEST_F(Sequences, AFetchHasAllPositionsAndZerosPastEachLength) {

@@ -7,7 +7,8 @@ set(readers
     graph/loader/*.cc graph/loops/*.cc graph/models/*.cc graph/ops/*.cc graph/passes/*.cc
     graph/planner/cost_model.cc graph/schedules/csv*.cc
     runtime/io/data*.cc runtime/io/safetensors_json.cc runtime/io/safetensors_reader.cc
-    runtime/io/delimited*.cc runtime/io/weights.cc base/text_decoding.cc
+    runtime/io/delimited*.cc runtime/io/npy.cc runtime/io/token*.cc runtime/io/weights.cc
+    base/csv.cc base/text_decoding.cc
     carrier/checkpoint/manifest.cc carrier/control/channel.cc
     cli/rank_environment.cc cli/report/*.cc)
 list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/)

@@ -73,7 +73,7 @@ def jobs() -> list[str | bytes]:
         *files("examples/*/job.pbtxt"),
         json.dumps(JSON_JOB, indent=1),
         encoded("job.proto", "sortie.Job", SMALL_JOB),
-        ADD_ONE.replace("\n", "\r\n").encode("utf-16"),
+        ADD_ONE.replace("\n", "\r\n").encode("utf-8-sig"),
     ]
 
 
@@ -83,6 +83,7 @@ def seeds(scratch: Path) -> dict[str, list]:
     manifest = min(run.glob("checkpoints/*/manifest.json")).read_text()
     ids = np.arange(8).reshape(2, 4)
     write_tensors(tensors, {"input_ids": ids, "labels": ids, "attention_mask": ids < 7})
+    np.save(scratch / "tokens.npy", ids.ravel())
     stored = tensors.read_bytes()
     header_end = 8 + int.from_bytes(stored[:8], "little")
     frames = [encoded("control.proto", "sortie.wire.ControlFrame", text) for text in FRAMES]
@@ -90,12 +91,16 @@ def seeds(scratch: Path) -> dict[str, list]:
         "job": jobs(),
         "config": files("tests/cases/*/model/config.json") + files("examples/*/model/config.json"),
         "schedule": files("tests/schedules/*.csv"),
-        "tokens": [(CASES / "gpt2/tokens.bin").read_bytes(), ids.astype("<u2").tobytes()],
+        "tokens": [
+            (CASES / "gpt2/tokens.bin").read_bytes(),
+            (scratch / "tokens.npy").read_bytes(),
+            *(np.arange(12, dtype=dtype).tobytes() for dtype in ("<u2", "<i8")),
+        ],
         "delimited": [
             "4,8,15,1\n16,0\n",
             '\ufeffy;ids\r\n1;"4 8 15"\r\n\r\n0,0;\r\n',
             ',ids,label\n0,"[4, 8]",1\n1,[],0\n',
-            "w1\tw2\ty\n4\t8.0\t1\n16\t\t0\n".encode("utf-16"),
+            'w2\tw1\ty\tnote\n4\t8.0\t1\t"two\nlines"\n\t16\t0\n',
         ],
         "safetensors": [stored, stored[8:header_end] + b"\n" + stored[header_end:]],
         "index": [json.dumps({"weight_map": {name: f"{name}.safetensors" for name in "ab"}})],

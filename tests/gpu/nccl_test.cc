@@ -275,9 +275,9 @@ TEST(NcclRings, ASilentPeerLeavesWorkUnfinishedUntilTheRingsAreAborted) {
   });
 }
 
-TEST(NcclRings, NcclAndGlooAreLiveAtOnceFromOneStore) {
+TEST(NcclRings, NcclAndTcpAreLiveAtOnceFromOneStore) {
   under_seeds([] {
-    run({{3, 5, kCpu}, {{kNccl, {0, 1}, true}, {kGloo, {0, 1, 2}}, {kNccl, {0, 1}}}},
+    run({{3, 5, kCpu}, {{kNccl, {0, 1}, true}, {kTcp, {0, 1, 2}}, {kNccl, {0, 1}}}},
         [](Rank& rank) {
           Communicator& rings = rank.connect();
           if (rank.gpu != kCpu) expect_transfers(rank, rings);

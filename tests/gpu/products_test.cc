@@ -4,6 +4,7 @@
 #include <gmock/gmock.h>
 
 #include <bit>
+#include <chrono>
 #include <cmath>
 #include <optional>
 #include <random>
@@ -59,7 +60,9 @@ KernelSpec spec_of(const KernelRun& run) {
 void finish(Device& device) {
   const Event event = device.record();
   EXPECT_THAT(emulator::take_reports(), IsEmpty());
-  EXPECT_TRUE(event.done());
+  // The emulator is done by now, and a real GPU need not be.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!event.done()) ASSERT_LT(std::chrono::steady_clock::now(), deadline);
 }
 
 std::vector<Floats> run_on(Device& device, const KernelRun& run) {
@@ -154,7 +157,7 @@ class Multiplying : public testing::TestWithParam<Precision> {
  protected:
   Multiplying() {
     emulator::reset();
-    gpu_ = make_cuda_device(find_gpus().gpus.at(1), GetParam());
+    gpu_ = make_cuda_device(find_gpus().gpus.back(), GetParam());
   }
 
   Floats random(const Shape& shape) {
@@ -431,7 +434,7 @@ class BareProducts : public testing::Test {
  protected:
   BareProducts() {
     emulator::reset();
-    gpu_ = make_cuda_device(find_gpus().gpus.at(1), Precision::kFp32);
+    gpu_ = make_cuda_device(find_gpus().gpus.back(), Precision::kFp32);
     memory_ = gpu_->allocate(64 << 10);
     products_ = &context_.emplace(Precision::kFp32).products();
   }

@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "carrier/bus/network_library.h"
 #include "runtime/comm/communicator.h"
 #include "runtime/comm/memory_store.h"
 #include "runtime/comm/peer_doorbells.h"
@@ -31,7 +32,7 @@ using Floats = std::vector<float>;
 constexpr int kCpu = -1;
 
 struct PlannedRing {
-  enum class Library { kNccl, kShared, kGloo };  // a GPU rank stages the last two
+  enum class Library { kNccl, kShared, kTcp };  // a GPU rank stages the last two
   Library library = Library::kNccl;
   std::vector<int> members;
   bool link = false;
@@ -120,8 +121,8 @@ class Rank {
     std::unique_ptr<RingLibrary>& library = libraries_[static_cast<size_t>(planned.library)];
     if (!library) {
       library = nccl ? make_nccl_library(context_, {gpu})
-                : planned.library == PlannedRing::Library::kGloo
-                    ? make_gloo_library(context_)
+                : planned.library == PlannedRing::Library::kTcp
+                    ? make_network_library(context_, "")
                     : make_shared_memory_library(context_);
     }
     std::unique_ptr<Ring> ring = library->connect(spec);

@@ -1,10 +1,12 @@
 #include "runtime/io/dataset.h"
 
+#include <fmt/core.h>
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <map>
 
+#include "base/random.h"
 #include "base/temporary_folder.h"
 #include "base/types.h"
 #include "runtime/io/batching.h"
@@ -33,6 +35,13 @@ std::string llmc_header(int32_t magic, int32_t version, int32_t count) {
   std::vector<int32_t> header{magic, version, count};
   header.resize(256);
   return raw(header);
+}
+
+std::string npy(std::string_view dtype, std::string_view shape, const std::string& data,
+                std::string_view fortran = "False") {
+  const std::string header = fmt::format(
+      "{{'descr': '{}', 'fortran_order': {}, 'shape': ({}), }}\n", dtype, fortran, shape);
+  return "\x93NUMPY" + raw<uint16_t>({1, static_cast<uint16_t>(header.size())}) + header + data;
 }
 
 DataRequest for_model(std::vector<std::string> paths, std::optional<int64_t> length = {},
@@ -126,11 +135,20 @@ TEST_F(Data, AModelsTargetsAreItsLabelsOrIdsMovedLeft) {
   EXPECT_EQ(read(*data, 1, {0, 1, 2, 3}), (Ints{2, 3, kNo, 5, 6, kNo, kNo, 3, kNo, 8, 9, kNo}));
 }
 
-TEST_F(Data, AModelsRowsMustHaveOneLength) {
+TEST_F(Data, NarrowerFilesArePaddedWithoutTargets) {
+  DataRequest request = for_model({save({{"input_ids", ints({1, 2}, {1, 2})}}, "2.safetensors"),
+                                   save({{"input_ids", ints({1, 3}, {3, 4, 5})}})});
+  EXPECT_EQ(read(*open_dataset(request), 0, {0, 1}), (Ints{1, 2, 0, 3, 4, 5}));
+  EXPECT_EQ(read(*open_dataset(request), 1, {0, 1}), (Ints{2, kNo, kNo, 4, 5, kNo}));
+  request.paths.push_back(folder_.write("a.txt", "abc"));
+  request.sequence_length = 2;
+  request.least_width = 4;
+  EXPECT_EQ(read(*open_dataset(request), 1, {2, 1}), (Ints{'b', 'c', kNo, kNo, 4, 5, kNo, kNo}));
+}
+
+TEST_F(Data, AModelsRowsAreNeverCut) {
   const std::string three = save({{"input_ids", ints({1, 3}, {1, 2, 3})}}, "3.safetensors");
-  EXPECT_TRUE(refused(for_model({three}, 4), {three, "sequence_length is 4", "set it to 3"}));
-  EXPECT_TRUE(refused(for_model({three, save({{"input_ids", ints({1, 2}, {1, 2})}})}),
-                      {"d.safetensors", "2 tokens", "3.safetensors have 3"}));
+  EXPECT_TRUE(refused(for_model({three}, 2), {three, "sequence_length is 2", "set it to 3"}));
   EXPECT_TRUE(refused(for_model({save({{"input_ids", ints({2}, {1, 2})}})}), {"I64 [2]"}));
   EXPECT_TRUE(
       refused(for_model({save({{"input_ids", ints({1, 2}, {1, 2})}, {"labels", ints({1}, {1})}})}),
@@ -150,18 +168,50 @@ TEST_F(Data, PaddingIsNeverATargetAndMustBeOnTheRight) {
 
 TEST_F(Data, GivenLabelsAreKeptButNoneIsPredictedFromPadding) {
   const HostTensor ids = ints({2, 3}, {1, 2, 0, 4, 0, 0});
-  const auto data = open_dataset(
-      for_model({save({{"input_ids", ids}, {"labels", ids}, {"attention_mask", ids}})}));
-  EXPECT_EQ(read(*data, 1, {0}), (Ints{2, 0, kNo}));
-  EXPECT_TRUE(throws_with<RunError>([&] { read(*data, 1, {1}); }, {"row 1 of", "-100"}));
+  const auto with = [&](const Ints& labels) {
+    return for_model({save({{"input_ids", ids},
+                            {"labels", ints({2, 3}, labels)},
+                            {"attention_mask", ints({2, 3}, {1, 1, 0, 1, 0, 0})}})});
+  };
+  EXPECT_EQ(read(*open_dataset(with({1, 2, 0, 4, 0, kNo})), 1, {0}), (Ints{2, 0, kNo}));
+  EXPECT_TRUE(refused(with({1, 2, 0, 4, 0, 0}), {"row 1 of", "-100"}));
+}
+
+TEST_F(Data, EachTensorBesideTheIdsIsHonouredOrRefused) {
+  const auto with = [&](const std::map<std::string, Ints>& others) {
+    HostTensors tensors{{"input_ids", ints({1, 4}, {5, 6, 7, 8})}};
+    for (const auto& [name, values] : others) tensors[name] = ints({1, 4}, values);
+    return for_model({save(tensors)});
+  };
+  const auto targets = [&](const std::map<std::string, Ints>& others) {
+    return read(*open_dataset(with(others)), 1, {0});
+  };
+  EXPECT_EQ(targets({{"completion_mask", {0, 0, 1, 1}}}), (Ints{kNo, 7, 8, kNo}));
+  EXPECT_EQ(targets({{"assistant_masks", {0, 1, 0, 1}}, {"labels", {1, 2, 3, kNo}}}),
+            (Ints{2, kNo, kNo, kNo}));
+  EXPECT_EQ(targets({{"position_ids", {0, 1, 2, 0}}, {"attention_mask", {1, 1, 1, 0}}}),
+            (Ints{6, 7, kNo, kNo}));
+  for (const auto& [name, values, cause] : std::vector<std::tuple<std::string, Ints, std::string>>{
+           {"position_ids", {0, 1, 0, 1}, "packed"},
+           {"position_ids", {1, 2, 3, 4}, "do not count 0, 1, 2"},
+           {"attention_mask", {1, 1, 2, 2}, "packed"},
+           {"completion_mask", {0, 1, 2, 2}, "other than 0 and 1"},
+           {"token_type_ids", {0, 0, 0, 0}, "no token types"},
+           {"loss_mask", {0, 0, 1, 1}, "-100"},
+           {"label", {5, 6, 7, 8}, "Did you mean \"labels\"?"},
+       }) {
+    EXPECT_TRUE(refused(with({{name, values}}), {"d.safetensors", name, cause}));
+  }
 }
 
 TEST_F(Data, LeftPaddingDeepInALargeFileStopsTheRun) {
   std::vector<uint8_t> ones(300 * 1000, 1);
   ones[299 * 1000] = 0;
   const HostTensor tensor = HostTensor::of(DType::kU8, {300, 1000}, ones);
-  const auto data =
-      open_dataset(for_model({save({{"input_ids", tensor}, {"attention_mask", tensor}})}));
+  const std::string path = save({{"input_ids", tensor}, {"attention_mask", tensor}});
+  EXPECT_TRUE(refused(for_model({path}), {"row 299 of", "padding"}));
+  // Many files share what is checked on opening.
+  const auto data = open_dataset(for_model(std::vector(64, path)));
   EXPECT_TRUE(throws_with<RunError>([&] { read(*data, 1, {299}); }, {"row 299 of", "padding"}));
 }
 
@@ -173,7 +223,7 @@ TEST_F(Data, EveryTokenFormatGivesSamplesThatOverlapByOne) {
     EXPECT_EQ(data->rows(), 2);  // nine tokens are one short of a third sample
     EXPECT_EQ(read(*data, 0, {0, 1}), counting<int64_t>(6, first));
     EXPECT_EQ(read(*data, 1, {0, 1}), counting<int64_t>(6, first + 1));
-    EXPECT_EQ(data->is_text(), first == 200);
+    EXPECT_EQ(data->is_text(), first == 'a');
   };
   const std::string narrow = raw(counting<uint16_t>(9, 50'000));
   const std::string wide = raw(counting<uint32_t>(9, 128'000));
@@ -182,8 +232,53 @@ TEST_F(Data, EveryTokenFormatGivesSamplesThatOverlapByOne) {
   check("nano.bin", narrow, "", 50'000);
   check("wide.bin", wide, "uint32", 128'000);
   check("narrow.txt", narrow, "uint16", 50'000);
-  check("BOOK.TXT", raw(counting<uint8_t>(9, 200)), "", 200);
-  check("book.md", raw(counting<uint8_t>(9, 200)), "text", 200);
+  const std::string widest = raw(counting<int64_t>(9, 128'000));
+  check("found32.bin", wide, "", 128'000);
+  check("found64.bin", widest, "", 128'000);
+  check("brace.bin", raw(counting<int64_t>(9, '{' - 1)), "", '{' - 1);  // like safetensors
+  check("signed.tokens", wide, "int32", 128'000);
+  check("widest.tokens", widest, "int64", 128'000);
+  check("bytes.tokens", raw(counting<uint8_t>(9, 200)), "uint8", 200);
+  check("a.npy", npy("<i8", "9,", widest), "", 128'000);
+  check("npy.bin", npy("<u2", "9,", narrow), "", 50'000);
+  check("BOOK.TXT", "abcdefghi", "", 'a');
+  check("book.md", "abcdefghi", "text", 'a');
+}
+
+TEST_F(Data, TheWidthOfTokensIsFoundWhateverTheirVocabularyAndPadding) {
+  const auto check = [&]<typename Id>(Id /*type*/, int64_t vocabulary, int64_t padding) {
+    Ints ids(4001);
+    for (int64_t i = 0; i < std::ssize(ids); ++i) {
+      ids[i] = i % 100 < padding ? 0 : static_cast<int64_t>(random_bits(7, i) % vocabulary);
+    }
+    const auto data = open_dataset(
+        for_model({folder_.write("a.bin", raw(std::vector<Id>(ids.begin(), ids.end())))}, 4000));
+    ids.pop_back();
+    EXPECT_TRUE(data->rows() == 1 && read(*data, 0, {0}) == ids)
+        << sizeof(Id) << " bytes, vocabulary " << vocabulary << ", padding " << padding;
+  };
+  for (const int64_t padding : {0, 96}) {
+    for (const int64_t vocabulary : {2, 16, 256, 50'257, 262'144}) {
+      if (vocabulary <= UINT16_MAX) check(uint16_t{}, vocabulary, padding);
+      check(int32_t{}, vocabulary, padding);
+      check(int64_t{}, vocabulary, padding);
+    }
+  }
+}
+
+TEST_F(Data, AnArrayWithTwoAxesIsRows) {
+  const std::string path = folder_.write("a.npy", npy("<i4", "2, 3", raw(counting<int32_t>(6))));
+  EXPECT_EQ(read(*open_dataset(for_model({path})), 1, {1, 0}), (Ints{4, 5, kNo, 1, 2, kNo}));
+  const DataRequest::Column x{"x", {DType::kI64, {kBatch, 3}}};
+  EXPECT_EQ(read(*open_dataset({.paths = {path}, .columns = {x}}), 0, {1}), (Ints{3, 4, 5}));
+  EXPECT_TRUE(refused({.paths = {path}, .columns = {x, x}}, {"feeds one input"}));
+}
+
+TEST_F(Data, TextInAnyScriptMayBeCutAndHaveStrayBytes) {
+  std::string text;
+  while (text.size() < 100'000) text += "数据 données\r\n";
+  text[5000] = '\0';
+  EXPECT_TRUE(open_dataset(for_model({folder_.write("a.txt", text.substr(1))}, 4))->is_text());
 }
 
 TEST_F(Data, NoSampleSpansTwoFiles) {
@@ -206,10 +301,33 @@ TEST_F(Data, BadTokenFilesAreNamedWithTheirCause) {
   EXPECT_TRUE(bad("a.txt", "abcd", "too short: it has 4 bytes"));
   EXPECT_TRUE(bad("a.txt", "", "empty"));
   EXPECT_TRUE(bad("a.txt", kLfsPointer, "Git LFS pointer"));
-  EXPECT_TRUE(bad("a.dat", "1,2,3,4,5,6", "Set data.format"));
+  EXPECT_TRUE(bad("a.dat", "1,2,3,4,5,6", "set data.format"));
   EXPECT_TRUE(bad("a.csv", "1,2,3,4,5,6", "Give a model tokens"));
   EXPECT_TRUE(bad("a.bin", tokens + 'x', "not a whole number of 2-byte tokens"));
-  EXPECT_TRUE(bad("a.bin", "\x93NUMPY" + tokens, "NumPy"));
+  EXPECT_TRUE(bad("a.bin", "\x93NUMPY" + tokens, ".npy header"));
+  EXPECT_TRUE(bad("a.npy", tokens, "not a .npy file"));
+  EXPECT_TRUE(bad("a.npy", npy("<u2", "10,", tokens), "cut off"));
+  EXPECT_TRUE(bad("a.npy", npy("<u2", "8,", tokens), "more than one array"));
+  EXPECT_TRUE(bad("a.npy", npy(">u2", "9,", tokens), "little-endian"));
+  EXPECT_TRUE(bad("a.npy", npy("<f2", "9,", tokens), "tokens are integers"));
+  EXPECT_TRUE(bad("a.npy", npy("<u2", "3, 3", tokens, "True"), "Fortran"));
+  EXPECT_TRUE(bad("a.npy", npy("<u2", "9,", tokens), "format \"npy\"", "uint16"));
+  EXPECT_TRUE(bad("a.bin", llmc_header(20240520, 1, 9) + tokens, "format \"llmc\"", "uint16"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<int64_t>(40)), "64-bit", "uint32"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<int32_t>(40)), "32-bit", "uint16"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<uint16_t>(40)), "no vocabulary", "uint32"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<int32_t>(40)), "no vocabulary", "int64"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<float>(40)), "floating-point"));
+  EXPECT_TRUE(bad("a.bin", raw(counting<double>(40)), "floating-point"));
+  EXPECT_TRUE(bad("a.bin", std::string(80, 'a'), "this is text"));
+  for (const char* format : {"", "text"}) {
+    EXPECT_TRUE(bad("a.txt", "\x1f\x8b\x08 and so on", "gzip", format));
+    EXPECT_TRUE(bad("a.txt", raw(counting<uint16_t>(26, 'a')), "UTF-16", format));
+    EXPECT_TRUE(
+        bad("a.txt", std::string(9000, 'a') + raw(counting<uint8_t>(999)), "UTF-8", format));
+    EXPECT_TRUE(bad("a.txt", "{\"text\": \"one\"}\n{\"text\": \"two\"}\n", "JSON", format));
+    EXPECT_TRUE(bad("a.jsonl", "\ufeff[\n  {\n  \"text\" : \"one\"}]", "hf.tokenize", format));
+  }
   EXPECT_TRUE(bad("a.bin", tokens, "not an llm.c token file", "llmc"));
   EXPECT_TRUE(bad("a.bin", llmc_header(20240326, 3, 9) + tokens, "magic number is 20240326"));
   EXPECT_TRUE(bad("a.bin", llmc_header(20240520, 2, 9) + tokens, "version 2"));

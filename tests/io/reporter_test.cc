@@ -22,6 +22,8 @@ namespace {
 using Floats = std::vector<float>;
 using Names = std::vector<std::string>;
 
+constexpr const char* kRecord = ".sortie-record.json";
+
 PreparedJob job_with(const std::string& plan) {
   PreparedJob prepared;
   prepared.steps = 2;
@@ -92,7 +94,7 @@ TEST_F(Report, AModelWithAHoleIsNeverPublished) {
   }),
                RunError);
   reporter.reset();
-  EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl"}));
+  EXPECT_EQ(names_in(out_), (Names{kRecord, "job.pbtxt", "metrics.jsonl"}));
 }
 
 TEST_F(Report, TheStreamGetsTheWeightsEvenIfTheFolderCannot) {
@@ -138,7 +140,7 @@ TEST_F(Report, RowsAreOrderedByStepThenReplicaThenArrival) {
       fetches { name: 'large' dtype: F32 shape: -1 }
       fetches { name: 'none' dtype: F32 shape: [-1, 3] }
       fetches { name: 'whole' dtype: F32 shape: 2 })");
-  const auto reporter = started(prepared);
+  auto reporter = started(prepared);
   for (const std::string& piece :
        {rows(0, 1, 1, {4, 5, 6, 7}), rows(0, 2, 1, {10, 11}), rows(3, 1, 0, {7, 7}),
         rows(1, 1, 1, counting<float>(300'000, 5)), rows(0, 1, 0, {0, 1}), rows(0, 1, 0, {}),
@@ -152,12 +154,13 @@ TEST_F(Report, RowsAreOrderedByStepThenReplicaThenArrival) {
     EXPECT_THROW(reporter->take_result(stray), RunError);
   }
   reporter->finish();
+  reporter.reset();
   EXPECT_TRUE(read_safetensors(file("outputs.safetensors")) ==
               (HostTensors{{"y", counting_floats({7, 2})},
                            {"large", counting_floats({300'005})},
                            {"none", counting_floats({0, 3})},
                            {"whole", counting_floats({2})}}));
-  EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl", "outputs.safetensors"}));
+  EXPECT_EQ(names_in(out_), (Names{kRecord, "job.pbtxt", "metrics.jsonl", "outputs.safetensors"}));
 }
 
 TEST_F(Report, AFolderThatCannotBeHadIsRefusedAndLeftAlone) {
@@ -218,13 +221,13 @@ TEST_F(Report, OverwritingLosesNothingUntilARunSucceeds) {
   EXPECT_EQ(contents_of(file("metrics.jsonl.replaced-1")), metrics);
   EXPECT_EQ(contents_of(file("job.pbtxt.replaced-1")), job);
 
-  for (const char* name : {"notes.partial", "metrics.jsonl.old", "outputs.safetensors",
-                           "model.safetensors.12-0.partial"}) {
+  for (const char* name :
+       {"notes.partial", "metrics.jsonl.old", "model.safetensors.12-0.partial"}) {
     folder_.write(std::string("runs/out/") + name, "x");
   }
   train(3, true);
   EXPECT_EQ(saved_weight(), 3);
-  EXPECT_EQ(names_in(out_), (Names{"job.pbtxt", "metrics.jsonl", "metrics.jsonl.old",
+  EXPECT_EQ(names_in(out_), (Names{kRecord, "job.pbtxt", "metrics.jsonl", "metrics.jsonl.old",
                                    "model.safetensors", "notes.partial"}));
 }
 

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/cpu/cpu_device.h"
 #include "tests/kernels/harness.h"
 #include "tests/support/checks.h"
 
@@ -67,6 +68,28 @@ TEST_P(Kernels, CachedAttentionGivesTheRowsOfCausalAttentionInAnyPortions) {
   }
 }
 
+TEST_P(Kernels, CachedAttentionGivesTheSameBitsOnAnyNumberOfThreads) {
+  // Lanes that read a prompt, and lanes that decode, so that tiles have many sizes.
+  Array lanes = indices({}), positions = lanes;
+  const std::array<int, 6> new_tokens{37, 1, 2, 19, 1, 5};
+  for (int lane = 0; lane < std::ssize(new_tokens); ++lane) {
+    for (int i = 0; i < new_tokens[lane]; ++i) {
+      lanes.values.push_back(lane);
+      positions.values.push_back(70 + 3 * lane + i);
+    }
+  }
+  lanes.shape = positions.shape = {std::ssize(lanes.values)};
+  const Array queries = random({lanes.shape[0], int64_t{2} * 3 * 40});
+  const Call attend{"cached_attention",
+                    {lanes, positions, queries, random({6, 2, 2, 110, 40})},
+                    {{queries.shape}},
+                    {{"group", int64_t{3}}, {"scale", 0.3}}};
+  const Array want = run_on(*make_cpu_device(1), attend)[0];
+  for (const int threads : {2, 3, 5, 7, 16, 64}) {
+    EXPECT_TRUE(close(run_on(*make_cpu_device(threads), attend)[0], want, 0)) << threads;
+  }
+}
+
 TEST_P(Kernels, APlaceOutsideTheCacheIsReported) {
   const Array cache = zeros({2, 1, 2, 5, 4}), qkv = zeros({2, 12});
   const auto refuses = [&](const Array& lanes, const Array& positions, const char* text) {
@@ -93,6 +116,30 @@ TEST_P(Kernels, TakeRowsPicksAnyRowsOfAnyDtype) {
     EXPECT_TRUE(close(take(indices({3, 0, 3, 1, 1})), want, 0));
     EXPECT_TRUE(throws_with<BadIndex>([&] { take(indices({0, 4})); }, {"index 4"}));
     EXPECT_TRUE(throws_with<BadIndex>([&] { take(indices({-1})); }, {"index -1"}));
+  }
+}
+
+TEST_P(Kernels, EachIdOfALaneUpToTheRowsPositionIsPenalizedOnce) {
+  Array history = zeros({2, 1, 1, 4, 1}, DType::kI64);
+  const auto store = [&](const Array& lanes, const Array& positions, const Array& ids) {
+    history = run({"history_store", {lanes, positions, ids}, {history}});
+  };
+  store(indices({1, 1, 0, 1}), indices({0, 1, 0, 2}), indices({4, 1, 2, 4}));
+  store(indices({1, 0}), indices({3, 1}), indices({0, 3}));
+  EXPECT_TRUE(throws_with<BadIndex>([&] { store(indices({2}), indices({0}), indices({0})); },
+                                    {"lane 2 is out of range"}));
+
+  const Array logits{{2, 5}, {2, -2, 4, -4, 6, 2, -2, 4, -4, 6}};
+  const Array want{{2, 5}, {2, -4, 4, -4, 3, 2, -2, 2, -8, 6}};
+  for (const int ranks : {1, 2}) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      const Array shard = shard_of(logits, {1}, ranks, rank);
+      const Array got = run({"penalize_repeats",
+                             {indices({1, 0}), indices({2, 1}), shard, history},
+                             {{shard.shape}},
+                             {{"penalty", 2.0}}});
+      EXPECT_EQ(got.values, shard_of(want, {1}, ranks, rank).values);
+    }
   }
 }
 

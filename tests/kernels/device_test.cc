@@ -49,6 +49,10 @@ std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Sha
       {"rope", {even, ids}, {{even.shape}}, {{"head_dim", int64_t{18}}}},
       {"cached_attention", {per_row, per_row, tokens, cache}, {{tokens.shape}}},
       {"take_rows", {floats({37, 5}), per_row}, {{{rows, 5}}}},
+      {"penalize_repeats",
+       {per_row, per_row, tokens, integers({37, 1, 1, 37, 1}, kI64)},
+       {{tokens.shape}},
+       {{"penalty", 1.5}}},
       {"logit_peak", {tokens}, {{{rows, 2}, {}, kF64}}},
       {"highest_peak", {peaks}, {chosen}},
       {"sample", {tokens, per_row, per_row}, {chosen}},
@@ -89,7 +93,7 @@ TEST_P(Kernels, EveryTypeFollowsTheRulesWithManyRowsOrNone) {
     return random_integers(shape, dtype == DType::kBool ? 2 : 37, dtype);
   };
   for (const int64_t rows : {0, 1, 131}) {
-    std::set<std::string> covered{"cache_store"};  // which keeps what its output held
+    std::set<std::string> covered{"cache_store", "history_store"};  // which keep what they held
     // These pass one another memory of which they write only a part: see lstm_test.cc.
     covered.insert({"lstm", "lstm_grad_gates", "lstm_grad_input", "lstm_grad_weight"});
     for (Call call : sample_calls(rows, floats, integers)) {
@@ -176,7 +180,7 @@ TEST(Workers, EveryItemIsDoneOnceAndTheFirstErrorReachesTheCaller) {
   for (int round = 1; round <= 200; ++round) {
     const auto visit = [&](cpu::Part part) {
       for (int64_t i = part.begin; i < part.end(); ++i) ++visits[i];
-      if (round % 2 == 0 && part.index > 0) throw RunError("from " + std::to_string(part.begin));
+      if (round % 2 == 0 && part.begin > 0) throw RunError("from " + std::to_string(part.begin));
     };
     const auto split = [&] { workers.split(10, 1 << 20, visit); };
     if (round % 2 == 0) {

@@ -95,7 +95,7 @@ INSTANTIATE_TEST_SUITE_P(Gpu, Kernels, testing::ValuesIn(gpu_machines()),
 
 std::vector<Machine> gpu_machines() {
 #ifdef SORTIE_EMULATED
-  return {{.name = "Emulated_seed_1", .gpu_seed = 1}, {.name = "Emulated_seed_2", .gpu_seed = 2}};
+  return {{.name = "Gpu_seed_1", .gpu_seed = 1}, {.name = "Gpu_seed_2", .gpu_seed = 2}};
 #else
   return {};
 #endif

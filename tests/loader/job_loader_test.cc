@@ -108,12 +108,14 @@ TEST_F(JobLoader, ReadsFilesAsOtherSystemsSaveThem) {
   }
   for (const std::string& contents :
        {"\xef\xbb\xbfsteps: 3\r\ndevice: 'é'\r\n"s, "# c\rsteps: 3\rdevice: 'é'"s,
-        "# Latin-1: \xe9\nsteps: 3 device: 'é'"s, "\xef\xbb\xbf{\"steps\": 3, \"device\": \"é\"}"s,
-        little, big, little.substr(2)}) {
+        "\xef\xbb\xbf{\"steps\": 3, \"device\": \"é\"}"s}) {
     EXPECT_EQ(reread("job.pbtxt", contents), expected);
     EXPECT_EQ(reread("job", contents), expected);
   }
-  EXPECT_TRUE(refuses("job.pbtxt", little + 'x', "cannot read this as UTF-16LE"));
+  for (const std::string& contents : {little, big, little.substr(2)}) {
+    EXPECT_TRUE(refuses("job.pbtxt", contents, "save it as UTF-8"));
+    EXPECT_TRUE(refuses("job", contents, "save it as UTF-8"));
+  }
 }
 
 TEST_F(JobLoader, KnowsTheLineOfEachFieldAndListElement) {
@@ -181,8 +183,9 @@ TEST_F(JobLoader, TextErrorsGiveTheLineTheCauseAndTheNearestName) {
            {R"(weights: "C:\models")", "unknown escape"},
            {"\n\ndevice: “cpu”", ":3: only strings may have non-ASCII text. This line has curly"},
            {"steps:\u00a01", "no-break space"},
-           {"\ndevice: '\xe9'", ":2: \"\ufffd\" is not valid UTF-8"},
-           {"\n\0"s, ":2: found the byte \\x00"},
+           {"\ndevice: '\xe9'", ":2: found the byte 0xe9, so this is not text in UTF-8"},
+           {"\ndevice: 'a\\351'", ":2: \"a...\" is not valid UTF-8"},
+           {"\n\0"s, ":2: found the byte 0x00"},
            {"weights: ''", R"(:1: "" is not a path.)"},
            {"# nothing\n", "job.pbtxt: this job is empty"},
            {"", "job.pbtxt: this job is empty"}}) {
@@ -207,7 +210,7 @@ TEST_F(JobLoader, JsonErrorsGiveTheLineTheCauseAndTheNearestName) {
            {"{\"steps\": 1,\n}", ":2: this is not valid JSON: unexpected '}'"},
            {"{\"steps\": 1}\n{}", ":2: this is not valid JSON"},
            {"{\n“steps”: 1}", "curly quotes"},
-           {"{\"device\": \"\xe9\"}", "not valid UTF-8"},
+           {"{\"device\": \"\xe9\"}", "not text in UTF-8"},
            {"{\n  // note\n}",
             ":2: this is not valid JSON: invalid literal. The line reads: // note"},
            {"[1]", "one object"},

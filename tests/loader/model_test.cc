@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/temporary_folder.h"
+#include "graph/models/tokenizer_files.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
 #include "tests/support/checks.h"
@@ -146,6 +147,12 @@ TEST_F(Gpt2, ErrorsNameTheFileAndTheKey) {
            {R"("add_cross_attention": true)", R"("add_cross_attention" is set)"},
            {R"("pruned_heads": {"0": [1]})", R"("pruned_heads" is set)"},
            {R"("quantization_config": {"bits": 4})", R"("quantization_config" is set)"},
+           {R"("is_causal": false)", R"("is_causal" is false)"},
+           {R"("sliding_window": 4)", R"("sliding_window" is set)"},
+           {R"("attention_chunk_size": 4)", R"("attention_chunk_size" is set)"},
+           {R"("layer_types": ["full_attention", "conv"])", R"("layer_types" has "conv")"},
+           {R"("per_layer_config": {"1": {"n_inner": 8}})", R"("per_layer_config" is set)"},
+           {R"("transformers_weights": "a.safetensors")", R"("transformers_weights" names)"},
            {R"("n_layer": "2")", R"("n_layer" must be a whole number)"},
            {R"("n_layer": 1e9)", R"("n_layer" must be a whole number)"},
            {R"("n_embd": 16.5)", R"("n_embd" must be a whole number)"},

@@ -13,6 +13,85 @@ unsigned threads_for(int64_t tokens) {
   return std::clamp<int64_t>(round_up(tokens / kTokensPerThread, kWarp), kWarp, kMostThreads);
 }
 
+// The ids of each lane so far.
+struct History {
+  History(const KernelSpec::Operand& history, KernelContext& context)
+      : lane_check(IndexedAxis::lanes_of(history), IndexCheck::kIds, context),
+        position_check(IndexedAxis::positions_of(history), IndexCheck::kIds, context),
+        length(history.shard.local()[kPositionAxis]) {}
+
+  // For a launch whose first two inputs are the lanes and the positions.
+  History of(const Launch& call) const {
+    History bound = *this;
+    bound.lane_check = lane_check.of(call, 0);
+    bound.position_check = position_check.of(call, 1);
+    return bound;
+  }
+
+  // The places of a row's lane, up to its own. None if it has a bad index.
+  __device__ Range up_to(int64_t row, Span<const int64_t> lanes, Span<const int64_t> positions,
+                         Span<IndexFault> fault) const {
+    const int64_t lane = lane_check.find(lanes, row, fault);
+    const int64_t position = position_check.find(positions, row, fault);
+    if (lane == IndexedAxis::kElsewhere || position == IndexedAxis::kElsewhere) return {0, 0};
+    return {lane * length, position + 1};
+  }
+
+  IndexCheck lane_check;
+  IndexCheck position_check;
+  int64_t length;
+};
+
+__global__ void store_ids(History history, Span<const int64_t> lanes, Span<const int64_t> positions,
+                          Span<const int64_t> ids, Span<int64_t> memory, Span<IndexFault> fault) {
+  for (int64_t row = grid_thread(); row < ids.size; row += grid_threads()) {
+    const Range seen = history.up_to(row, lanes, positions, fault);
+    if (seen.size > 0) memory[seen.begin + seen.size - 1] = ids[row];
+  }
+}
+
+Kernel history_store(const KernelSpec& spec, KernelContext& context) {
+  return [&context, history = History(spec.outputs[0], context)](const Launch& call) {
+    const auto ids = input<int64_t>(call, 2);
+    launch("history_store", store_ids, blocks_for(ids.size, kThreads, context), kThreads,
+           context.stream(), history.of(call), input<int64_t>(call, 0), input<int64_t>(call, 1),
+           ids, output<int64_t>(call), fault_of(context));
+  };
+}
+
+// Threads that meet the same id write the same value.
+__global__ void __launch_bounds__(kMostThreads)
+    penalize_rows(History history, IndexedAxis held, float penalty, int64_t tokens,
+                  Span<const int64_t> lanes, Span<const int64_t> positions,
+                  Span<const float> logits, Span<const int64_t> ids, Span<float> result,
+                  Span<IndexFault> fault) {
+  for (int64_t row = blockIdx.x; row < lanes.size; row += gridDim.x) {
+    const int64_t first = row * tokens;
+    for (int64_t at = first + threadIdx.x; at < first + tokens; at += blockDim.x) {
+      result[at] = logits[at];
+    }
+    __syncthreads();
+    const Range seen = history.up_to(row, lanes, positions, fault);
+    for (int64_t i = threadIdx.x; i < seen.size; i += blockDim.x) {
+      const int64_t token = held.locate_any(ids[seen.begin + i]);
+      if (token == IndexedAxis::kElsewhere) continue;
+      result[first + token] = penalized(logits[first + token], penalty);
+    }
+  }
+}
+
+Kernel penalize_repeats(const KernelSpec& spec, KernelContext& context) {
+  return [&context, history = History(spec.inputs[3], context),
+          held = IndexedAxis::classes_of(spec.inputs[2]),
+          penalty = static_cast<float>(spec.attributes.number("penalty"))](const Launch& call) {
+    const Shape& shape = call.inputs[2].shape;
+    launch("penalize_repeats", penalize_rows, blocks_for(shape[0], 1, context),
+           threads_for(shape[1]), context.stream(), history.of(call), held, penalty, shape[1],
+           input<int64_t>(call, 0), input<int64_t>(call, 1), input(call, 2),
+           input<int64_t>(call, 3), output(call), fault_of(context));
+  };
+}
+
 // Keeps NaN.
 struct Highest {
   template <typename T>
@@ -156,6 +235,8 @@ Kernel sample(const KernelSpec& spec, KernelContext& context) {
 }
 
 constexpr KernelType kKernels[] = {
+    {"history_store", history_store},
+    {"penalize_repeats", penalize_repeats},
     {"logit_peak", logit_peak},
     {"highest_peak", highest_peak},
     {"sample", sample},

@@ -1,15 +1,22 @@
-// Groups between hosts. The collectives are built from sends and receives: Gloo's own cannot be
-// interrupted, and sum in an order that depends on the position.
+// A collective is a series of exchanges, in each of which a member swaps bytes with all others.
+// Gloo's collectives would not do: they cannot be interrupted, and sum in an order that depends on
+// the position.
+#include "carrier/bus/socket_group.h"
+
+#include <poll.h>
+
+#include <cerrno>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
+#include <system_error>
 #include <thread>
 #include <utility>
 
-#include "runtime/comm/gloo_channel.h"
 #include "runtime/comm/host_ring.h"
 #include "runtime/comm/vector_loops.h"
+#include "sortie/errors.h"
 
 namespace sortie {
 namespace {
@@ -18,23 +25,23 @@ constexpr size_t kChunkBytes = size_t{2} << 20;
 // Up to this much traffic, sending everything to everyone is faster than a second exchange.
 constexpr size_t kOnePhaseBytes = size_t{256} << 10;
 
-class GlooRing final : public HostRing {
+class SocketGroup final : public HostRing {
  public:
-  GlooRing(const RingSpec& spec, Doorbell& doorbell, GlooChannels channels)
+  SocketGroup(const RingSpec& spec, Doorbell& doorbell, std::vector<PeerSocket> peers)
       : HostRing(spec, doorbell),
-        signatures_(members()),
+        peers_(std::move(peers)),
+        traffic_(peers_.size()),
         addends_(members()),
         scratch_(scratch_bytes()),
-        channels_(std::move(channels)),
         worker_([this] { work(); }) {}
 
-  ~GlooRing() override {
+  ~SocketGroup() override {
     {
       const std::lock_guard lock(mutex_);
       closing_ = true;
     }
     changed_.notify_one();
-    for (const auto& channel : channels_) channel->interrupt();
+    for (const PeerSocket& peer : peers_) peer.shut_down();
     worker_.join();
   }
 
@@ -44,11 +51,19 @@ class GlooRing final : public HostRing {
     std::span<const std::byte> out;
     std::span<std::byte> in;
   };
+  // How far a swap has come.
+  struct Traffic {
+    Swap swap;
+    Signature announced;
+    size_t sent = 0;
+    size_t signature_read = 0;
+    size_t received = 0;
+  };
 
   void start(const RingOperation& operation) override {
     {
       const std::lock_guard lock(mutex_);
-      jobs_.push_back(operation);
+      jobs_.push(operation);
     }
     changed_.notify_one();
   }
@@ -56,8 +71,7 @@ class GlooRing final : public HostRing {
   // The rest runs on the worker.
 
   void work() try {
-    const NoSigpipe no_sigpipe;
-    for (const RingOperation* job = next_job(nullptr); job != nullptr; job = next_job(job)) {
+    while (const std::optional<RingOperation> job = next_job()) {
       carry_out(*job);
       finish_oldest();
       doorbell().ring();
@@ -81,11 +95,13 @@ class GlooRing final : public HostRing {
     }
   }
 
-  const RingOperation* next_job(const RingOperation* finished) {
+  std::optional<RingOperation> next_job() {
     std::unique_lock lock(mutex_);
-    if (finished != nullptr) jobs_.pop_front();
     changed_.wait(lock, [this] { return closing_ || !jobs_.empty(); });
-    return closing_ ? nullptr : &jobs_.front();
+    if (closing_) return std::nullopt;
+    const RingOperation job = jobs_.front();
+    jobs_.pop();
+    return job;
   }
 
   void gather(const RingOperation& operation) {
@@ -147,30 +163,51 @@ class GlooRing final : public HostRing {
     });
   }
 
-  // Swaps with all peers at once. An operation's first exchange also swaps its signature.
+  // Swaps with all peers at once. An operation's first exchange also swaps its signature, and
+  // writes nothing until all agree.
   template <typename SwapWith>
   void exchange(const Signature* signature, SwapWith swap_with) {
-    for (const auto& channel : channels_) {
-      const size_t peer = channel->member();
-      const Swap swap = swap_with(peer);
-      if (signature) channel->receive(std::as_writable_bytes(std::span(&signatures_[peer], 1)));
-      channel->receive(swap.in);
-      if (signature) channel->send(std::as_bytes(std::span(signature, 1)));
-      channel->send(swap.out);
-    }
-    if (signature) {
-      await_swaps();
-      for (const auto& channel : channels_) {
-        check_same(*signature, signatures_[channel->member()], channel->member());
+    for (size_t i = 0; i < peers_.size(); ++i) traffic_[i] = {swap_with(peers_[i].member())};
+    const auto head = std::as_bytes(std::span(signature, signature != nullptr ? 1 : 0));
+    if (signature != nullptr) {
+      serve([&](const PeerSocket& peer, Traffic& traffic) {
+        const auto announced = std::as_writable_bytes(std::span(&traffic.announced, 1));
+        const bool sent = peer.send(head, traffic.swap.out, traffic.sent);
+        const bool heard = peer.receive(announced, traffic.signature_read);
+        return heard && traffic.sent >= head.size() ? 0 : awaited(sent, heard);
+      });
+      for (size_t i = 0; i < peers_.size(); ++i) {
+        check_same(*signature, traffic_[i].announced, peers_[i].member());
       }
     }
-    await_swaps();
+    serve([&](const PeerSocket& peer, Traffic& traffic) {
+      const bool sent = peer.send(head, traffic.swap.out, traffic.sent);
+      return awaited(sent, peer.receive(traffic.swap.in, traffic.received));
+    });
   }
 
-  void await_swaps() {
-    for (const auto& channel : channels_) {
-      channel->await_receive();
-      channel->await_send();
+  static int awaited(bool sent, bool received) {
+    return (sent ? 0 : POLLOUT) | (received ? 0 : POLLIN);
+  }
+
+  // Calls `move` for each peer, and again whenever the events that it returns have come, until it
+  // returns none. A rank may rightly wait for long, so the deadlines are the carrier's.
+  template <typename Move>
+  void serve(Move move) {
+    watched_.assign(peers_.size(), {.revents = POLLIN});
+    while (true) {
+      bool waits = false;
+      for (size_t i = 0; i < peers_.size(); ++i) {
+        if (watched_[i].revents != 0) {
+          const auto events = static_cast<short>(move(peers_[i], traffic_[i]));
+          watched_[i] = {events != 0 ? peers_[i].fd() : -1, events, 0};
+        }
+        waits |= watched_[i].events != 0;
+      }
+      if (!waits) return;
+      if (::poll(watched_.data(), watched_.size(), -1) < 0 && errno != EINTR) {
+        throw RunError("cannot wait for sockets: " + std::generic_category().message(errno));
+      }
     }
   }
 
@@ -180,36 +217,24 @@ class GlooRing final : public HostRing {
     return members() * part_of(kChunkBytes, members(), 0).size;
   }
 
-  std::mutex mutex_;
+  std::mutex mutex_;  // guards the rest of this block
   std::condition_variable changed_;
-  std::deque<RingOperation> jobs_;  // a deque, as Gloo holds pointers into it
+  ReusedQueue<RingOperation> jobs_;
   bool closing_ = false;
-  std::vector<Signature> signatures_;
-  std::vector<const std::byte*> addends_;
+
+  const std::vector<PeerSocket> peers_;
+  std::vector<Traffic> traffic_;  // by peer, as is the next
+  std::vector<pollfd> watched_;
+  std::vector<const std::byte*> addends_;  // by member
   std::vector<std::byte> scratch_;
-  GlooChannels channels_;  // closed before the memory above is freed
   std::thread worker_;
-};
-
-class GlooLibrary final : public RingLibrary {
- public:
-  explicit GlooLibrary(const RingContext& context)
-      : store_(context.store), doorbell_(context.doorbell), device_(context.address) {}
-
-  std::unique_ptr<Ring> connect(const RingSpec& spec) override {
-    return std::make_unique<GlooRing>(spec, doorbell_, device_.connect(spec, store_));
-  }
-
- private:
-  Store& store_;
-  Doorbell& doorbell_;
-  GlooDevice device_;
 };
 
 }  // namespace
 
-std::unique_ptr<RingLibrary> make_gloo_library(const RingContext& context) {
-  return std::make_unique<GlooLibrary>(context);
+std::unique_ptr<Ring> make_socket_group(const RingSpec& spec, Doorbell& doorbell,
+                                        std::vector<PeerSocket> peers) {
+  return std::make_unique<SocketGroup>(spec, doorbell, std::move(peers));
 }
 
 }  // namespace sortie

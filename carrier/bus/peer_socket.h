@@ -1,0 +1,41 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "carrier/control/socket.h"
+#include "runtime/comm/ring.h"
+
+namespace sortie {
+
+// A TCP connection to another member of a ring, whose ends have proved that they know the job's
+// secret and mean this ring.
+class PeerSocket {
+ public:
+  // Blocks until both ends have called, with a deadline. Throws RunError.
+  PeerSocket(const RingSpec& spec, int member, const RingContext& context,
+             const std::string& secret);
+
+  size_t member() const { return member_; }
+  int fd() const { return socket_.fd(); }
+
+  // These go on from byte `moved` as far as they can without blocking, and return whether they
+  // have reached the end. They throw RunError if the connection is lost.
+  bool send(std::span<const std::byte> head, std::span<const std::byte> body, size_t& moved) const;
+  bool receive(std::span<std::byte> data, size_t& moved) const;
+
+  // Wakes a thread that waits for the socket. What has been sent still arrives.
+  void shut_down() const { socket_.shut_down(); }
+
+ private:
+  bool count(ssize_t result, size_t& moved) const;
+
+  Socket socket_;
+  size_t member_;
+  int rank_;
+};
+
+}  // namespace sortie
