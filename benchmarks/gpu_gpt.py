@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Train GPT-2 in bf16 on one GPU with sortie and PyTorch in turn, and print the ratio of speeds.
+"""Train a model in bf16 on one GPU with sortie and PyTorch in turn, and compare their speeds.
 
     gpu_gpt.py build/sortie --python VENV/bin/python
 
@@ -16,10 +16,13 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent
 NO_PEER = 3  # an exit status of gpu_gpt_peer.py
+MODES = ("eager", "compiled")  # of PyTorch
 DEADLINE_S = 600
 # Fresh weights differ between the two, but on random tokens any sound run scores about the same.
 LOSS_SLACK = 0.3
@@ -28,19 +31,36 @@ LOSS_SLACK = 0.3
 @dataclass(frozen=True)
 class Size:
     name: str
-    vocabulary: int
-    layers: int
-    width: int
-    heads: int
+    config: dict[str, Any]  # config.json
     length: int
     batch: int
     warm_up: int
     steps: int  # with the warm-up
 
 
+def gpt2(vocabulary: int, layers: int, width: int, heads: int, length: int) -> dict[str, Any]:
+    sizes = {"n_layer": layers, "n_embd": width, "n_head": heads, "n_positions": length}
+    no_dropout = {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}
+    return {"model_type": "gpt2", "vocab_size": vocabulary, **sizes, **no_dropout}
+
+
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": True,
+}
 SIZES = {
-    "124m": Size("GPT-2 124M", 50257, 12, 768, 12, length=1024, batch=8, warm_up=5, steps=25),
-    "tiny": Size("A tiny GPT-2", 61, 1, 16, 2, length=8, batch=2, warm_up=1, steps=3),
+    "124m": Size("GPT-2 124M", gpt2(50257, 12, 768, 12, 1024), 1024, batch=8, warm_up=5, steps=25),
+    "1b": Size("Llama 3.2 1B's shape", LLAMA_1B, 2048, batch=4, warm_up=3, steps=11),
+    "tiny": Size("A tiny GPT-2", gpt2(61, 1, 16, 2, 8), 8, batch=2, warm_up=1, steps=3),
 }
 
 
@@ -56,24 +76,13 @@ class NoPeer(Exception):
 
 
 def write_job(folder: Path, size: Size, batch: int) -> None:
-    config = {
-        "model_type": "gpt2",
-        "vocab_size": size.vocabulary,
-        "n_layer": size.layers,
-        "n_embd": size.width,
-        "n_head": size.heads,
-        "n_positions": size.length,
-        "attn_pdrop": 0,
-        "embd_pdrop": 0,
-        "resid_pdrop": 0,
-    }
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(size.config))
     count = size.steps * batch * size.length + 1
-    tokens = array.array("H", random.Random(0).choices(range(size.vocabulary), k=count))
+    tokens = array.array("I", random.Random(0).choices(range(size.config["vocab_size"]), k=count))
     (folder / "tokens.bin").write_bytes(tokens)
     (folder / "job.pbtxt").write_text(f"""model {{ path: "." }}
 schedule {{ micro_batches: 1 }}
-data {{ path: "tokens.bin" batch_size: {batch} sequence_length: {size.length} }}
+data {{ path: "tokens.bin" format: "uint32" batch_size: {batch} sequence_length: {size.length} }}
 optimizer {{ name: "adamw" lr: 0.0003 weight_decay: 0.1 clip_norm: 1.0 }}
 steps: {size.steps}
 """)
@@ -93,8 +102,8 @@ def time_ours(sortie: Path, folder: Path, size: Size) -> Timing:
     return Timing(step_ms, steps[-1]["loss"])
 
 
-def time_peer(python: str, folder: Path, size: Size, batch: int) -> Timing:
-    flags = ["--batch", batch, "--warm-up", size.warm_up]
+def time_peer(python: str, folder: Path, size: Size, batch: int, mode: str) -> Timing:
+    flags = ["--batch", batch, "--length", size.length, "--warm-up", size.warm_up, "--mode", mode]
     try:
         run(python, "-c", "import importlib.util as u; exit(not u.find_spec('torch'))")
     except subprocess.CalledProcessError:
@@ -117,22 +126,29 @@ def compare(args: argparse.Namespace, folder: Path) -> str:
         return f"{step_ms:.1f} ms a step ({batch * size.length / step_ms * 1e3:,.0f} tokens/s)"
 
     title = f"{size.name}, {batch} x {size.length} tokens, bf16"
-    ours, theirs = [], []
+    ours: list[Timing] = []
+    theirs: dict[str, list[Timing]] = {mode: [] for mode in MODES}
     for _ in range(args.rounds):
         ours.append(time_ours(args.sortie.resolve(), folder, size))
         print(f"sortie {speed(ours[-1:])}, last loss {ours[-1].loss:.3f}", flush=True)
-        try:
-            theirs.append(time_peer(args.python, folder, size, batch))
-        except NoPeer as reason:
-            return f"{title}: sortie {speed(ours)}; the comparison is skipped, as {reason}"
-        print(f"PyTorch {speed(theirs[-1:])}, last loss {theirs[-1].loss:.3f}", flush=True)
-        if not abs(ours[-1].loss - theirs[-1].loss) <= LOSS_SLACK:
-            sys.exit("the losses differ, so the two did not do the same work")
-    ratios = [peer.step_ms / own.step_ms for own, peer in zip(ours, theirs, strict=True)]
-    return (
-        f"{title}: sortie {speed(ours)}, PyTorch {theirs[0].version} eager {speed(theirs)}; "
-        f"{statistics.median(ratios):.2f} times its speed ({min(ratios):.2f} to {max(ratios):.2f})"
-    )
+        for mode, timings in theirs.items():
+            try:
+                peer = time_peer(args.python, folder, size, batch, mode)
+            except NoPeer as reason:
+                return f"{title}: sortie {speed(ours)}; the comparison is skipped, as {reason}"
+            timings.append(peer)
+            print(f"PyTorch {mode} {speed([peer])}, last loss {peer.loss:.3f}", flush=True)
+            if not abs(ours[-1].loss - peer.loss) <= LOSS_SLACK:
+                sys.exit("the losses differ, so the two did not do the same work")
+
+    def against(mode: str, peers: list[Timing]) -> str:
+        ratios = [peer.step_ms / own.step_ms for own, peer in zip(ours, peers, strict=True)]
+        return (
+            f"{statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f}) the "
+            f"speed of PyTorch {peers[0].version} {mode}, {speed(peers)}"
+        )
+
+    return "; ".join([f"{title}: sortie {speed(ours)}", *starmap(against, theirs.items())])
 
 
 def main() -> None:

@@ -82,7 +82,8 @@ def write_job(folder: Path, size: Size) -> Path:
 def run(sortie: Path, job: Path) -> tuple[float, float]:
     """Seconds, and the MiB of the largest process."""
     started = time.monotonic()
-    child = subprocess.Popen([sortie, "run", job, "--pp", "2", "--quiet"])
+    flags = ["--pp", "2", "--threads", "1", "--quiet", "--no-save"]
+    child = subprocess.Popen([sortie, "run", job, *flags])
     _, status, usage = os.wait4(child.pid, 0)
     if status != 0:
         sys.exit(f"{job} failed")

@@ -22,7 +22,7 @@ def cpu_seconds(pid: str) -> float:
 def main() -> int:
     if len(sys.argv) < 2 or sys.argv[1].startswith("-"):
         sys.exit(__doc__)
-    command = [sys.argv[1], "run", str(JOB), "--quiet", *sys.argv[2:]]
+    command = [sys.argv[1], "run", str(JOB), "--threads", "1", "--quiet", *sys.argv[2:]]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as launcher:
         time.sleep(START_UP_S)
         ranks = Path(f"/proc/{launcher.pid}/task/{launcher.pid}/children").read_text().split()

@@ -76,7 +76,7 @@ class Bench:
             (folder / "job.pbtxt").write_text(
                 f"""program {{ input {{ name: 'x0' shape: [-1, 1] }} {tasks} loss: 'loss' }}
                 data {{ path: 'data.safetensors' batch_size: {rows} }}
-                optimizer {{ name: 'sgd' }} steps: {self.steps + 1} device: 'cpu'"""
+                optimizer {{ name: 'sgd' }} steps: {self.steps + 1} device: 'cpu' threads: 1"""
             )
             command = [self.sortie, "run", "job.pbtxt", "--quiet", "--out=out"]
             subprocess.run([*command, *self.layout(schedule), *flags], cwd=folder, check=True)

@@ -35,7 +35,9 @@ def write_job(folder: Path, rows: int, steps: int) -> Path:
     folder.mkdir()
     write_data(folder / "data.safetensors", steps * BATCH, {"x": ([4], rows), "y": ([], 2000)})
     job = folder / "job.pbtxt"
-    job.write_text(WORD2VEC.replace("200000", str(rows)) + f"mesh {{ dp: {TRAINERS} }}\n")
+    job.write_text(
+        WORD2VEC.replace("200000", str(rows)) + f"mesh {{ dp: {TRAINERS} }} threads: 1\n"
+    )
     return job
 
 
@@ -70,7 +72,9 @@ def kilobytes_per_step(sortie: str, job: Path, flags: str, steps: int) -> float:
 
     def carried(count: int) -> int:
         before = loopback_bytes()
-        subprocess.run([*command, "--steps", str(count)], check=True, capture_output=True)
+        subprocess.run(
+            [*command, "--no-save", "--steps", str(count)], check=True, capture_output=True
+        )
         return loopback_bytes() - before
 
     return (carried(steps) - carried(WARM_UP)) / (steps - WARM_UP) / 1e3

@@ -43,6 +43,7 @@ def run_rank(workload: str, steps: int) -> None:
         lambda params: torch_peer.make_optimizer(workload, params)[0],
         micro_batches=sizes.micro_batches,
         device="cpu",
+        no_save=True,
     )
     torch.manual_seed(1)
     rows = sizes.rows * sizes.micro_batches
@@ -51,7 +52,7 @@ def run_rank(workload: str, steps: int) -> None:
     for batch in itertools.islice(itertools.cycle(batches), WARM_UP + steps):
         loss = pipe.step(*batch)
         stamps.append(time.perf_counter())
-        if pipe.steps == 1:  # only now, as a carrier spins only if it has seen a core for each rank
+        if pipe.steps == 1:
             os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[pipe.rank]})
     times = [end - begin for begin, end in itertools.pairwise(stamps[WARM_UP - 1 :])]
     if pipe.rank == 0:
@@ -87,11 +88,12 @@ def main() -> int:
     if args.as_rank:
         run_rank(args.workload, steps)
         return 0
+    our_flags = ("--pp", 2, "--threads", 1)
     our_rank = (__file__, args.sortie, args.workload, "--steps", steps, "--as-rank")
     peers_flags = ("--warmup", WARM_UP, "--steps", steps, "--pin")
     for _ in range(args.rounds):
         ours, our_loss = min(
-            measure(args.sortie.resolve(), "run", "--pp", 2, "--schedule", schedule, *our_rank)
+            measure(args.sortie.resolve(), "run", *our_flags, "--schedule", schedule, *our_rank)
             for schedule in args.ours or ["1f1b"]
         )
         peer, peers_loss = min(

@@ -7,11 +7,16 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstdio>
+#include <cstdlib>
 #include <tuple>
 #include <utility>
 
 #include "carrier/chain/chain_rank.h"
+#include "carrier/output/output_folder.h"
 #include "carrier/output/reporter.h"
+#include "carrier/output/room.h"
+#include "cli/exit_status.h"
 #include "cli/rank_environment.h"
 #include "cli/script_rank.h"
 #include "proto/views.h"
@@ -54,6 +59,13 @@ struct ChainOutline {
   std::optional<int> gpu;
 };
 
+std::vector<double> sums_in(const RoundTotals& totals) {
+  std::vector<double> sums;
+  for (const RoundTotals::Loss& pair : totals.losses)
+    sums.insert(sums.end(), {pair.sum, pair.count});
+  return sums;
+}
+
 // The methods of sortie.torch's Stage. The carrier rewords what passes through it, so the first
 // exception is kept here, to be raised as it was.
 class PythonTasks final : public ChainTasks {
@@ -78,9 +90,7 @@ class PythonTasks final : public ChainTasks {
     in_python([&] { stage_.attr("write_totals")(); });
   }
   void update(const RoundTotals& totals) override {
-    in_python([&] {
-      stage_.attr("update")(totals.losses[0].sum, totals.losses[0].count, totals.squared_norm);
-    });
+    in_python([&] { stage_.attr("update")(sums_in(totals)); });
   }
 
   void raise_if_failed() const {
@@ -119,8 +129,9 @@ using SharedSizes = std::tuple<std::vector<int>, int64_t, bool>;
 
 std::unique_ptr<ChainRank> connect(World& world, const ChainOutline& outline, int64_t batch_rows,
                                    std::vector<int64_t> token_bytes, bool tokens_vary,
-                                   const std::vector<SharedSizes>& shared) {
-  ChainSizes sizes{batch_rows, std::move(token_bytes), tokens_vary};
+                                   const std::vector<SharedSizes>& shared, int sums,
+                                   int64_t steps_done) {
+  ChainSizes sizes{batch_rows, std::move(token_bytes), tokens_vary, {}, sums};
   for (const auto& [chunks, elements, wide] : shared) {
     sizes.shared.push_back({chunks, elements, wide});
   }
@@ -130,16 +141,16 @@ std::unique_ptr<ChainRank> connect(World& world, const ChainOutline& outline, in
   setup.options.overwrite = true;
   setup.token = job_token();
   return std::make_unique<ChainRank>(world, outline.job.source, outline.placement.chunks,
-                                     std::move(sizes), std::move(setup), outline.hardware);
+                                     std::move(sizes), std::move(setup), outline.hardware,
+                                     steps_done);
 }
 
-std::tuple<double, double, double> run_round(ChainRank& rank, nb::handle stage, bool training,
-                                             int64_t step, int64_t rows) {
+std::vector<double> run_round(ChainRank& rank, nb::handle stage, bool training, int64_t step,
+                              int64_t rows) {
   PythonTasks tasks(stage);
   try {
     const nb::gil_scoped_release unlocked;
-    const RoundTotals& totals = rank.run(tasks, training, step, rows);
-    return {totals.losses[0].sum, totals.losses[0].count, totals.squared_norm};
+    return sums_in(rank.run(tasks, training, step, rows));
   } catch (const RunError&) {
     tasks.raise_if_failed();
     throw;
@@ -151,11 +162,21 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
+// Python ignores what its own exit handlers raise. This one runs after all of those.
+void fail_at_exit() {
+  Py_AtExit([] {
+    static_cast<void>(std::fflush(nullptr));
+    std::_Exit(kRunFailed);
+  });
+}
+
 void bind_script(nb::module_& module) {
+  module.def("fail_at_exit", fail_at_exit);
   nb::enum_<Ending::Reason>(module, "Ending")
       .value("FAILED", Ending::Reason::kFailed)
       .value("BAD_INPUT", Ending::Reason::kBadInput)
-      .value("FOLLOWED", Ending::Reason::kFollowed);
+      .value("FOLLOWED", Ending::Reason::kFollowed)
+      .value("STOPPED", Ending::Reason::kStopped);
   nb::class_<ScriptRank>(module, "ScriptRank")
       .def(nb::init<>())
       .def_prop_ro("rank", &ScriptRank::rank)
@@ -180,6 +201,12 @@ void bind_outline(nb::module_& module) {
     }
     return all;
   };
+  const auto checkpoint = [](const Self& self) {
+    const Checkpoint& asked = self.job.checkpoint;
+    return std::tuple(asked.has_every() ? std::optional(asked.every()) : std::nullopt,
+                      asked.has_minutes() ? std::optional(asked.minutes()) : std::nullopt,
+                      asked.has_keep() ? std::optional(asked.keep()) : std::nullopt);
+  };
   nb::class_<Self>(module, "ChainOutline")
       .def(nb::init<const ScriptRank&, FlagValues, const std::vector<std::string>&>())
       .def_prop_ro("chunks", chunks)
@@ -192,11 +219,17 @@ void bind_outline(nb::module_& module) {
       .def_prop_ro("schedule", [](const Self& self) { return self.placement.outline.schedule(); })
       .def_prop_ro("device", [](const Self& self) { return self.job.source.job.device(); })
       .def_prop_ro("quiet", [](const Self& self) { return self.job.quiet; })
+      .def_prop_ro("overwrite", [](const Self& self) { return self.job.overwrite; })
+      .def_prop_ro("resume", [](const Self& self) { return self.job.resume; })
+      .def_prop_ro("saves", [](const Self& self) { return self.job.saves; })
+      .def_prop_ro("checkpoint", checkpoint)
       .def_prop_rw(
           "out", [](const Self& self) { return self.job.out; },
           [](Self& self, std::string out) { self.job.out = std::move(out); })
       .def("check_out",
-           [](const Self& self) { check_output_folder(self.job.out, self.job.overwrite); })
+           [](const Self& self) {
+             check_output_folder(self.job.out, self.job.overwrite || self.job.resume);
+           })
       .def("survey", &Self::survey)
       .def("choose_gpu", &Self::choose_gpu);
 }
@@ -224,6 +257,7 @@ void bind_world(nb::module_& module) {
       .def("__init__", join, nb::keep_alive<1, 2>(), Unlocked())
       .def("enter", &World::enter)
       .def("leave", &World::leave)
+      .def("set_housekeeping", &World::set_housekeeping)
       .def("post", post)
       .def("collect", collect)
       .def("fail", &World::fail, Unlocked())
@@ -252,6 +286,15 @@ void bind_rank(nb::module_& module) {
       .def("finish", &ChainRank::finish, Unlocked());
 }
 
+void bind_folders(nb::module_& module) {
+  nb::class_<PinnedFolder>(module, "PinnedFolder")
+      .def(nb::init<const std::string&>())
+      .def_prop_ro("name", &PinnedFolder::name)
+      .def("lock", lock_output_folder);
+  module.def("check_room", check_room);
+  module.def("check_open_files", check_open_files);
+}
+
 }  // namespace
 
 void bind_chain(nb::module_& module) {
@@ -259,6 +302,7 @@ void bind_chain(nb::module_& module) {
   bind_outline(module);
   bind_world(module);
   bind_rank(module);
+  bind_folders(module);
 }
 
 }  // namespace sortie::python

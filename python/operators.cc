@@ -9,12 +9,17 @@
 
 #include "base/types.h"
 #include "python/tensors.h"
+#include "runtime/exec/own_op.h"
 #include "sortie/errors.h"
 
 namespace sortie::python {
 namespace {
 
 using PlainType = std::pair<std::string, std::vector<int64_t>>;  // ("F32", [-1, 6])
+
+constexpr const char* kRemedy =
+    "Make it an object with state_dict() and load_state_dict(state). Or, if it keeps nothing that "
+    "changes its results, use sortie.Operator(function, stateless=True).";
 
 // One operator of a Tasks. It owns no Python object, so it can be copied without the GIL.
 class Bridge {
@@ -55,6 +60,25 @@ class Bridge {
     });
   }
 
+  OpState take_state() const {
+    OpState state;
+    in_python<RunError>([&] {
+      const nb::object kept = tasks_.attr("save_state")(name_);
+      if (nb::isinstance<nb::bytes>(kept)) {
+        const auto bytes = nb::cast<nb::bytes>(kept);
+        state = {OpState::Kind::kSaved, std::string(bytes.c_str(), bytes.size())};
+      } else if (!kept.is_none()) {
+        state = {OpState::Kind::kUnsaved, nb::cast<std::string>(kept)};
+      }
+    });
+    return state;
+  }
+
+  void give_state(std::string_view saved) const {
+    in_python<RunError>(
+        [&] { tasks_.attr("load_state")(name_, nb::bytes(saved.data(), saved.size())); });
+  }
+
  private:
   // Python keeps the exception, and C++ carries one line about it to all ranks.
   template <typename Error, typename Work>
@@ -87,15 +111,20 @@ class Bridge {
 Operators operators_of(nb::handle tasks, const HostBlocks& blocks) {
   Operators operators;
   for (const nb::handle outline : tasks.attr("outlines")()) {
-    const auto [name, has_gradient, changes_rows] =
-        nb::cast<std::tuple<std::string, bool, bool>>(outline);
+    const auto [name, has_gradient, changes_rows, stateless, has_hooks] =
+        nb::cast<std::tuple<std::string, bool, bool, bool, bool>>(outline);
     const Bridge bridge(tasks, name, blocks);
     Operator& added = operators.emplace_back(Operator{
         .name = name,
         .shapes = [bridge](std::span<const TensorType> inputs,
                            const Attributes& given) { return bridge.shapes(inputs, given); },
-        .kernel = [bridge](KernelCall& call) { bridge.kernel(call); },
-        .changes_rows = changes_rows});
+        .kernel = ForeignKernel{.run = std::bind_front(&Bridge::kernel, bridge),
+                                .take_state = std::bind_front(&Bridge::take_state, bridge),
+                                .give_state = std::bind_front(&Bridge::give_state, bridge),
+                                .has_hooks = has_hooks,
+                                .remedy = kRemedy},
+        .changes_rows = changes_rows,
+        .stateless = stateless});
     if (has_gradient)
       added.gradient = [bridge](const GradientCall& call) { bridge.gradient(call); };
   }

@@ -10,13 +10,13 @@
 
 #include "carrier/carrier.h"
 #include "carrier/memory/budget.h"
-#include "carrier/output/reporter.h"
 #include "cli/carrier_command.h"
 #include "cli/commands.h"
 #include "cli/ending.h"
 #include "cli/last_words.h"
 #include "cli/process.h"
 #include "cli/rank_environment.h"
+#include "cli/run_command.h"
 #include "cli/say.h"
 #include "cli/script_rank.h"
 #include "graph/print/print.h"
@@ -57,7 +57,7 @@ class Request {
   }
 
   PreparedJob prepare(const Invocation& asked) const {
-    return prepare_job(apply_flags(read_job(asked.job), asked.flags), operators_);
+    return prepare_invocation(apply_flags(read_job(asked.job), asked.flags), asked, operators_);
   }
 
  private:
@@ -84,8 +84,9 @@ Needs plan_job(const Words& words, nb::handle tasks) {
 std::string check_job(const Words& words, nb::handle tasks) {
   Request request(words, tasks);
   const nb::gil_scoped_release unlocked;
-  const PreparedJob prepared = request.prepare(request.parse());
-  check_stated_memory(prepared, request.operators());
+  const Invocation asked = request.parse();
+  const PreparedJob prepared = request.prepare(asked);
+  check_without_launch(asked, prepared, request.operators());
   return plan_summary(prepared.plan) + describe_memory(prepared, request.operators());
 }
 
@@ -101,8 +102,7 @@ void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts)
   const nb::gil_scoped_release unlocked;
   const Invocation asked = request.parse();
   const PreparedJob prepared = request.prepare(asked);
-  check_output_folder(asked.out, may_reuse_folder(asked.out, asked.overwrite, asked.resume));
-  check_local_memory(prepared, request.operators());
+  check_launch(asked, prepared, request.operators());
   CarrierSetup setup{
       .options = {.out = asked.out, .overwrite = asked.overwrite, .resume = asked.resume},
       .quiet = asked.quiet,
@@ -128,16 +128,17 @@ void run_launched_rank(const Words& words, nb::handle tasks) {
   run_carrier_command(request.parse(), request.operators(), farewell, request.observer());
 }
 
-// `exception` is the name of one of Sortie's. Does nothing unless `run` started this process.
-void send_last_words(int rank, const std::string& exception, const std::string& text) {
+// `exception` is the name of one of Sortie's. False if `run` did not start this process.
+bool send_last_words(int rank, const std::string& exception, const std::string& text,
+                     const std::string& traceback) {
   using Reason = LastWords::Reason;
   const Reason reason = exception == "InputError"    ? Reason::kBadInput
                         : exception == "PeerFailure" ? Reason::kFollowed
                         : exception == "Stopped"     ? Reason::kStopped
                                                      : Reason::kFailed;
-  if (const int pipe = take_descriptor(kLastWordsVariable); pipe >= 0) {
-    LastWords(rank, reason, text).send(pipe);
-  }
+  const int pipe = take_descriptor(kLastWordsVariable);
+  if (pipe >= 0) LastWords(rank, {reason, text}, traceback).send(pipe);
+  return pipe >= 0;
 }
 
 // Ranks start as this process did: from the same interpreter and script.
@@ -187,6 +188,7 @@ void bind_runs(nb::module_& module) {
   module.def("run_launched_rank", run_launched_rank);
   module.def("run_worker", run_worker);
   module.def("spawn", spawn);
+  module.def("make_fresh_folder", make_fresh_folder);
 }
 
 }  // namespace sortie::python

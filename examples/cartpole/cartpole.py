@@ -91,6 +91,13 @@ class Actor:
         # How the ratio of the move's new chance to its old one grows with the chance of "right".
         return 1 / np.where(right, chance, chance - 1), fell, counts
 
+    def state_dict(self) -> dict[str, Any]:
+        """For checkpoints: the games under way, the random generators, and the episodes."""
+        return vars(self)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
     def finish(self) -> list[Episode]:
         return self.episodes
 
@@ -140,11 +147,12 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--device", default="auto", help="the learner's: auto, cpu or cuda")
     parser.add_argument("--out", help="a folder for the weights, and for `sortie report`")
+    parser.add_argument("--resume", action="store_true", help="go on with the run in --out")
     given = parser.parse_args()
 
     start = time.time()
     job = build_job(given.actors, given.steps, given.seed)
-    result = sortie.run(job, out=given.out, device=given.device)
+    result = sortie.run(job, out=given.out, resume=given.resume, device=given.device)
     episodes = [episode for (own,) in result.finished.values() for episode in own]
     episodes.sort(key=lambda episode: episode.step)
     returns = [episode.total_reward for episode in episodes]

@@ -1,5 +1,5 @@
 // Builds a job in code, and trains it on two carriers that are threads of this process. The model
-// learns sin(x) through an activation of its own.
+// learns sin(x) through an activation of its own. Given a folder, it goes on from what is there.
 //
 //   build/examples/embedded 127.0.0.1:29500
 #include <cmath>
@@ -13,7 +13,8 @@ namespace {
 using sortie::Attributes;
 using sortie::TensorType;
 
-// A source of x and sin(x). A row's values depend only on its number, so any mesh gets the same.
+// A source of x and sin(x). A row's values depend only on its number, so any mesh gets the same,
+// and a checkpoint needs nothing of it.
 sortie::Operator samples() {
   const TensorType column{sortie::DType::kF32, {sortie::kBatch, 1}};
   return {.name = "samples",
@@ -29,7 +30,8 @@ sortie::Operator samples() {
                   call.outputs[0].values<float>()[row] = x;
                   call.outputs[1].values<float>()[row] = std::sin(x);
                 }
-              }};
+              },
+          .stateless = true};
 }
 
 // x / (1 + |x|). It lies between a parameter and the loss, so it needs a gradient too.
@@ -99,6 +101,7 @@ sortie::Job sine_job() {
   job.mutable_optimizer()->set_lr(0.03);
   job.mutable_optimizer()->set_decay("cosine");
   job.set_steps(500);
+  job.mutable_checkpoint()->set_every(250);
   return job;
 }
 
@@ -108,8 +111,9 @@ int main(int argc, char** argv) try {
   if (argc < 2 || argc > 3) throw sortie::InputError("usage: embedded HOST:PORT [OUT_FOLDER]");
   const sortie::Job job = sine_job();
   const sortie::Operators operators{samples(), softsign()};
+  const std::string out = argc > 2 ? argv[2] : "";
   const auto run = [&](int rank) {
-    sortie::run_carrier(job, {.rank = rank, .master = argv[1], .out = argc > 2 ? argv[2] : ""},
+    sortie::run_carrier(job, {.rank = rank, .master = argv[1], .out = out, .resume = !out.empty()},
                         operators);
   };
   std::future<void> second = std::async(std::launch::async, run, 1);

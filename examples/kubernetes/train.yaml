@@ -50,7 +50,7 @@ spec:
           persistentVolumeClaim:
             claimName: train
 ---
-# Gloo's and NCCL's channels ask for no secret, so only the job's own pods may reach them.
+# NCCL's channels ask for no secret, so only the job's own pods may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

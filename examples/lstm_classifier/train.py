@@ -30,9 +30,10 @@ Rows = list[tuple[int, Line]]
 
 
 def lines_of(path: Path) -> list[str]:
-    raw = path.read_bytes()
-    wide = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return raw.decode("utf-16" if wide else "utf-8-sig", errors="replace").splitlines()
+    try:
+        return path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise OSError(None, "it is not UTF-8 text. Save it as UTF-8", str(path)) from None
 
 
 def lines_by_class(files: list[Path]) -> dict[str, list[str]]:

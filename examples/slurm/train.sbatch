@@ -6,6 +6,8 @@
 # `sortie` must be in PATH, and all nodes should share JOB and OUT. dp is what the tasks leave.
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=4
+# Not --gpus-per-task, which hides the GPUs that NCCL must reach. Without GPUs, delete this line.
+#SBATCH --gpus-per-node=4
 #SBATCH --time=04:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -23,7 +25,8 @@ export SORTIE_TOKEN
 
 # --resume starts afresh if there is no checkpoint yet.
 status=0
-srun --export=ALL sortie carrier "$job" --out "$out" --resume --checkpoint-every 500 "$@" || status=$?
+srun --export=ALL --gpu-bind=none \
+  sortie carrier "$job" --out "$out" --resume --checkpoint-every 500 "$@" || status=$?
 
 # 75: it was asked to stop, and has saved.
 if ((status == 75)); then exec scontrol requeue "$SLURM_JOB_ID"; fi

@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <deque>
 #include <iostream>
+#include <iterator>
+#include <limits>
 #include <numeric>
+#include <sstream>
 
 #include "sortie/sortie.h"
 
@@ -36,17 +39,33 @@ Outputs numbers_to_nothing(Inputs inputs, const Attributes& attributes) {
 }
 
 // A source. Waiting for input is no stall, however long it takes.
-void read_numbers(KernelCall& call) {
-  const std::span numbers = call.outputs[0].values<float>();
-  size_t count = 0;
-  while (count < numbers.size() && std::cin >> numbers[count]) ++count;
-  if (!std::cin && !std::cin.eof())
-    throw sortie::RunError("the input has a word that is no number");
-  call.rows = static_cast<int64_t>(count);
-  call.end_of_stream = !std::cin;
-}
+class ReadNumbers {
+ public:
+  void operator()(KernelCall& call) {
+    const std::span numbers = call.outputs[0].values<float>();
+    size_t count = 0;
+    while (count < numbers.size() && std::cin >> numbers[count]) ++count;
+    if (!std::cin && !std::cin.eof())
+      throw sortie::RunError("the input has a word that is no number");
+    call.rows = static_cast<int64_t>(count);
+    call.end_of_stream = !std::cin;
+    taken_ += call.rows;
+  }
 
-// Keeps state: each op of the job gets its own copy.
+  // A run that resumes gets the same input again, and passes over what it has had.
+  std::string save() const { return std::to_string(taken_); }
+  void load(std::string_view saved) {
+    const int64_t wanted = std::stoll(std::string(saved));
+    for (float number = 0; taken_ < wanted; ++taken_) {
+      if (!(std::cin >> number)) throw sortie::RunError("the input is shorter than it was");
+    }
+  }
+
+ private:
+  int64_t taken_ = 0;
+};
+
+// Keeps state: each op of the job gets its own copy, which checkpoints save and load.
 class MovingAverage {
  public:
   void operator()(KernelCall& call) {
@@ -57,6 +76,17 @@ class MovingAverage {
           if (std::ssize(window_) > width) window_.pop_front();
           return std::reduce(window_.begin(), window_.end()) / static_cast<float>(window_.size());
         });
+  }
+
+  std::string save() const {
+    std::ostringstream text;
+    text.precision(std::numeric_limits<float>::max_digits10);
+    for (const float number : window_) text << number << ' ';
+    return text.str();
+  }
+  void load(std::string_view saved) {
+    std::istringstream text{std::string(saved)};
+    window_.assign(std::istream_iterator<float>(text), {});
   }
 
  private:
@@ -83,7 +113,7 @@ void print(KernelCall& call) {
 int main(int argc, char** argv) {
   return sortie::main(
       argc, argv,
-      {{.name = "read_numbers", .shapes = no_input_to_numbers, .kernel = read_numbers},
+      {{.name = "read_numbers", .shapes = no_input_to_numbers, .kernel = ReadNumbers()},
        {.name = "moving_average", .shapes = numbers_to_numbers, .kernel = MovingAverage()},
        {.name = "keep_above",
         .shapes = numbers_to_numbers,

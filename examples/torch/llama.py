@@ -40,9 +40,8 @@ def layers_of(model: Any) -> dict[str, nn.Module]:
     return {"model.embed_tokens": body.embed_tokens, **decoders, **ends}
 
 
-def loss_fn(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-    return total, (labels != -100).sum()
+def loss_fn(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any, Tensor]:
@@ -86,10 +85,9 @@ def main() -> None:
 
     sample = windows[:1]
     loss = pipe.eval(sample[:, :-1], sample[:, 1:])
-    weights = pipe.state_dict()
+    pipe.update_model(model)
     if pipe.rank == 0:
-        model.cpu().load_state_dict({k.replace(".layer.", "."): v for k, v in weights.items()})
-        whole = model.eval()(sample, labels=sample).loss.item()
+        whole = model.cpu().eval()(sample, labels=sample).loss.item()
         verdict = "agrees" if abs(whole - loss) < 1e-3 else "differs"
         print(f"The first window has loss {loss:.4f}, and the whole model {verdict}: {whole:.4f}")
         for part in (model, tokenizer) if args.save else ():

@@ -84,14 +84,14 @@ def main() -> None:
 
     inputs, labels = next(batches)
     logits = pipe.eval(inputs).cpu()
-    weights = pipe.state_dict()
+    pipe.update_model(model)
     if pipe.rank == 0:
-        model.cpu().load_state_dict(weights)
+        model.cpu()
         verdict = "agrees" if torch.allclose(model.eval()(inputs), logits, atol=1e-3) else "differs"
         right = (logits.argmax(1) == labels).sum().item()
         print(f"{right} of the next {len(labels)} images are right, and the whole model {verdict}.")
         if args.save:
-            torch.save(weights, args.save)
+            torch.save(model.state_dict(), args.save)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ as in `-- --updater remote --servers 1`.
 """
 
 import argparse
-import codecs
 import heapq
 import json
 import math
@@ -27,7 +26,7 @@ ROOT = HERE.parents[1]
 MOST_WORDS = 50_000
 CANDIDATES = 8
 
-MOST_BYTES = 16 << 20
+MOST_LETTERS = 16 << 20
 LEAST_WORDS = 1000
 LEAST_COUNT = 5
 WINDOW = 4
@@ -48,16 +47,11 @@ def read_text(path: Path | None) -> str:
         ]
         files = sorted(file for pattern in patterns for file in ROOT.glob(pattern))
         return "\n".join(file.read_text(encoding="utf-8") for file in files)
-    with path.open("rb") as stream:
-        raw = stream.read(MOST_BYTES)
+    with path.open(encoding="utf-8-sig") as stream:
+        text = stream.read(MOST_LETTERS)
         if stream.read(1):
-            say(f"Using only the first {MOST_BYTES} bytes")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return codecs.getincrementaldecoder("utf-16" if wide else "utf-8-sig")().decode(raw)
-    except UnicodeDecodeError:
-        say("The text is not UTF-8, so it is read as Windows-1252")
-        return raw.decode("cp1252", errors="replace")
+            say(f"Using only the first {MOST_LETTERS} letters")
+    return text
 
 
 def split_words(text: str) -> list[str]:
@@ -168,6 +162,8 @@ def main() -> int:
         folder = make_folder(args.out)
     except OSError as error:
         parser.error(str(error))
+    except UnicodeDecodeError:
+        parser.error(f"{args.file} is not UTF-8 text. Save it as UTF-8.")
 
     ids = {word: row for row, word in enumerate(counts)}
     text = [ids[word] for word in words if word in ids]

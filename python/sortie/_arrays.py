@@ -81,7 +81,8 @@ def convert(value: Any, dtype: np.dtype[Any]) -> Array:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    _native.write_arrays(path, [(name, np.asarray(a, order="C")) for name, a in arrays.items()])
+    """The same arrays give the same bytes, by which a checkpoint knows its data again."""
+    _native.write_arrays(path, [(n, np.asarray(arrays[n], order="C")) for n in sorted(arrays)])
 
 
 def read_arrays(files: Iterable[_native.ArrayFile]) -> dict[str, Array]:

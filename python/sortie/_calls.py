@@ -1,6 +1,6 @@
 """One call of a Python task: views go in, and what comes out goes to its planned memory."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,16 @@ def arguments_for(op: Operator, arrays: Sequence[Array]) -> Sequence[Any]:
     if op.convert is None:
         return arrays
     return [op.convert(_native.export_array(array)) for array in arrays]
+
+
+def refuse_writes(op: Operator, arguments: Iterable[Any]) -> None:
+    if op.convert is not None and any(map(_was_written, arguments)):
+        raise TaskError("it writes to an input, which other ops may read. Let it work on a copy.")
+
+
+def _was_written(tensor: Any) -> bool:
+    """PyTorch has no read-only tensors, but counts the writes to each, outside inference mode."""
+    return hasattr(tensor, "is_inference") and not tensor.is_inference() and tensor._version > 0
 
 
 def several(returned: Any) -> Sequence[Any]:
@@ -53,6 +63,7 @@ def forward(
         if inputs:
             raise
         return None
+    refuse_writes(op, arguments)
     if not slots or (op.in_place and (returned is None or returned is out)):
         return rows
     if returned is None:
@@ -81,7 +92,9 @@ def backward(
 ) -> None:
     """`tensors` are the inputs, the outputs and the outputs' gradients. The slots start as 0."""
     assert op.gradient is not None
-    returned = op.gradient(*(tuple(arguments_for(op, group)) for group in tensors), **attributes)
+    groups = [tuple(arguments_for(op, group)) for group in tensors]
+    returned = op.gradient(*groups, **attributes)
+    refuse_writes(op, (tensor for group in groups for tensor in group))
     if returned is None:
         raise TaskError("its gradient function returned None, and no tensor.")
     for index, (value, slot) in _pairs(_expect(returned, len(slots), "gradient"), slots):

@@ -1,11 +1,14 @@
 """Runs a job as the one rank that a launcher has made of this script."""
 
+import contextlib
+import io
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
 from sortie import _native
-from sortie._errors import Error
+from sortie._errors import Error, PeerFailure
 from sortie._staging import Staged
 
 
@@ -13,6 +16,20 @@ def script_options() -> dict[str, Any]:
     """The flags of `sortie run SCRIPT.py`, which override the script's own options."""
     flags = _native.script_flags() or {}
     return {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
+
+
+def show_once(
+    error: BaseException, show: Callable[[], object], send: Callable[[str], bool]
+) -> None:
+    """Leaves what `show` prints to `sortie run`, which prints that of the first rank to fail."""
+    shown = io.StringIO()
+    if _native.script_flags() is None:
+        show()
+    elif not isinstance(error, PeerFailure):
+        with contextlib.redirect_stderr(shown):
+            show()
+    if not send(shown.getvalue().encode(errors="backslashreplace").decode()):
+        sys.stderr.write(shown.getvalue())
 
 
 def run_rank(staged: Staged, options: dict[str, Any], rank: int) -> dict[str, list[Any]]:
@@ -32,8 +49,13 @@ def _tell_launcher_if_uncaught(rank: int, failure: Error) -> None:
     show = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, where: TracebackType | None) -> None:
-        show(kind, error, where)
-        if error is failure:
-            _native.send_last_words(rank, kind.__name__, str(error))
+        if error is not failure:
+            show(kind, error, where)
+            return
+        show_once(
+            error,
+            lambda: show(kind, error, where),
+            lambda shown: _native.send_last_words(rank, kind.__name__, str(error), shown),
+        )
 
     sys.excepthook = hook

@@ -44,6 +44,9 @@ class Operator:
         in_place: It also gets `out=`, the outputs' planned memory, and writes there.
         convert: Makes the tensors that it gets from DLPack, as `torch.from_dlpack` does. That is
             the default for an `nn.Module` and for PyTorch's own functions.
+        stateless: Nothing that it keeps changes its results, so checkpoints may pass over it.
+            Otherwise they hold what its `state_dict()` returns, for its `load_state_dict()`, and a
+            run does not resume if a callable without those has changed.
     """
 
     function: Callable[..., Any]
@@ -53,6 +56,7 @@ class Operator:
     changes_rows: bool = False
     in_place: bool = False
     convert: Callable[[Any], Any] | None = None
+    stateless: bool = False
 
     def __post_init__(self) -> None:
         for name in ("function", "gradient", "convert"):
@@ -82,6 +86,7 @@ class Context(NamedTuple):
 
 class _Current(threading.local):
     call: tuple[int, int, int, int] | None = None
+    questions = 0  # calls of context()
 
 
 current = _Current()
@@ -91,4 +96,5 @@ def context() -> Context:
     """Where in the run the calling Python task is."""
     if current.call is None:
         raise Error("sortie.context() works only inside a Python task's function.")
+    current.questions += 1
     return Context(*current.call)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sortie._arrays import BITS, DTYPES, Array, convert, view_of
-from sortie._calls import TaskError, arguments_for, several
+from sortie._calls import TaskError, arguments_for, refuse_writes, several
 from sortie._errors import InputError
 from sortie._operator import Operator, TensorType, current
 from sortie._pickling import dumps
@@ -79,8 +79,7 @@ def _call(
         ) from error
     finally:
         current.call = outer
-    if any(map(_was_written, samples)):
-        raise TaskError("it writes to an input, which other ops may read. Let it work on a copy.")
+    refuse_writes(op, samples)
     if returned is None:
         raise TaskError("it returned None. If it is a sink, give its op outputs=0.")
     types = []
@@ -91,11 +90,6 @@ def _call(
         except InputError as error:
             raise TaskError(f"it returned a {type(value).__name__}, and {error}") from None
     return types
-
-
-def _was_written(tensor: Any) -> bool:
-    """PyTorch has no read-only tensors, but counts the writes to each, outside inference mode."""
-    return hasattr(tensor, "is_inference") and not tensor.is_inference() and tensor._version > 0
 
 
 def _join(first: TensorType, second: TensorType, changes_rows: bool) -> TensorType:

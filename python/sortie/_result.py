@@ -16,7 +16,7 @@ class Result:
         metrics: For each field of metrics.jsonl, an array with one value per step. A step that
             lacks the field has NaN.
         finished: By task, what the finish() of its callables returned, in the order of the ranks.
-        out: The output folder, if the run was given one.
+        out: The output folder, unless it was temporary.
         rank: This process's rank under a launcher; otherwise 0.
     """
 
@@ -55,6 +55,8 @@ class Result:
 
     def __repr__(self) -> str:
         last = {name: self.metrics[name][-1] for name in ("step", "loss") if name in self.metrics}
+        if "overall_loss" in self.metrics:
+            last["loss"] = self.metrics["overall_loss"][-1]
         return f"<sortie.Result{''.join(f' {name}={value:g}' for name, value in last.items())}>"
 
 

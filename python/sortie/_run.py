@@ -1,11 +1,12 @@
 """Checks, runs, verifies and generates. Keyword options are the command's flags."""
 
+import contextlib
 import os
 import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -53,7 +54,8 @@ def run(
         data: Replaces the job's files: paths, arrays by input name, or one array of tokens.
         validation: Likewise.
         weights: A path, or arrays by parameter name.
-        out: A folder for the results, which checkpoints need.
+        out: A folder for the results. A job that trains gets a new one in out/ by default, unless
+            `no_save=True`.
         options: Any flag of `sortie run`, as in `pp=2, micro_batches=8, quiet=True`.
 
     Raises:
@@ -68,16 +70,63 @@ def run(
             raise InputError("this job generates. Pass it to sortie.generate().")
         if out is None and options.get("resume"):
             raise InputError("resume=True needs out=, the folder of the earlier run.")
-        folder = staged.folder / "out" if out is None else Path(out).absolute()
-        options["out"] = folder
         trains = "optimizer" in staged.fields
-        if rank is None:
-            finished = _run_all_ranks(staged, options, saves=trains and out is not None)
-        else:
-            finished = _launched.run_rank(staged, options, rank)
-        if out is None and not rank and not options.get("quiet"):
-            print("sortie: that folder was temporary. Pass out= to keep it.", file=sys.stderr)
-        return Result(folder, trains, out is not None, finished, rank or 0)
+        no_save = options.pop("no_save", False)
+        if no_save and out is not None:
+            raise InputError("no_save=True keeps nothing, and out= names a folder. Drop one.")
+        kept = out is not None or (trains and not no_save)
+        if trains and not kept:
+            options.setdefault("checkpoint_minutes", 0)
+        quiet = bool(rank or options.get("quiet"))
+        with contextlib.ExitStack() as stack:
+            # The other ranks hear from rank 0 which new folder it has made.
+            if kept and out is None and not rank:
+                out = stack.enter_context(_fresh_folder(job, quiet))
+            folder = staged.folder / "out" if out is None else Path(out).absolute()
+            options["out"] = None if kept and out is None else folder
+            place = stack.enter_context(_followed(folder)) if kept and not rank else lambda: folder
+            if rank is None:
+                finished = _run_all_ranks(staged, options, saves=trains and kept)
+            else:
+                finished = _launched.run_rank(staged, options, rank)
+            if not kept and not quiet:
+                print("sortie: that folder was temporary. Pass out= to keep it.", file=sys.stderr)
+            return Result(place(), trains, out is not None, finished, rank or 0)
+
+
+@contextlib.contextmanager
+def _followed(folder: Path) -> Iterator[Callable[[], Path]]:
+    """Makes the folder, and tells where it is now: a run stays with one that is moved."""
+    with contextlib.ExitStack() as stack:
+        for path in (*reversed(folder.parents), folder):
+            with contextlib.suppress(OSError):
+                path.mkdir()
+                stack.callback(_remove_if_empty, path)
+        try:
+            descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            link = Path(f"/proc/self/fd/{descriptor}")
+        except OSError:  # which the run will explain
+            link = folder
+        yield lambda: folder if folder.resolve() == link.resolve() else link.resolve()
+
+
+def _remove_if_empty(folder: PathLike) -> None:
+    with contextlib.suppress(OSError):
+        os.rmdir(folder)
+
+
+@contextlib.contextmanager
+def _fresh_folder(job: Job | PathLike, quiet: bool) -> Iterator[str]:
+    """A new folder in out/, which goes again if the run leaves it empty."""
+    stem = "job" if isinstance(job, Job) else Path(job).name.encode(errors="replace").decode()
+    folder = _native.make_fresh_folder(stem)
+    if not quiet:
+        print(f"sortie: the results go to {folder}.", file=sys.stderr)
+    try:
+        yield folder
+    finally:
+        _remove_if_empty(folder)
 
 
 def _run_all_ranks(staged: Staged, options: dict[str, Any], saves: bool) -> dict[str, list[Any]]:
@@ -142,9 +191,9 @@ def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
 
 def _launch(staged: Staged, words: list[bytes], options: dict[str, Any], **how: Any) -> None:
     program = _worker.prepare(staged.folder, staged.tasks) if staged.tasks else [bytes(COMMAND)]
-    # Each rank's NumPy or PyTorch would otherwise take all cores.
-    threads = options.get("threads") or staged.fields.get("threads", 1)
-    variables = {"OMP_NUM_THREADS": str(threads)} if staged.tasks else {}
+    # For each rank's NumPy or PyTorch. Without it, the launcher gives them their share of cores.
+    threads = options.get("threads") or staged.fields.get("threads")
+    variables = {"OMP_NUM_THREADS": str(threads)} if staged.tasks and threads else {}
     try:
         run_child([*program, *words], variables=variables, **how)
     except RunError as error:

@@ -17,8 +17,17 @@ from sortie._job import Job, encode, load, operators_of
 from sortie._message import suggest
 from sortie._tasks import Tasks
 
-_SWITCHES = ("overwrite", "resume", "quiet")  # which, unlike the job's, take no value
-_TOKEN_FILE = ".bin"
+_SWITCHES = ("overwrite", "resume", "quiet", "no_save")  # unlike the job's, without a value
+_TOKEN_FILE = ".tokens"
+_BARE_FORMATS = ("uint8", "uint16", "uint32", "int32", "int64")
+_MODEL_COLUMNS = (
+    "input_ids",
+    "labels",
+    "attention_mask",
+    "completion_mask",
+    "assistant_masks",
+    "position_ids",
+)
 
 
 @dataclass
@@ -59,6 +68,7 @@ def stage(job: Job | PathLike, **files: Any) -> Iterator[Staged]:
     with tempfile.TemporaryDirectory(prefix="sortie-", ignore_cleanup_errors=True) as name:
         folder = Path(name).absolute()
         try:
+            _settle_format(fields, given)
             for role, value in given.items():
                 _replace(fields, role, value, folder)
             path = folder / "job.pb"
@@ -78,18 +88,33 @@ def stage(job: Job | PathLike, **files: Any) -> Iterator[Staged]:
             raise error from tasks.failure
 
 
+def _paths_in(value: Any) -> list[str]:
+    """Empty for arrays."""
+    values = value if isinstance(value, list | tuple) else [value]
+    are_paths = all(isinstance(item, str | os.PathLike) for item in values)
+    return [os.fsdecode(item) for item in values] if are_paths else []
+
+
+def _settle_format(fields: dict[str, Any], given: dict[str, Any]) -> None:
+    """One format is stated for all files. Only those of bare tokens could be misread without it."""
+    roles = ("data", "validation")
+    sources = [given.get(role, fields.get(role, {}).get("path")) for role in roles]
+    has_arrays = any(role in given and not _paths_in(given[role]) for role in roles)
+    settings = fields.get("data", {})
+    if has_arrays and not (
+        settings.get("format") in _BARE_FORMATS and any(map(_paths_in, sources))
+    ):
+        settings.pop("format", None)
+
+
 def _replace(fields: dict[str, Any], role: str, value: Any, folder: Path) -> None:
-    values = value if isinstance(value, list | tuple) and role != "weights" else [value]
-    if values and all(isinstance(item, str | os.PathLike) for item in values):
-        paths = [os.fsdecode(item) for item in values]
-    elif role == "weights":
-        paths = [_write(folder, role, _weights(fields, value))]
-    else:
-        paths = [_write_data(fields, role, value, folder)]
-    if role == "weights":
-        fields[role] = paths[0]
-    else:
+    if role != "weights":
+        paths = _paths_in(value) or [_write_data(fields, role, value, folder)]
         fields.setdefault(role, {})["path"] = paths
+    elif isinstance(value, str | os.PathLike):
+        fields[role] = os.fsdecode(value)
+    else:
+        fields[role] = _write(folder, role, _weights(fields, value))
 
 
 def _write(folder: Path, role: str, arrays: Mapping[str, Array]) -> str:
@@ -98,9 +123,9 @@ def _write(folder: Path, role: str, arrays: Mapping[str, Array]) -> str:
     return str(path)
 
 
-def _converted(role: str, name: str, value: Any, dtype: str) -> Array:
+def _converted(role: str, name: str, value: Any, dtype: np.dtype[Any]) -> Array:
     try:
-        return convert(value, DTYPES[dtype])
+        return convert(value, dtype)
     except ValueError as error:  # NumPy's too, for ragged lists
         raise InputError(f"{role}[{name!r}]: {str(error).rstrip('.')}.") from None
 
@@ -113,7 +138,9 @@ def _weights(fields: dict[str, Any], weights: Any) -> dict[str, Array]:
     for name in weights if "program" in fields else ():
         if name not in params:
             raise InputError(f"weights: there is no parameter {name!r}. {suggest(name, params)}")
-    return {name: _converted("weights", name, value, "F32") for name, value in weights.items()}
+    return {
+        name: _converted("weights", name, value, DTYPES["F32"]) for name, value in weights.items()
+    }
 
 
 def _write_data(fields: dict[str, Any], role: str, data: Any, folder: Path) -> str:
@@ -122,19 +149,22 @@ def _write_data(fields: dict[str, Any], role: str, data: Any, folder: Path) -> s
     settings = fields.setdefault("data", {})
     if not isinstance(data, Mapping):
         if "sequence_length" in settings and view_of(data)[0].ndim == 1:
-            tokens = _converted(role, "tokens", data, "I32")
+            tokens = _converted(role, "tokens", data, DTYPES["I32"])
             if tokens.min(initial=0) < 0:
                 raise InputError(f"{role}: a token is negative.")
             path = folder / f"{role}{_TOKEN_FILE}"
-            tokens.tofile(path)
-            settings["format"] = "uint32"
+            with path.open("wb") as file:
+                if "format" in settings:
+                    _converted(role, "tokens", tokens, np.dtype(settings["format"])).tofile(file)
+                else:
+                    np.save(file, tokens)
             return str(path)
         if len(dtypes) > 1:
             raise InputError(f"{role} must be a dict with an array for each of {list(dtypes)}.")
         data = {next(iter(dtypes), "input_ids"): data}
 
-    # What no input declares can be a model's ids, labels or mask, or the lengths of rows.
-    implied = {"input_ids", "labels", "attention_mask"} if "model" in fields else set()
+    # What no input declares can be a model's, or the lengths of rows.
+    implied = set(_MODEL_COLUMNS if "model" in fields else ())
     implied |= {column["lengths"] for column in inputs if "lengths" in column}
     dtypes = dict.fromkeys(implied, "I64") | dtypes
     for name in (column.get("name", "") for column in inputs):
@@ -143,6 +173,7 @@ def _write_data(fields: dict[str, Any], role: str, data: Any, folder: Path) -> s
     for name in data if "model" in fields else ():
         if name not in implied:
             raise InputError(f"{role}: a model reads no {name!r}. {suggest(name, sorted(implied))}")
-    settings.pop("format", None)
-    arrays = {n: _converted(role, n, data[n], dtype) for n, dtype in dtypes.items() if n in data}
+    arrays = {
+        n: _converted(role, n, data[n], DTYPES[dtype]) for n, dtype in dtypes.items() if n in data
+    }
     return _write(folder, role, arrays)

@@ -14,6 +14,7 @@ from sortie._errors import InputError, describe
 from sortie._operator import Operator, TensorType, current
 from sortie._pickling import dumps
 from sortie._probe import BATCH, output_types
+from sortie._state import States, has_hooks
 
 PlainType = tuple[str, Sequence[int]]
 _LONGEST_SHARED = 8192
@@ -25,6 +26,8 @@ class Outline:
 
     has_gradient: bool
     changes_rows: bool
+    stateless: bool  # or the job trains nothing, and so has no checkpoints
+    has_hooks: bool
     tasks: list[str] = field(default_factory=list)
     is_sink: bool = True
     types: dict[str, list[PlainType]] = field(default_factory=dict)  # by inputs and attributes
@@ -36,6 +39,7 @@ class Tasks:
         self._outlines = outlines
         self._load = load
         self._called: dict[str, Operator] = {}
+        self._states = States()
         self.rank = 0
         self.failure: BaseException | None = None
         self.traceback = ""
@@ -45,7 +49,12 @@ class Tasks:
     @classmethod
     def of(cls, operators: dict[str, Operator], job: Mapping[str, Any]) -> "Tasks":
         outlines = {
-            name: Outline(op.gradient is not None, op.changes_rows)
+            name: Outline(
+                has_gradient=op.gradient is not None,
+                changes_rows=op.changes_rows,
+                stateless=op.stateless or "optimizer" not in job,
+                has_hooks=has_hooks(op),
+            )
             for name, op in operators.items()
         }
         for task in job.get("program", {}).get("task", ()):
@@ -95,8 +104,11 @@ class Tasks:
                 finished.setdefault(task, []).append(values[id(op.function)])
         return finished
 
-    def outlines(self) -> list[tuple[str, bool, bool]]:
-        return [(name, o.has_gradient, o.changes_rows) for name, o in self._outlines.items()]
+    def outlines(self) -> list[tuple[str, bool, bool, bool, bool]]:
+        return [
+            (name, o.has_gradient, o.changes_rows, o.stateless, o.has_hooks)
+            for name, o in self._outlines.items()
+        ]
 
     def shapes(
         self, name: str, inputs: Sequence[PlainType], attributes: Mapping[str, Any]
@@ -126,13 +138,16 @@ class Tasks:
         # Few functions expect a tensor without rows.
         if rows == 0 and _is_idle(inputs, outputs):
             return 0, False
-        op = self._called[name] = self._operators[name]
+        op = self._called.get(name) or self._begin(name)
         have_rows = self._outlines[name].have_rows
+        questions = current.questions
         outer, current.call = current.call, (step, first_row, rows, self.rank)
         try:
             emitted = _calls.forward(op, inputs, outputs, attributes, rows, have_rows)
         finally:
             current.call = outer
+        if not inputs and current.questions == questions:
+            self._states.note_blind_source(name)
         if emitted is not None:
             return emitted, False
         for output in outputs:
@@ -151,6 +166,18 @@ class Tasks:
         if any(output.size for output in outputs):
             tensors = (inputs, outputs, output_gradients)
             _calls.backward(self._operators[name], tensors, input_gradients, attributes)
+
+    def save_state(self, name: str) -> bytes | str | None:
+        return self._states.save(name, self._operators[name], self.rank)
+
+    def load_state(self, name: str, saved: bytes) -> None:
+        self._states.load(name, self._begin(name), saved)
+
+    def _begin(self, name: str) -> Operator:
+        op = self._called[name] = self._operators[name]
+        if not self._outlines[name].stateless:
+            self._states.begin(name, op)
+        return op
 
     def note_failure(self, error: BaseException) -> str:
         """Keeps what a call raised, and sums it up in a line."""

@@ -95,9 +95,11 @@ class FineTuning:
     def batch(self, step: int) -> Rows:
         return {name: values.split(self.batch_size)[step] for name, values in self.rows.items()}
 
+    def optimizer(self) -> str:
+        return f'optimizer {{ name: "adamw" lr: {self.lr} eps: {self.eps} clip_norm: 1 }}'
+
     def run_sortie(self, flags: str, out: Path) -> None:
-        optimizer = f'optimizer {{ name: "adamw" lr: {self.lr} eps: {self.eps} clip_norm: 1 }}'
-        job = write_job(out.parent, self.folder, self.rows, self.batch_size, optimizer)
+        job = write_job(out.parent, self.folder, self.rows, self.batch_size, self.optimizer())
         sortie("run", job, "--out", out, *flags.split()).expect(0)
 
     def check_metrics(self, out: Path, tolerance: float) -> None:

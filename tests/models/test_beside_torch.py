@@ -1,4 +1,4 @@
-"""Sortie's extension and PyTorch in one process. Both hold a Gloo, a BLAS and a protobuf."""
+"""Sortie's extension and PyTorch in one process. Both hold a BLAS and a protobuf."""
 
 import sys
 from pathlib import Path
@@ -36,7 +36,7 @@ dist.destroy_process_group()
 
 
 def test_either_import_order(tmp_path):
-    """One rank imports Sortie first and the other last. They then use both libraries' Gloo."""
+    """One rank imports Sortie first and the other last. They then use both libraries' rings."""
     common = {
         "PYTHONPATH": Path(sortie.__file__).parents[1],
         "STORE": tmp_path / "store",

@@ -1,5 +1,6 @@
 """sortie.hf against the libraries that it uses."""
 
+import gzip
 import json
 import runpy
 import sys
@@ -67,10 +68,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="module")
 def published():
     def fetch(name: str) -> str:
-        try:
-            hf.model(name)
-        except sortie.InputError as error:
-            pytest.skip(f"cannot download {name}: {error}")
+        hf.model(name)
         return name
 
     return fetch
@@ -93,9 +91,31 @@ def test_text_read_in_pieces_gives_the_tokens_of_the_whole(
     sortie.check(sortie.Job(model={"path": hf.model(model)}, data=data))
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_json_lines_give_their_texts_and_no_syntax(tiny, tmp_path, name):
+    texts = ['Each "rank"\nwaits', "The Plan"]
+    write_lines(
+        tmp_path / name, [{"id": 1, "text": texts[0]}, "", {"text": ""}, {"text": texts[1]}]
+    )
+    path = hf.tokenize(tiny, tmp_path / name, tmp_path / "tokens")
+    tokenizer = AutoTokenizer.from_pretrained(tiny)
+    first, second = tokenizer(texts).input_ids
+    tokens = np.fromfile(path, np.uint16, offset=1024).tolist()
+    assert tokens == [*first, tokenizer.eos_token_id, *second]
+
+
 @pytest.mark.parametrize(
     ("contents", "message"),
-    [(b"", "is empty"), (b"ok\ncaf\xe9", r"txt:2: this is not UTF-8"), (b"a\0b\0", "not UTF-8")],
+    [
+        (b"", "is empty"),
+        (b"ok\ncaf\xe9", r"txt:2: this is not UTF-8"),
+        (b"a\0b\0", "not UTF-8"),
+        ("ab".encode("utf-16"), "not UTF-8"),
+        (gzip.compress(b"ab", mtime=0), "uncompressed"),
+        (b'{"text": "a"}\n{"body": "b"}', "txt:2: it has 'body'"),
+        (b'{"messages": []}', "hf.chat_data"),
+        (b'[\n  {\n    "text": "a"\n  }\n]', "txt:1: not JSON"),
+    ],
 )
 def test_bad_text_leaves_an_earlier_token_file(tiny, tmp_path, contents, message):
     (tmp_path / "text.txt").write_bytes(contents)
@@ -161,7 +181,7 @@ def test_every_bad_line_is_named(tiny, tmp_path):
         '[{"role": "gpt", "content": "a"}]': "the role 'gpt'",
         '[{"role": "user", "content": 3}]': "a string",
         '[{"role": "user", "content": "a", "weight": 0.5}]': "neither 0 nor 1",
-        '[{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{}]}]': "drop",
+        '[{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [{}]}]': "name",
         json.dumps(chat("a")): "no assistant",
         json.dumps(chat("a", "\ud800")): "surrogate",
         json.dumps(chat("a", "rank " * 200)): "the model takes 96",
@@ -181,13 +201,6 @@ def test_long_lines_are_cut_with_a_warning(tiny, tmp_path):
     with pytest.warns(UserWarning, match=r"cut to 60 tokens: \S+jsonl:2$"):
         path = hf.chat_data(tiny, tmp_path / "chats.jsonl", tmp_path / "rows", max_length=60)
     assert load_file(path)["labels"].shape == (2, 60)
-
-
-def test_a_template_that_rewrites_turns_is_refused(tiny, tmp_path):
-    write_lines(tmp_path / "chats.jsonl", CHATS)
-    forgetful = TEMPLATE.replace("m.content", "m.content if loop.last or m.role == 'user' else ''")
-    with pytest.raises(sortie.InputError, match=r"jsonl:1: the chat template rewrites message 2"):
-        hf.chat_data(tiny, tmp_path / "chats.jsonl", tmp_path / "rows", template=forgetful)
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

@@ -1,20 +1,24 @@
 """sortie.torch against plain PyTorch, under each way to start a script."""
 
+import os
 import re
+import signal
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from harness import ROOT, Ended, sortie
+from harness import ROOT, Ended, Process, sortie, wait_until
 
 HERE = Path(__file__).parent
 CASES, FAULTS = HERE / "torch_cases.py", HERE / "torch_faults.py"
+RESUMED = HERE / "torch_resumed.py"
 ENVIRONMENT = {"SORTIE_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": 1}
 
 
-def run(*args: object) -> Ended:
-    return sortie("run", *args, env=ENVIRONMENT)
+def run(*args: object, **options) -> Ended:
+    return sortie("run", *args, env=ENVIRONMENT, **options)
 
 
 def python(*args: object) -> Ended:
@@ -30,13 +34,14 @@ def test_cases_match_one_process_under_torchrun(ranks: int, tmp_path: Path):
 
 def test_a_plain_script_is_one_rank(tmp_path: Path):
     ended = python(CASES, tmp_path).expect(0)
-    assert re.search(r"all [1-9] passed", ended.stdout)
+    assert re.search(r"all [1-9]\d* passed", ended.stdout)
     assert ended.stderr == ""
 
 
 def test_an_exception_shows_its_rank_its_layer_and_its_traceback():
     ended = run("--pp", 2, FAULTS, "raises").expect(1, 'raise ValueError("a bad row")')
-    assert 'rank 1 failed: step 3, micro-batch 0, layer "1": ValueError: a bad row' in ended.stderr
+    assert 'rank 1, in step 3, micro-batch 0, layer "1"' in ended.stderr
+    assert ended.stderr.count("Traceback") == 1
     assert "rank 1 failed" in ended.last_line
 
 
@@ -60,6 +65,38 @@ def test_a_rank_that_leaves_early_does_not_hang_the_others():
     ended = run("--dp", 2, FAULTS, "leaves").expect(1)
     assert "rank 1 has ended its script" in ended.last_line
     assert "rank 0 calls step()" in ended.last_line
+
+
+def test_a_script_that_is_stopped_and_killed_resumes_with_the_same_bits(tmp_path: Path):
+    whole = run("--pp", 2, RESUMED, "never", cwd=tmp_path).expect(0).stdout
+    assert not list(tmp_path.iterdir())
+
+    variables = {"env": ENVIRONMENT, "cwd": tmp_path}
+    with Process("run", "--pp", 2, RESUMED, "waits", **variables) as process:
+        wait_until(lambda: "waiting" in process.stderr, "step 4 is done")
+        os.killpg(process.pid, signal.SIGTERM)  # which its DataLoader's workers get too
+        stopped = process.end().expect(75, "stopped after step 5, and saved a checkpoint")
+    (out,) = (tmp_path / "out").iterdir()
+    assert f"--out {out} --resume" in stopped.last_line
+
+    flags = ("--pp", 2, "--out", out, "--resume", "--checkpoint-every", 2, RESUMED)
+    run(*flags, "dies").expect(1, "resumed after step 5", "SIGKILL")
+    part = out / "checkpoints/step-00000008.torch/part-00000.pt"
+    weight = torch.load(part)["model"]["0.weight"].numpy().tobytes()
+    part.write_bytes(part.read_bytes().replace(weight, weight[::-1]))
+    ended = run(*flags, "never").expect(0, f"{part}: it is damaged", "resumed after step 6")
+    assert ended.stdout == whole
+
+
+def test_a_script_whose_result_is_lost_fails_without_a_launcher_too(tmp_path: Path):
+    script = f"""
+import torch, sortie.torch
+layer, x = torch.nn.Linear(2, 2), torch.ones(2, 2)
+pipe = sortie.torch.Pipeline([layer], torch.nn.MSELoss(), torch.optim.SGD, out={str(tmp_path)!r})
+pipe.step(x, x)
+layer.bias.data.fill_(torch.nan)
+"""
+    python("-c", script).expect(1, "the result of step 1 could not be saved")
 
 
 @pytest.mark.parametrize("example", ["llama", "resnet"])

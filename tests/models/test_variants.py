@@ -108,6 +108,19 @@ def test_greedy_tokens_agree(name, tmp_path):
     assert sortie_greedy(folder, prompts, 16, VARIANTS[name].mesh) == wanted
 
 
+@pytest.mark.parametrize(("name", "penalty"), [("untied", 1.3), ("GPT-2, untied", 0.8)])
+def test_an_old_configs_repetition_penalty_is_that_of_transformers(name, penalty, tmp_path):
+    folder = VARIANTS[name].save(tmp_path)
+    prompts = [[7, 52, 0, 7, 30], [3]]
+    plain = greedy(load(folder), prompts, 16)
+    (folder / "generation_config.json").unlink()
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"repetition_penalty": penalty}))
+    wanted = greedy(load(folder), prompts, 16)
+    assert wanted != plain
+    assert sortie_greedy(folder, prompts, 16, "--pp 2 --mp 2 --chunk-tokens 2") == wanted
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
 def test_a_narrow_export_in_shards_is_the_wide_one_rounded(name, dtype, tmp_path, out):
     tuning = tuning_of(VARIANTS["untied"], tmp_path)

@@ -4,7 +4,6 @@ all cases for its number of ranks, and prints the name of each that passes."""
 import functools
 import json
 import os
-import sys
 import warnings
 from pathlib import Path
 
@@ -12,51 +11,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.testing import assert_close
 
 import sortie
+import torch_losses  # noqa: F401
 import torch_models as models
+import torch_promises  # noqa: F401
+import torch_resuming  # noqa: F401
 from sortie.torch import Pipeline
+from torch_harness import FOLDER, adamw, assert_close, case, compare, main, pair, sgd
 from torch_models import OneProcess, token_batches, token_loss
 
-RANKS = int(os.environ.get("WORLD_SIZE", "1"))
 SCHEDULES = Path(__file__).parent.parent / "schedules"
-CASES = {}
-
-
-def case(ranks, *variants):
-    def register(function):
-        for variant in variants or [{}]:
-            name = " ".join([function.__name__, *(f"{k}={v}" for k, v in variant.items())])
-            if ranks == RANKS:
-                CASES[name] = functools.partial(function, **variant)
-        return function
-
-    return register
-
-
-def adamw(parameters):
-    return torch.optim.AdamW(parameters, lr=0.01, eps=1e-4, weight_decay=0.1)
-
-
-def sgd(parameters):
-    return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
-
-
-def compare(pipe, alone, batches, after_step=lambda: None, tolerance=2e-5):
-    for inputs, target, keywords in batches:
-        expected = alone.step(inputs, target, **keywords)
-        assert pipe.step(inputs, target, **keywords) == pytest.approx(expected, rel=tolerance)
-        assert pipe.grad_norm == pytest.approx(alone.grad_norm, rel=tolerance)
-        after_step()
-    weights = pipe.state_dict()
-    assert list(weights) == list(alone.state_dict())
-    assert_close(weights, alone.state_dict(), rtol=tolerance, atol=tolerance)
-
-
-def pair(model, loss_fn, optimizer, clip_norm=None, **settings):
-    alone = OneProcess(model, loss_fn, optimizer, clip_norm)
-    return Pipeline(model, loss_fn, optimizer, clip_norm=clip_norm, **settings), alone
 
 
 MESHES = [{"pp": 4, "micro_batches": 2}, {"dp": 2, "pp": 2, "micro_batches": 3}, {"pp": 1}]
@@ -141,31 +106,35 @@ def what_would_train_wrongly_is_refused():
             return x + super().forward(x)
 
     own, stray, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.ones(4, 4)
+    stray.to(Pipeline([own], F.mse_loss, sgd).device)  # a Pipeline moves only its layers
     for layers, loss_fn, message in [
         ([own, lambda h: F.linear(h, stray.weight)], F.mse_loss, r"parameter of shape \[4, 4\]"),
         ([own, stray.forward], F.mse_loss, "would not be trained"),
         ([own], lambda h, y: F.mse_loss(h + stray.bias, y), r"shape \[4\] .* or loss_fn"),
         ([own], nn.MSELoss(reduction="sum"), 'reduction="sum"'),
+        ([own], functools.partial(F.mse_loss, reduction="sum"), 'reduction="sum"'),
         (Skipping(own), F.mse_loss, "own forward"),
     ]:
         with pytest.raises(sortie.InputError, match=message):
             Pipeline(layers, loss_fn, sgd).step(x, x)
     Pipeline([own, stray.requires_grad_(False).forward], F.mse_loss, sgd).step(x, x)
-    pipe = Pipeline([own], F.cross_entropy, sgd, micro_batches=2)
-    with pytest.raises(sortie.RunError, match="only ignored labels"):
-        pipe.step(x, torch.tensor([0, 1, -100, -100]))
+    norm = functools.partial(Pipeline, [own, nn.BatchNorm1d(4)], F.mse_loss, sgd, micro_batches=2)
+    with pytest.raises(sortie.InputError, match='batch norm "1"'):
+        norm().step(x, x)
+    norm(local_batch_norm=True).step(x, x)
 
 
 @case(2)
 def weight_gradients_wait_for_w():
     model, seen = models.transformer(), []
-    model[2].qkv.weight.register_post_accumulate_grad_hook(lambda _: seen.append("W"))
-    model[2].register_full_backward_hook(lambda *_: seen.append("I"))
+    weight = model[2].qkv.weight
+    model[2].register_full_backward_hook(lambda *_: seen.append(weight.grad is None))
     pipe = Pipeline(model, token_loss, sgd, schedule="zb-h2", micro_batches=4, fill_bubbles=False)
     pipe.step(*token_batches()[0][:2])
     if pipe.rank == 1:
-        assert seen[:2] == ["I", "I"]
-        assert seen.count("I") == seen.count("W") == 4
+        assert seen[:2] == [True, True]
+        assert len(seen) == 4
+        assert weight.grad is not None
 
 
 @case(4, {"pp": 4}, {"pp": 2})
@@ -185,10 +154,11 @@ def an_output_may_outgrow_its_slot():
     torch.manual_seed(0)
     head = nn.Linear(4, 1)
     pipe = Pipeline([repeat, lambda x: head(x[:, -4:])], F.mse_loss, sgd, micro_batches=1)
+    head.to(pipe.device)
     pipe.eval(-torch.ones(2, 4))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_close(pipe.eval(torch.ones(2, 4)), head(torch.ones(2, 4)))
+        assert_close(pipe.eval(torch.ones(2, 4)), head(torch.ones(2, 4, device=pipe.device)))
     assert any("outgrown" in str(one.message) for one in caught) == (pipe.rank == 0)
 
 
@@ -214,24 +184,21 @@ def evaluation_leaves_training_alone():
 @case(2)
 def learning_shapes_leaves_no_trace():
     torch.manual_seed(0)
-    model = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.5), nn.Linear(4, 1))
+    model = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 1))
     batches = [(torch.randn(6, 4), torch.randn(6, 1), {})]
     pipe, alone = pair(model, F.mse_loss, sgd, micro_batches=1)
-    torch.manual_seed(1)
-    expected = alone.step(*batches[0][:2])
-    torch.manual_seed(1)
-    assert pipe.step(*batches[0][:2]) == pytest.approx(expected)
-    assert_close(pipe.state_dict(), alone.state_dict())
+    compare(pipe, alone, batches)
 
 
 @case(2)
 def scheduler_and_autocast():
     pipe, alone = pair(models.transformer(), token_loss, sgd, micro_batches=1)
     schedulers = [torch.optim.lr_scheduler.StepLR(one.optimizer, 1, 0.5) for one in (pipe, alone)]
-    exact = OneProcess(alone.model, token_loss, sgd).step(*token_batches()[0][:2])
+    ids, labels = (one.to(pipe.device) for one in token_batches()[0][:2])
+    exact = OneProcess(alone.model.to(pipe.device), token_loss, sgd).step(ids, labels)
     losses = []
-    with torch.autocast("cpu", torch.bfloat16):  # across updates, which its cache must not miss
-        for ids, labels, _ in token_batches()[:1] * 3:
+    with torch.autocast(pipe.device.type, torch.bfloat16):  # its cache must not miss an update
+        for _ in range(3):
             losses.append(pipe.step(ids, labels))
             assert losses[-1] == pytest.approx(alone.step(ids, labels), rel=5e-3)
             for scheduler in schedulers:
@@ -359,13 +326,4 @@ def output_folder_has_metrics_timings_and_a_trace():
 
 
 if __name__ == "__main__":
-    FOLDER = Path(sys.argv[1])
-    torch.set_num_threads(1)
-    for name, run in CASES.items():
-        if sys.argv[2:] and not any(part in name for part in sys.argv[2:]):
-            continue
-        run()
-        if os.environ.get("RANK", "0") == "0":
-            print("passed:", name, flush=True)
-    if os.environ.get("RANK", "0") == "0":
-        print(f"all {len(CASES)} passed")
+    main()

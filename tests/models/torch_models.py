@@ -172,7 +172,7 @@ class OneProcess:
     """Plain PyTorch on whole batches, with a Pipeline's methods."""
 
     def __init__(self, model, loss_fn, optimizer, clip_norm=None):
-        self.model, self.loss_fn, self.clip_norm = copy.deepcopy(model), loss_fn, clip_norm
+        self.model, self.loss_fn, self.clip_norm = copy.deepcopy((model, loss_fn, clip_norm))
         self.optimizer = optimizer(list(self.model.parameters()))
         self.state_dict = self.model.state_dict
 

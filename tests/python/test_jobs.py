@@ -38,6 +38,18 @@ def test_a_job_built_in_a_loop_runs_on_arrays():
     assert result.out is None
 
 
+def test_training_keeps_its_result_unless_told_not_to(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    unsaved = sortie.run(case_job("mlp"), no_save=True)
+    assert unsaved.out is None
+    assert not (tmp_path / "out").exists()
+    saved = sortie.run(case_job("mlp"))
+    assert list((tmp_path / "out").iterdir()) == [saved.out]
+    np.testing.assert_equal(read_tensors(saved.out / "model.safetensors"), unsaved.weights)
+    again = sortie.run(case_job("mlp"), out=saved.out, resume=True)
+    np.testing.assert_equal(again.metrics, saved.metrics)
+
+
 @pytest.mark.parametrize("options", [{}, {"pp": 2, "mp": 2, "save_shard_bytes": 2000}])
 def test_a_loaded_job_matches_pytorch(options):
     result = sortie.run(sortie.load(case_job("mlp")), **options)

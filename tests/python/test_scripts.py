@@ -62,7 +62,7 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize("pp", [1, 2])
 def test_ctrl_c_ends_a_blocked_task_and_the_script_goes_on(tmp_path, pp):
     job = "job_with(lambda x: (pathlib.Path('blocked').touch(), time.sleep(3600)))"
-    with python(script(tmp_path, CATCHING.format(job, f"pp={pp}"))) as process:
+    with python(script(tmp_path, CATCHING.format(job, f"pp={pp}, no_save=True"))) as process:
         wait_until((tmp_path / "blocked").exists, "the task blocks")
         # CPython sleeps through a signal that arrives just before the system call.
         wait_until(lambda: state_of(process.pid) == "S", "the script sleeps")
@@ -129,12 +129,28 @@ def test_the_flags_of_run_override_those_of_the_script(tmp_path):
     assert sortie.load(tmp_path / "out/job.pbtxt").mesh.pp == 2
 
 
+def test_a_script_of_one_rank_is_told_its_threads_too(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    text = "import os\nprint(int(os.environ['OMP_NUM_THREADS']) <= len(os.sched_getaffinity(0)))"
+    with run_script(script(tmp_path, text)) as process:
+        assert process.end().expect(0).stdout == "True\n"
+
+
 def test_run_names_the_rank_whose_task_raised(tmp_path):
     text = "sortie.run(job_with(lambda x: x * (1 / (sortie.context().rank - 1))), data=DATA)"
     with run_script(script(tmp_path, text), "--dp", 2) as process:
         ended = process.end().expect(1, "in <lambda>")
     assert "rank 1 failed first" in ended.last_line
     assert "ZeroDivisionError" in ended.last_line
+    assert "PeerFailure" not in ended.stderr
+
+
+def test_run_shows_one_traceback_if_all_ranks_fail(tmp_path):
+    text = "sortie.run(job_with(abs), data=DATA, schedule='none')"
+    with run_script(script(tmp_path, text), "--dp", 3) as process:
+        ended = process.end().expect(2, text)
+    assert ended.stderr.count("Traceback") == 1
+    assert "failed first, with exit status 2: --schedule" in ended.last_line
 
 
 @pytest.mark.parametrize("protobuf_first", [True, False])

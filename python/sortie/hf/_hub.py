@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,15 @@ import transformers
 from sortie._errors import InputError
 from sortie._files import PathLike
 
-_SMALL_FILES = ["*.json", "merges.txt", "vocab.txt", "tokenizer.model", "*.jinja"]
+_SMALL_FILES = [
+    "*.json",
+    "merges.txt",
+    "vocab.txt",
+    "*.model",
+    "*.model.v*",
+    "*.tiktoken",
+    "*.jinja",
+]
 _WEIGHTS = ["model.safetensors", "model-*-of-*.safetensors"]
 # Repositories keep other frameworks' copies in folders, and a * would match those too.
 _SKIPPED = ["onnx/*", "coreml/*", "original/*", "openvino/*", "runs/*", "trainer_state.json"]
@@ -54,3 +63,24 @@ def tokenizer_of(name: PathLike) -> tuple[Any, Path]:
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False), folder
     except (OSError, ValueError) as error:
         raise InputError(f"cannot load the tokenizer of {name}: {error}") from error
+
+
+def context_of(folder: Path) -> int | None:
+    config = _settings(folder / "config.json")
+    context: int | None = config.get("max_position_embeddings", config.get("n_positions"))
+    return context
+
+
+def end_tokens_of(tokenizer: Any, folder: Path) -> set[int]:
+    stated = [tokenizer.eos_token_id]
+    for name in ("config.json", "generation_config.json"):
+        ids = _settings(folder / name).get("eos_token_id")
+        stated += ids if isinstance(ids, list) else [ids]
+    return {id_ for id_ in stated if isinstance(id_, int)}
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"cannot read {file}: {error}.") from None

@@ -2,20 +2,26 @@
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import zlib
+from collections.abc import Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from sortie._errors import InputError
+from sortie.torch._cutting import Cutter, numbers_in
 from sortie.torch._layers import Callee
 from sortie.torch._links import Layout, aligned
 from sortie.torch._placement import Placement
-from sortie.torch._trees import digest, tensors_in
+from sortie.torch._trees import quick_digest, tensors_in
 
 # Strides and padding round, so an output may grow a little faster than the input.
 _SLACK = 1.25
+
+PARTS = ("inputs", "target", "keywords")
+Marks: TypeAlias = tuple[int | None, ...]  # a checksum of each part that a rank has
+_MARK_BITS = 20
 
 
 class Batch:
@@ -32,7 +38,6 @@ class Batch:
         self._inputs, self._target, self.keywords = inputs, target, keywords
         self._placement, self._device = placement, device
         self._cut_keywords: dict[str, Sequence[Any]] = {}
-        self._copies = False
         self.has_target = target is not None
         self.shape = None if inputs is None else _shape_of("inputs", inputs)
         self.rows = None if self.shape is None else self.shape[0]
@@ -42,66 +47,76 @@ class Batch:
             self.rows = _shape_of("target", target)[0]
         if self.rows is None and next(tensors_in(keywords), None) is not None:
             raise InputError("keyword inputs need inputs or a target, which tell the batch's rows.")
-        if self.has_target and not any(self._has_rows(tensor) for tensor in tensors_in(target)):
+        self.sizes = None  # of the micro-batches
+        first = 0
+        if self.rows is not None:
+            own = _shares(self.rows, placement.replicas)
+            first = sum(own[: placement.replica])
+            self.sizes = _shares(own[placement.replica], placement.micro_batches)
+        self._cutter = Cutter(self.rows, first, self.sizes or [0] * placement.micro_batches, device)
+        if self.has_target and not any(map(self._cutter.has_rows, tensors_in(target))):
             raise InputError(
                 f"inputs has {self.rows} rows, but the target's shape is "
                 f"{list(_shape_of('target', target))}. The first axis of both is the batch."
             )
-        self.sizes = None  # of the micro-batches
-        if self.rows is not None:
-            own = _shares(self.rows, placement.replicas)
-            self._first, self._own = sum(own[: placement.replica]), own[placement.replica]
-            self.sizes = _shares(self._own, placement.micro_batches)
+        self.is_cut = self.rows != 1 and placement.replicas * placement.micro_batches > 1
+        for name, value in self._named().items() if self.is_cut else ():
+            self._cutter.check(name, value)
 
     def copy(self) -> "Batch":
         """One whose tensors a layer may change in place, without changing the caller's."""
         other = Batch(self._inputs, self._target, self.keywords, self._placement, self._device)
-        other._copies = True
+        other._cutter.copies = True
         return other
 
     @functools.cached_property
     def inputs(self) -> Sequence[Any]:
-        return self._cut(self._inputs)
+        return self._cutter.cut(self._inputs)
 
     @functools.cached_property
     def targets(self) -> Sequence[Any]:
-        return self._cut(self._target)
+        return self._cutter.cut(self._target)
 
     def keywords_for(self, callee: Callee, micro_batch: int) -> dict[str, Any]:
         taken = {}
         for name, value in self.keywords.items():
             if callee.takes(name):
                 if name not in self._cut_keywords:
-                    self._cut_keywords[name] = self._cut(value)
+                    self._cut_keywords[name] = self._cutter.cut(value)
                 taken[name] = self._cut_keywords[name][micro_batch]
         return taken
 
+    def sources(self, loss: Callee, micro_batch: int) -> list[Tensor]:
+        """The tensors with rows that the loss gets."""
+        given = tensors_in((self.targets[micro_batch], self.keywords_for(loss, micro_batch)))
+        pairs = zip(given, self._given_to(loss), strict=True)
+        return [part for part, whole in pairs if self._cutter.has_rows(whole)]
+
+    def whole_and_own(self, loss: Callee) -> tuple[list[Tensor], list[Tensor]]:
+        """The same for all rows, and for this replica's."""
+        whole = [one.to(self._device) for one in self._given_to(loss) if self._cutter.has_rows(one)]
+        return whole, [self._cutter.own_rows(tensor) for tensor in whole]
+
+    @functools.cached_property
     def digests(self) -> dict[str, list[str]]:
-        parts = {**self.keywords, "inputs": self._inputs, "target": self._target}
-        return {
-            name: [digest(tensor) for tensor in tensors_in(value)]
-            for name, value in parts.items()
-            if value is not None
-        }
+        named = self._named().items()
+        return {name: [quick_digest(one) for one in numbers_in(value)] for name, value in named}
 
-    def _has_rows(self, tensor: Tensor) -> bool:
-        return bool(tensor.ndim > 0 and tensor.shape[0] == self.rows)
+    @functools.cached_property
+    def marks(self) -> Marks:
+        rest = dict(self.digests)
+        parts = rest.pop("inputs", None), rest.pop("target", None), sorted(rest.items())
+        return tuple(
+            zlib.crc32(repr(part).encode()) % (1 << _MARK_BITS) if part else None for part in parts
+        )
 
-    def _cut(self, value: Any) -> Sequence[Any]:
-        count = self._placement.micro_batches
-        if isinstance(value, Tensor) and self._has_rows(value):
-            own = value.narrow(0, self._first, self._own).to(self._device, copy=self._copies)
-            # Autograd would take a change of one plain view for a change of all.
-            return list(own.unsafe_split_with_sizes(self.sizes or ()))
-        if isinstance(value, Tensor):
-            return [value.to(self._device, copy=self._copies)] * count
-        if next(tensors_in(value), None) is None:
-            return [value] * count
-        if isinstance(value, Mapping):
-            columns = zip(*map(self._cut, value.values()), strict=True)
-            return [dict(zip(value, parts, strict=True)) for parts in columns]
-        make = getattr(value, "_make", type(value))  # a named tuple has its own way
-        return [make(parts) for parts in zip(*map(self._cut, value), strict=True)]
+    def _named(self) -> dict[str, Any]:
+        named = {**self.keywords, "inputs": self._inputs, "target": self._target}
+        return {name: value for name, value in named.items() if value is not None}
+
+    def _given_to(self, loss: Callee) -> list[Tensor]:
+        taken = [value for name, value in self.keywords.items() if loss.takes(name)]
+        return list(tensors_in((self._target, taken)))
 
 
 class Limit:

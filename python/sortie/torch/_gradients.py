@@ -18,6 +18,7 @@ class _Shared:
 
     def __init__(self, weights: list[Weight], placement: Placement, device: torch.device) -> None:
         self.parameters = [weight.own for weight in weights if weight.own is not None]
+        self._indices = {parameter: index for index, parameter in enumerate(self.parameters)}
         self.counted = placement.replica == 0 and weights[0].stages[0] == placement.stage
         self._copies = placement.copies_of(weights[0].stages)
         dtype = torch.float64 if weights[0].wide else torch.float32
@@ -53,6 +54,18 @@ class _Shared:
             self._unused[index].fill_(1)
         return int(self._flat.data_ptr())
 
+    def summed(self, parameter: Tensor) -> Tensor | None:
+        index = self._indices[parameter]
+        return None if self._unused[index] == self._copies else self.views[index]
+
+    def keep(self, parameter: Tensor) -> None:
+        index = self._indices[parameter]
+        if parameter.grad is None:
+            self.views[index].zero_()
+            self._unused[index].fill_(self._copies)
+        else:
+            self.views[index].copy_(parameter.grad)
+
     def hand_back(self) -> None:
         for parameter, view, unused in zip(
             self.parameters, self.views, self._unused.tolist(), strict=True
@@ -82,6 +95,7 @@ class Gradients:
             for index, group in enumerate(groups.values())
             if group[0].own is not None
         }
+        self._holders = {one: held for held in self._shared.values() for one in held.parameters}
 
     def check_frozen(self) -> None:
         for name, parameter in self._frozen:
@@ -100,6 +114,16 @@ class Gradients:
     def complete(self, index: int) -> int:
         return self._shared[index].complete()
 
+    def summed(self, parameter: Tensor) -> Tensor | None:
+        """Over all micro-batches and copies."""
+        shared = self._holders.get(parameter)
+        return parameter.grad if shared is None else shared.summed(parameter)
+
+    def keep(self, parameter: Tensor) -> None:
+        """What a hook has left in its `grad` takes the place of the sum."""
+        if shared := self._holders.get(parameter):
+            shared.keep(parameter)
+
     def squared_norm(self) -> Tensor | None:
         """Of this rank's part, in which each parameter of the model counts once."""
         counted = self._private_values()
@@ -112,7 +136,7 @@ class Gradients:
         """Leaves them as the optimizer expects them."""
         values = self._private_values()
         values += [view for shared in self._shared.values() for view in shared.views]
-        if values:
+        if values and factor != 1:
             torch._foreach_mul_(values, factor)
         for shared in self._shared.values():
             shared.hand_back()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from sortie._errors import InputError
+from sortie.torch._randomness import borrowed_generators, seed_generators
 
 Recipe: TypeAlias = nn.Module | Callable[..., Any]
 Recipes: TypeAlias = Iterable[Recipe] | Mapping[str, Recipe] | nn.ModuleDict
@@ -93,8 +94,8 @@ def build(name: str, recipe: Recipe, seed: int, device: torch.device) -> nn.Modu
     """A factory has a seed of its own, so its weights do not depend on what else a rank builds."""
     if not is_factory(recipe):
         return (recipe if isinstance(recipe, nn.Module) else _Function(recipe)).to(device)
-    with own_randomness(device):
-        torch.manual_seed(seed)
+    with borrowed_generators():
+        seed_generators(seed)
         module = recipe()
     if not isinstance(module, nn.Module):
         raise InputError(
@@ -104,8 +105,13 @@ def build(name: str, recipe: Recipe, seed: int, device: torch.device) -> nn.Modu
     return module.to(device)
 
 
-def own_randomness(device: torch.device) -> Any:
-    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+def batch_norms_in(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
+    return {
+        name: module
+        for prefix, layer in layers.items()
+        for name, module in layer.named_modules(prefix=prefix)
+        if isinstance(module, nn.modules.batchnorm._BatchNorm)
+    }
 
 
 def existing_parameters(recipes: Iterable[Recipe]) -> dict[nn.Parameter, int]:
@@ -124,12 +130,12 @@ def _reachable(value: Any, seen: dict[int, object], depth: int = 6) -> Iterator[
     elif isinstance(value, nn.Module):
         yield from value.parameters()
     else:
-        for part in _captured_by(value):
+        for part in captured_by(value):
             if not isinstance(part, int | float | str):
                 yield from _reachable(part, seen, depth - 1)
 
 
-def _captured_by(value: Any) -> Iterable[Any]:
+def captured_by(value: Any) -> Iterable[Any]:
     if isinstance(value, tuple | list | dict):
         return value.values() if isinstance(value, dict) else value
     if isinstance(value, functools.partial):

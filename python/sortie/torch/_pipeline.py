@@ -11,13 +11,22 @@ from torch import nn
 
 from sortie._errors import InputError, RunError
 from sortie._native import Call
-from sortie.torch import _files, _layers, _setup, _weights, _world
+from sortie.torch import _files, _layers, _setup, _stopping, _weights, _world
 from sortie.torch._batch import Batch
+from sortie.torch._checkpoints import Checkpoints
 from sortie.torch._gradients import Gradients
+from sortie.torch._hooks import WeightHooks
+from sortie.torch._journal import NOT_REPLAYABLE, Entry
+from sortie.torch._originals import Originals
 from sortie.torch._placement import Placement
+from sortie.torch._randomness import Randomness
 from sortie.torch._runner import Runner
-from sortie.torch._stage import Stage, Update, summarize
+from sortie.torch._snapshot import Snapshot
+from sortie.torch._stage import Stage, Update
 from sortie.torch._state import State
+from sortie.torch._trees import put_together
+
+_Outcome = tuple[float, float, float]  # of a step: its loss, its gradient's norm, and its count
 
 
 class Pipeline:
@@ -29,8 +38,8 @@ class Pipeline:
         layers: The model's parts in the order in which they run, as a list, a dict or an
             nn.Sequential. Each is a module, a function, or a factory without arguments, which only
             the ranks that need its module call.
-        loss_fn: Takes the last layer's output and the target of a micro-batch. Returns the mean
-            over its rows, or (sum, count).
+        loss_fn: Takes the last layer's output and the target of a micro-batch. Returns its
+            mean, or (sum, count).
         optimizer: Takes a list of this rank's parameters, and returns their optimizer.
         pp: The number of stages. Whichever of pp and dp is left out takes the remaining ranks.
         dp: The number of replicas.
@@ -41,14 +50,15 @@ class Pipeline:
         max_shape: Of the largest batch's first input. An axis that it leaves out, or gives as None,
             is at most that of the first batch.
         tied: Groups of names of parameters that factories build apart, but that are one.
-        **flags: Others of `sortie run`, such as chunks, device, out, trace and stall_timeout. The
+        local_batch_norm: Lets batch norm take its statistics from each micro-batch, so that the
+            result depends on the mesh.
+        **flags: Others of `sortie run`, such as chunks, device, out, resume and stall_timeout. The
             launcher's own override the script's.
 
     Attributes:
         optimizer: This rank's, as for a learning rate's scheduler.
         layers: This rank's modules, by name.
         grad_norm: Of the last step, over the whole model and before any clipping.
-        steps: How many have been done.
         rank: This process's, from 0.
         device: Where this rank computes.
     """
@@ -67,6 +77,7 @@ class Pipeline:
         clip_norm: float | None = None,
         max_shape: Sequence[int | None] = (),
         tied: Iterable[Sequence[str]] = (),
+        local_batch_norm: bool = False,
         **flags: Any,
     ) -> None:
         _world.script_rank()  # first, so that the launcher hears of any error
@@ -74,13 +85,14 @@ class Pipeline:
         ties = [list(names) for names in tied]
         _setup.check_arguments(loss_fn, optimizer, clip_norm, max_shape, ties)
         flags.update(pp=pp, dp=dp, schedule=schedule, micro_batches=micro_batches, cuts=cuts)
-        outline = _setup.outline_of(list(recipes), flags)
+        number = next(_setup.pipeline_numbers)
+        outline = _setup.outline_of(list(recipes), flags, number)
         self._world = world = _world.join(outline, self)
         self._placement = placement = Placement(outline, list(recipes), world.rank)
         world.pipelines += 1
         self._suffix = f" of Pipeline {world.pipelines}" if world.pipelines > 1 else ""
         self.rank: int = world.rank
-        self.steps: int = 0
+        self._lacks_weights = False  # it has replayed a step
         self.grad_norm: float = math.nan
 
         with world.call("makes a Pipeline"):
@@ -91,18 +103,57 @@ class Pipeline:
             existing = _layers.existing_parameters(recipes.values())
             self.layers: dict[str, nn.Module] = self._build(recipes)
             self._weights = _weights.find_weights(world, placement, self.layers, existing, ties)
-            _weights.equalize(world, placement, self.layers, self._weights)
+            self._originals = Originals(world, recipes, self.layers)
+            # What an earlier Pipeline has left stale may yet be loaded.
+            with torch._C.DisableTorchFunctionSubclass():
+                _weights.equalize(world, placement, self.layers, self._weights)
             self.optimizer: torch.optim.Optimizer = self._make_optimizer(optimizer)
+            seed = world.all_gather(str(torch.initial_seed()))[0]
+            randomness = Randomness(
+                int(seed), placement.replica, placement.stage, placement.micro_batches
+            )
             stage = Stage(
-                world, placement, self.layers, loss_fn, outline.splits_backward, self.device
+                world,
+                placement,
+                self.layers,
+                loss_fn,
+                outline.splits_backward,
+                self.device,
+                randomness,
             )
             self._keywords = set().union(*world.all_gather(sorted(stage.keywords)))
+            self._state = State(world, placement, self.layers, self._weights, self.optimizer)
+            self._snapshot = Snapshot(world, placement, self._state, randomness)
+            self._checkpoints = Checkpoints(world, outline, number, self._snapshot, self.optimizer)
+        self._batch_norms = {} if local_batch_norm else _layers.batch_norms_in(self.layers)
         self._gradients = Gradients(self._weights, placement, self.device)
-        self._state = State(world, placement, self.layers, self._weights, self.optimizer)
-        update = Update(self.optimizer, self._gradients, clip_norm)
+        update = Update(self.optimizer, self._gradients, WeightHooks(self._weights), clip_norm)
         self._runner: Runner | None = Runner(
-            world, world.pipelines, outline, placement, stage, update, max_shape, self.device
+            world,
+            world.pipelines,
+            outline,
+            placement,
+            stage,
+            update,
+            self._checkpoints,
+            max_shape,
+            self.device,
         )
+        _stopping.listen(self)
+
+    @property
+    def steps(self) -> int:
+        """How many have been done. With the seed, it decides the layers' random numbers."""
+        return self._snapshot.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._snapshot.steps = steps
+
+    @property
+    def replaying(self) -> bool:
+        """Whether a resumed script has yet to come to its checkpoint."""
+        return self._checkpoints.journal.unfinished
 
     def step(self, inputs: Any, target: Any = None, **keywords: Any) -> float:
         """Trains on one global batch, and returns its loss on every rank.
@@ -114,21 +165,16 @@ class Pipeline:
         runner, batch = self._accept(inputs, target, keywords)
         self._gradients.check_frozen()
         step = self.steps + 1
+        perform = self._replay_step if self.replaying else self._train
         with self._call("step", Call.STEP):
-            loss_sum, count, squared_norm, _ = runner.run(batch, step, training=True)
-            loss, self.grad_norm = summarize(loss_sum, count, squared_norm)
-            finite = math.isfinite(loss) and math.isfinite(self.grad_norm)
-            if finite:
-                runner.record(step, loss, self.grad_norm)
-        if not finite:
-            advice = "Check the batch, or try a lower learning rate."
-            if math.isnan(loss) and math.isfinite(self.grad_norm):
-                advice = "If a micro-batch may have only ignored labels, return (sum, count)."
+            (loss, self.grad_norm, count), farewell = perform(runner, batch)
+        if farewell is not None:
+            _stopping.stop(farewell)
+        if self.steps != step:
             raise RunError(
                 f"step {step} has loss {loss:g} and gradient norm {self.grad_norm:g}, so no rank "
-                f"has updated its weights. {advice}"
+                "has updated its weights. Check the batch, or try a lower learning rate."
             )
-        self.steps = step
         if count == 0 and self.rank == 0:
             warnings.warn(f"step {step} counted no label, so its loss is 0.", stacklevel=2)
         return loss
@@ -140,11 +186,20 @@ class Pipeline:
         outputs instead.
         """
         runner, batch = self._accept(inputs, target, keywords)
+        if self._lacks_weights:
+            with self._call("eval"):
+                skeleton, tensors = self._replay("eval", batch)
+            return put_together(skeleton, (one.to(self.device, copy=True) for one in tensors))
         with self._call("eval", Call.STEP), self._in_eval_mode():
-            loss_sum, count, kept_outputs, outputs = runner.run(batch, self.steps, training=False)
-            if kept_outputs:
-                return runner.gather_outputs(outputs)
-        return summarize(loss_sum, count, 0)[0]
+            self._check_batch_norms(batch)
+            tally, outputs = runner.run(batch, self.steps, training=False)
+            self._snapshot.randomness.evaluations += 1
+            result = runner.gather_outputs(outputs) if tally.with_outputs else tally.loss
+            self._checkpoints.note_eval(tally.marks, result)
+            farewell = self._checkpoints.before_stopping() if tally.stopping else None
+        if farewell is not None:
+            _stopping.stop(farewell)
+        return result
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's, under their names in the whole model."""
@@ -155,16 +210,31 @@ class Pipeline:
 
     def state_dict(self) -> dict[str, Any]:
         """Gives every rank a copy of the whole model's, on the CPU, named as by nn.Sequential."""
-        with self._call("state_dict"):
+        self._need_weights("state_dict")
+        with self._call("state_dict"), self._checkpoints.handing_out():
             return self._state.of_model(range(self._world.size))
+
+    def update_model(self, model: nn.Module) -> None:
+        """Brings every rank's `model` up to date, as for its save_pretrained().
+
+        The layers are its modules, or wrap them, or else have the names that they have in it.
+        """
+        self._need_weights("update_model")
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model is a {type(model).__qualname__}, but must be an nn.Module.")
+        with self._call("update_model"), self._checkpoints.handing_out():
+            self._originals.update(model, self._state)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         """Each rank takes its part of the whole model's."""
         with self._call("load_state_dict"):
+            self._originals.trust_own()
             self._state.load(state_dict, None, strict)
+        self._originals.distrust_others()
 
     def optimizer_state_dict(self) -> dict[str, Any]:
         """Gives every rank a copy of all optimizers' state, with names for parameters' numbers."""
+        self._need_weights("optimizer_state_dict")
         with self._call("optimizer_state_dict"):
             return self._state.of_optimizer(range(self._world.size))
 
@@ -173,20 +243,40 @@ class Pipeline:
             self._state.load(None, state_dict, strict=True)
 
     def save(self, path: str | os.PathLike[str], **extra: Any) -> None:
-        """Rank 0 writes the model, the optimizer, `steps` and its `extra` values to one file."""
-        with self._call("save"):
-            model, optimizer = self._state.of_model([0]), self._state.of_optimizer([0])
-            contents = {"model": model, "optimizer": optimizer, "steps": self.steps, "extra": extra}
+        """Rank 0 writes the model, the optimizer, `steps`, and each rank's `extra` to one file."""
+        with self._call("save"), self._checkpoints.handing_out():
+            if self.replaying:  # the run that is being resumed has written it
+                self._replay("save")
+                gone = self.rank == 0 and not Path(path).exists()
+                return self._world.agree(f"{path} is gone, and {NOT_REPLAYABLE}" if gone else None)
+            problem = "save() takes only tensors, numbers and strings, alone or in lists and dicts."
+            self._world.agree(None if _files.is_plain(extra) else problem)
+            if overflow := self._state.overflow():
+                raise self._world.refusal(f"{path} is not written: {overflow}")
+            contents = self._snapshot.outline(extra)
+            contents.update(
+                model=self._state.of_model([0]), optimizer=self._state.of_optimizer([0])
+            )
             self._world.agree(_files.write(Path(path), contents) if self.rank == 0 else None)
+        self._checkpoints.note(Entry(self.steps, "save", (), True))
 
-    def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Every rank reads what save() wrote, on any mesh. Returns the `extra` values."""
+    def load(self, path: str | os.PathLike[str], *, generators: bool = True) -> dict[str, Any]:
+        """Every rank reads what save() wrote, or a checkpoint, on any mesh.
+
+        Returns this rank's `extra` values. With `generators`, the global ones of PyTorch, Python
+        and NumPy go on from where they were.
+        """
         with self._call("load"):
             contents, problem = _files.read(Path(path))
             self._world.agree(problem)
-            self._state.load(contents["model"], contents["optimizer"], strict=True)
-        self.steps = contents["steps"]
-        return dict(contents["extra"])
+            self._originals.trust_own()
+            self._snapshot.restore(contents)
+        self._originals.distrust_others()
+        self._checkpoints.note_load()
+        self._lacks_weights = False
+        if generators:
+            self._snapshot.restore_generators(contents)
+        return self._snapshot.extras(contents)
 
     def close(self) -> None:
         """Frees the carrier and completes the output folder, as the script's end does."""
@@ -194,6 +284,7 @@ class Pipeline:
         if runner is not None:
             with self._call("close"):
                 runner.close()
+            _stopping.leave(self)
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -204,6 +295,58 @@ class Pipeline:
 
     def _call(self, method: str, kind: Call = Call.HOUSEKEEPING) -> Any:
         return self._world.call(f"calls {method}(){self._suffix}", kind)
+
+    def _train(self, runner: Runner, batch: Batch) -> tuple[_Outcome, str | None]:
+        """Also returns what to say, if the script is to stop."""
+        self._check_batch_norms(batch)
+        self._checkpoints.before_step()
+        tally, _ = runner.run(batch, self.steps + 1, training=True)
+        outcome = tally.loss, tally.grad_norm, tally.total_count
+        self._checkpoints.note(Entry(self.steps, "step", tally.marks, outcome))
+        if tally.finite:
+            self.steps += 1
+            self._snapshot.randomness.evaluations = 0
+            self._originals.distrust_others()
+            runner.record(self.steps, tally.loss, tally.grad_norm)
+            self._checkpoints.after_step(tally.checkpoint_due > 0)
+        return outcome, self._checkpoints.before_stopping() if tally.stopping else None
+
+    def _replay_step(self, runner: Runner, batch: Batch) -> tuple[_Outcome, str | None]:
+        if any(self._world.all_gather(_stopping.requested())):
+            return (math.nan, math.nan, 0), "stopped before the resumed run reached its checkpoint."
+        runner.skip(batch)
+        outcome: _Outcome = self._replay("step", batch)
+        self.steps += all(map(math.isfinite, outcome))
+        self.optimizer._opt_called = True  # or else a scheduler warns that it is ahead
+        self._lacks_weights = self.replaying
+        if self.replaying:
+            self._originals.distrust_all()
+        else:
+            self._originals.trust_own()
+            self._checkpoints.arrive()
+            self._originals.distrust_others()
+        return outcome, None
+
+    def _replay(self, method: str, batch: Batch | None = None) -> Any:
+        entry = self._checkpoints.journal.take(self.steps, method)
+        if entry is None or entry.result is None:
+            raise self._world.refusal(f"{method}() after step {self.steps}: {NOT_REPLAYABLE}")
+        if batch is not None:
+            self._world.agree(entry.misfit(batch.marks))
+        return entry.result
+
+    def _need_weights(self, method: str) -> None:
+        if self._lacks_weights:
+            raise InputError(f"{method}() after step {self.steps}: {NOT_REPLAYABLE}")
+
+    def _check_batch_norms(self, batch: Batch) -> None:
+        for name, module in self._batch_norms.items() if batch.is_cut else ():
+            if module.training or module.running_mean is None:
+                raise InputError(
+                    f'the batch norm "{name}" would take its statistics from each micro-batch, and '
+                    "not from the batch. Accept that with local_batch_norm=True, or freeze it with "
+                    "its eval()."
+                )
 
     def _build(self, recipes: Mapping[str, _layers.Recipe]) -> dict[str, nn.Module]:
         draws = any(map(_layers.is_factory, recipes.values()))

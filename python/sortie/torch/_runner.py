@@ -10,9 +10,13 @@ import torch
 from torch import Tensor
 
 from sortie import _native
+from sortie.torch import _stopping
 from sortie.torch._batch import Batch, Limit
+from sortie.torch._checkpoints import Checkpoints
 from sortie.torch._placement import Placement
-from sortie.torch._stage import Stage, Update
+from sortie.torch._randomness import borrowed_generators
+from sortie.torch._stage import Requests, Stage, Update
+from sortie.torch._tally import SUMS, Tally
 from sortie.torch._trees import put_together, take_apart
 from sortie.torch._world import Carrier, World
 
@@ -28,28 +32,51 @@ class Runner:
         placement: Placement,
         stage: Stage,
         update: Update,
+        checkpoints: Checkpoints,
         max_shape: Sequence[int | None],
         device: torch.device,
     ) -> None:
         self._world, self._number, self._outline = world, number, outline
         self._placement, self._stage, self._update = placement, stage, update
         self._max_shape, self._device = max_shape, device
+        self._checkpoints = checkpoints
+        self._requests = Requests(
+            _stopping.requested, checkpoints.is_due, world.size > 1 or checkpoints.enabled
+        )
         self._stream: Any = None
+        self._skipped = False
         self.limit: Limit | None = None  # once it is connected
 
-    def run(self, batch: Batch, step: int, training: bool) -> tuple[float, float, float, list[Any]]:
-        """Returns the totals of all ranks, and the outputs that this one kept."""
+    def run(self, batch: Batch, step: int, training: bool) -> tuple[Tally, list[Any]]:
+        """Returns the sums of all ranks, and the outputs that this one kept."""
         when = f"step {step}" if training else "eval()"
-        with torch.inference_mode(False):
+        stage = self._stage
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+            stage.randomness.round(step, training),
+        ):
             limit = self.limit or self._connect(batch, when)
             carrier = self._world.carriers[self._number].native
-            with torch.set_grad_enabled(training), self._on_stream(), _own_casts():
-                self._stage.begin_round(batch, when, self._update if training else None)
+            with self._on_stream(), _own_casts():
+                stage.begin_round(batch, when, self._update if training else None, self._requests)
                 try:
-                    totals = carrier.run(self._stage, training, step, batch.rows or limit.first[0])
+                    rows = batch.rows or limit.first[0]
+                    tally = Tally.of(carrier.run(stage, training, step, rows))
+                    if not tally.batches_agree:  # which may only mean that some left out a keyword
+                        self._compare(batch, f"{when}'s")
+                        if training:
+                            stage.apply(tally)
                 finally:
-                    outputs = self._stage.end_round()
-        return *totals, outputs
+                    outputs = stage.end_round()
+        if tally.problem:
+            raise self._world.refusal(f"in {when}, {tally.problem}")
+        return tally, outputs
+
+    def skip(self, batch: Batch) -> None:
+        """The first batch sets the limit, even if a checkpoint has its results."""
+        if not self._skipped:
+            self._max_shape, self._skipped = self._learn_limit(batch).most, True
 
     def record(self, step: int, loss: float, norm: float) -> None:
         if self._world.rank == 0 and self._outline.out:
@@ -81,7 +108,8 @@ class Runner:
     def _connect(self, batch: Batch, when: str) -> Limit:
         limit = self._learn_limit(batch)
         autocast = torch.is_autocast_enabled(self._device.type)
-        with _own_casts():
+        # A resumed run has this pass in another step, so it must not use up any numbers.
+        with _own_casts(), borrowed_generators():
             layouts = self._stage.probe(batch, when)
         found = self._world.all_gather(
             {
@@ -97,11 +125,18 @@ class Runner:
             for which in (0, 1)
         )
         carrier = self._world.native.connect(
-            self._outline, limit.most[0], rooms, rooms != sizes, self._update.gradients.sizes
+            self._outline,
+            limit.most[0],
+            rooms,
+            rooms != sizes,
+            self._update.gradients.sizes,
+            SUMS,
+            self._checkpoints.resumed_step,
         )
         self._world.carriers[self._number] = Carrier(
-            carrier, weakref.ref(self), self._outline.quiet
+            carrier, weakref.ref(self), self._outline.quiet, self._checkpoints.conclude
         )
+        self._checkpoints.claim_folder()
         if carrier.warning is not None and self._world.rank == 0:
             warnings.warn(carrier.warning, stacklevel=4)
         on_gpu = self._device.type == "cuda"
@@ -111,20 +146,23 @@ class Runner:
         self.limit = limit
         return limit
 
-    def _learn_limit(self, batch: Batch) -> Limit:
-        world = self._world
-        batches = world.all_gather((batch.shape, batch.digests() if world.size > 1 else {}))
+    def _compare(self, batch: Batch, whose: str) -> None:
         seen: dict[str, tuple[int, list[str]]] = {}
-        for rank, (_, digests) in enumerate(batches):
+        for rank, digests in enumerate(self._world.all_gather(batch.digests)):
             for name, digest in digests.items():
                 other, expected = seen.setdefault(name, (rank, digest))
                 if digest != expected:
-                    raise world.refusal(
-                        f"ranks {other} and {rank} differ in the first batch's {name}. Give every "
-                        "rank the same global batch: the Pipeline shares it out among the "
-                        "replicas. Use no DistributedSampler, and seed what is random."
+                    raise self._world.refusal(
+                        f"ranks {other} and {rank} differ in {whose} {name}. Give every rank the "
+                        "same global batch: the Pipeline shares it out among the replicas. Use no "
+                        "DistributedSampler, seed what is random, and draw alike on all ranks."
                     )
-        shape = next(shape for shape, _ in batches if shape is not None)
+
+    def _learn_limit(self, batch: Batch) -> Limit:
+        world = self._world
+        if world.size > 1:
+            self._compare(batch, "the first batch's")
+        shape = next(shape for shape in world.all_gather(batch.shape) if shape is not None)
         if shape[0] == 0:
             raise world.refusal("the first batch has no rows, so it cannot show the shapes.")
         limit = Limit(shape, self._max_shape)

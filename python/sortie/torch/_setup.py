@@ -1,6 +1,6 @@
 """What the ranks settle when they make a Pipeline, before any builds a layer."""
 
-import collections
+import itertools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from sortie import _native
 from sortie._errors import InputError
 from sortie.torch._world import World, script_rank
 
-_uses_of_out: collections.Counter[str] = collections.Counter()
+pipeline_numbers = itertools.count(1)
 
 
 def check_arguments(
@@ -37,7 +37,9 @@ def check_arguments(
         raise InputError('tied must list groups of names, as in [("0.weight", "9.weight")].')
 
 
-def outline_of(layers: Sequence[str], settings: Mapping[str, Any]) -> _native.ChainOutline:
+def outline_of(
+    layers: Sequence[str], settings: Mapping[str, Any], number: int
+) -> _native.ChainOutline:
     """The settings are flags of `sortie run`, which judges them as it does its own."""
     flags = {
         "--" + name.replace("_", "-"): _as_flag(value)
@@ -45,11 +47,13 @@ def outline_of(layers: Sequence[str], settings: Mapping[str, Any]) -> _native.Ch
         if value is not None and _as_flag(value)
     }
     outline = _native.ChainOutline(script_rank(), flags, layers)
-    if outline.out != flags.get("--out", ""):  # the launcher's, which all Pipelines get
-        _uses_of_out[outline.out] += 1
-        if (use := _uses_of_out[outline.out]) > 1:
-            outline.out = os.path.join(outline.out, f"pipeline-{use}")
+    if "--out" in (_native.script_flags() or {}):  # which all Pipelines get
+        outline.out = subfolder_of(outline.out, number)
     return outline
+
+
+def subfolder_of(out: str | os.PathLike[str], number: int) -> str:
+    return os.path.join(out, f"pipeline-{number}") if number > 1 else os.fspath(out)
 
 
 def check_agreement(world: World, outline: _native.ChainOutline, own: Mapping[str, Any]) -> None:
@@ -60,6 +64,7 @@ def check_agreement(world: World, outline: _native.ChainOutline, own: Mapping[st
         **own,
         "cuts": outline.chunks,
         "device": outline.device,
+        "checkpoints": (outline.checkpoint, outline.saves, outline.resume, bool(outline.out)),
         "other settings": outline.digest,
     }
     first, *others = world.all_gather({name: repr(value) for name, value in facts.items()})
@@ -93,6 +98,7 @@ def choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
         raise world.refusal(str(error)) from None
     if gpu is not None:
         torch.cuda.set_device(gpu)
+        torch.cuda.init()  # which makes its generator
         return torch.device("cuda", gpu)
     if usable and world.rank == 0:
         warnings.warn(f"the Pipeline computes on the CPU: {reason}.", stacklevel=3)

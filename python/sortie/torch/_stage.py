@@ -4,33 +4,35 @@ The carrier calls forward, backward and weight for every micro-batch, so these d
 """
 
 import contextlib
-import math
-import warnings
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from sortie._errors import InputError
 from sortie.torch._backward import Work, input_gradients, leaves_below
-from sortie.torch._batch import Batch
+from sortie.torch._batch import PARTS, Batch
 from sortie.torch._gradients import Gradients
-from sortie.torch._layers import Callee, own_randomness
+from sortie.torch._hooks import WeightHooks
+from sortie.torch._layers import Callee
 from sortie.torch._links import DETOUR, EMPTY, NOTHING, Layout, Reader, Writer
+from sortie.torch._loss import Loss, LossFunction
 from sortie.torch._placement import Placement
+from sortie.torch._randomness import Randomness
+from sortie.torch._tally import Tally, moments_of
 from sortie.torch._world import World
 
-# Places in a rank's totals, as in base/totals.h. Evaluation has no norm, and uses its place to tell
-# all ranks that the last stage has kept its outputs.
-_SQUARED_NORM, _LOSS_SUM, _LOSS_COUNT = 0, 4, 5
 _CLIP_GUARD = 1e-6  # as in clip_grad_norm_
 
 
 @dataclass
 class _Chunk:
     layers: list[Callee]
+    first: int  # the number of its first layer
     unchecked: set[nn.Parameter] | None  # its parameters, until a graph has shown no others
     # Each is None at its end of the chain.
     inputs: Reader | None = None
@@ -43,14 +45,17 @@ class _Chunk:
 class Update:
     optimizer: torch.optim.Optimizer
     gradients: Gradients
+    hooks: WeightHooks
     clip_norm: float | None
 
 
-def summarize(loss_sum: float, count: float, squared_norm: float) -> tuple[float, float]:
-    """The loss, and the norm of its gradient. Backward starts from the loss's sum."""
-    if count == 0:
-        return (0.0 if math.isfinite(loss_sum) else loss_sum), math.sqrt(squared_norm)
-    return loss_sum / count, math.sqrt(squared_norm) / count
+@dataclass
+class Requests:
+    """What a rank asks of all as a round ends."""
+
+    stop: Callable[[], bool]
+    checkpoint: Callable[[], bool]
+    marks: bool  # of the batch
 
 
 class Stage:
@@ -62,11 +67,17 @@ class Stage:
         loss_fn: Callable[..., Any],
         splits_backward: bool,
         device: torch.device,
+        randomness: Randomness,
     ) -> None:
         self._world, self._placement, self._device = world, placement, device
         self._modules = list(layers.values())
         self._splits_backward = splits_backward
-        self._loss = Callee("loss_fn", loss_fn, given=2)
+        self.randomness = randomness
+        self._loss_fn = LossFunction(
+            loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn
+        )
+        # Places at which numbers are drawn: the layers, the loss, and each chunk's I and W.
+        self._loss_place = len(placement.chunk_of)
         self._chunks = {index: self._make_chunk(index, layers) for index in placement.own_chunks}
         self._ends: list[tuple[int, Reader | Writer]] = [
             (boundary, end)
@@ -79,11 +90,10 @@ class Stage:
             )
             if end is not None
         ]
-        self.keywords = self._loss.keywords.union(
+        self.keywords = self._loss_fn.keywords.union(
             *(layer.keywords for chunk in self._chunks.values() for layer in chunk.layers)
         )
         self._totals = torch.empty(0)
-        self._seeds: dict[tuple[int, torch.dtype], Tensor] = {}
 
         # Of the round.
         self._batch: Batch
@@ -92,7 +102,9 @@ class Stage:
         self._without_autocast: Any = None
         self._saved: dict[tuple[int, int], tuple[list[Tensor], list[Tensor], Tensor | None]] = {}
         self._deferred: dict[tuple[int, int], list[Work]] = {}
-        self._losses: list[tuple[Tensor, int, Any]] = []  # each with its weight and its count
+        self._loss: Loss
+        self._requests: Requests | None = None
+        self._hooked = False  # a layer has put a hook on a tensor
         self._outputs: dict[int, Any] = {}
 
     def connect(self, arena: Any, totals: Any, rooms: Sequence[int]) -> None:
@@ -101,9 +113,15 @@ class Stage:
         for boundary, end in self._ends:
             end.connect(torch.from_dlpack(arena), rooms[boundary])
 
-    def begin_round(self, batch: Batch, when: str, update: Update | None) -> None:
+    def begin_round(
+        self, batch: Batch, when: str, update: Update | None, requests: Requests | None
+    ) -> None:
         """Without `update`, the round evaluates."""
         self._batch, self._when, self._update = batch, when, update
+        self._requests, self._hooked = requests, False
+        self._loss = Loss(self._loss_fn, batch, self._world, self._placement)
+        # Now, as a layer may change the batch in place.
+        self._marks = batch.marks if requests and requests.marks else (None,) * len(PARTS)
         self._without_autocast = contextlib.nullcontext()
         if torch.is_autocast_enabled(self._device.type):
             self._without_autocast = torch.autocast(self._device.type, enabled=False)
@@ -111,13 +129,16 @@ class Stage:
             end.begin_round()
         if update is not None:
             update.gradients.begin()
+            update.hooks.hold()
 
     def end_round(self) -> list[Any]:
         """Returns the outputs that it kept."""
         outputs = [value for _, value in sorted(self._outputs.items())]
-        for of_round in (self._saved, self._deferred, self._losses, self._outputs):
+        for of_round in (self._saved, self._deferred, self._outputs):
             of_round.clear()
-        del self._batch
+        if self._update is not None:
+            self._update.hooks.release()
+        del self._batch, self._loss
         return outputs
 
     def probe(self, batch: Batch, when: str) -> dict[int, Layout]:
@@ -128,15 +149,14 @@ class Stage:
             for module in layer.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        self.begin_round(batch.copy(), when, None)
+        self.begin_round(batch.copy(), when, None, None)
         layouts = {}
-        with torch.no_grad(), own_randomness(self._device), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "None of the inputs have requires_grad")  # checkpoint
-            for index, chunk in self._chunks.items():
-                value, rows, _ = self._take_input(chunk, 0, 0, DETOUR)
-                if chunk.outputs is not None:
-                    value = self._run_layers(chunk, value, 0) if rows else None
-                    layouts[index] = chunk.outputs.detour(value, rows, 0)
+        for index, chunk in self._chunks.items():
+            value, rows, _ = self._take_input(chunk, 0, 0, DETOUR)
+            if chunk.outputs is not None:
+                value = self._run_layers(chunk, value, 0) if rows else None
+                layouts[index] = chunk.outputs.detour(value, rows, 0)
+        with torch.no_grad():
             for module, name, buffer, values in buffers:
                 setattr(module, name, buffer.copy_(values))
         self.end_round()
@@ -183,6 +203,7 @@ class Stage:
                 gradients = [one for one in received if one is not None]
         if not gradients:
             return NOTHING
+        self.randomness.enter(self._loss_place + 1 + 2 * index, micro_batch)
         try:
             with self._without_autocast:
                 if self._splits_backward:
@@ -201,6 +222,7 @@ class Stage:
         return chunk.input_gradients.write(value, 0, micro_batch, output_slot)[1]
 
     def weight(self, index: int, micro_batch: int) -> None:
+        self.randomness.enter(self._loss_place + 2 + 2 * index, micro_batch)
         try:
             with self._without_autocast:
                 for work in self._deferred.pop((index, micro_batch), ()):
@@ -214,30 +236,42 @@ class Stage:
         return self._update.gradients.complete(index)
 
     def write_totals(self) -> None:
-        totals = self._totals
-        if self._losses:
-            losses, weights, counts = zip(*self._losses, strict=True)
-            # Made on the host and copied without waiting, so that a GPU's queue does not run dry.
-            factors = torch.tensor(weights, dtype=torch.float64, device="cpu")
-            factors = factors.to(self._device, non_blocking=True)
-            totals[_LOSS_SUM].copy_(torch.stack(losses).double().dot(factors))
-            totals[_LOSS_COUNT].fill_(sum(n for n in counts if not isinstance(n, Tensor)))
-            if counted := [n.to(self._device) for n in counts if isinstance(n, Tensor)]:
-                totals[_LOSS_COUNT].add_(torch.stack(counted).double().sum())
-        if self._outputs:
-            totals[_SQUARED_NORM].fill_(1)
-        if self._update and (squared_norm := self._update.gradients.squared_norm()) is not None:
-            totals[_SQUARED_NORM].copy_(squared_norm)
+        assert self._requests is not None
+        loss, update = self._loss, self._update
+        loss.check_counts()
+        squared_norm, divisor, hooked = None, 0.0, False
+        if update is not None:
+            if self._placement.stage == self._placement.stage_of[-1]:
+                divisor = loss.divisor()
+            hooked = self._hooked or update.hooks.exist()
+            with self._without_autocast:
+                update.hooks.run(update.gradients, self.randomness)
+            squared_norm = update.gradients.squared_norm()
+        Tally(
+            rows=sum(rows for _, rows in loss.of_rows),
+            divisor=divisor if self._placement.replica == 0 else 0,
+            with_counts=bool(loss.counted),
+            with_outputs=bool(self._outputs),
+            with_hooks=hooked,
+            stopping=self._requests.stop(),
+            checkpoint_due=self._requests.checkpoint(),
+            moments=moments_of(self._marks),
+        ).write(self._totals, [squared_norm, *loss.sums(self._device)])
 
-    def update(self, loss_sum: float, count: float, squared_norm: float) -> None:
-        """Every rank has the same totals, so either all update or none does."""
+    def update(self, sums: Sequence[float]) -> None:
+        """Every rank has the same sums, so either all update or none does."""
+        tally = Tally.of(sums)
+        if tally.batches_agree:
+            self.apply(tally)
+
+    def apply(self, tally: Tally) -> None:
         assert self._update is not None
-        loss, norm = summarize(loss_sum, count, squared_norm)
-        if not (math.isfinite(loss) and math.isfinite(norm)):
+        if tally.problem or not tally.finite:
             return
-        factor = 1 / count if count else 1.0
+        factor = tally.correction
         if self._update.clip_norm is not None:
-            factor *= min(1.0, self._update.clip_norm / (norm + _CLIP_GUARD))
+            factor *= min(1.0, self._update.clip_norm / (tally.grad_norm + _CLIP_GUARD))
+        self.randomness.enter_update()
         try:
             with self._without_autocast:
                 self._update.gradients.scale(factor)
@@ -251,6 +285,7 @@ class Stage:
         names = placement.chunks[index]
         chunk = _Chunk(
             [Callee(f'layer "{name}"', layers[name]) for name in names],
+            sum(map(len, placement.chunks[:index])),
             {parameter for name in names for parameter in layers[name].parameters()},
         )
 
@@ -294,8 +329,9 @@ class Stage:
         return taken
 
     def _run_layers(self, chunk: _Chunk, value: Any, micro_batch: int) -> Any:
-        batch = self._batch
-        for layer in chunk.layers:
+        batch, hooks = self._batch, RemovableHandle.next_id
+        for place, layer in enumerate(chunk.layers, chunk.first):
+            self.randomness.enter(place, micro_batch)
             try:
                 if type(value) is Tensor and not batch.keywords:
                     value = layer.function(value)
@@ -304,50 +340,23 @@ class Stage:
             except BaseException:
                 self._blame(layer.name, micro_batch)
                 raise
+        self._hooked |= RemovableHandle.next_id != hooks
         return value
 
     def _finish_chain(
         self, index: int, micro_batch: int, output: Any, rows: int, leaves: list[Tensor]
     ) -> None:
-        batch = self._batch
-        if self._update is None and not batch.has_target:
+        if self._update is None and not self._batch.has_target:
             self._outputs[micro_batch] = output
             return
+        reseed = functools.partial(self.randomness.enter, self._loss_place, micro_batch)
         try:
-            keywords = batch.keywords_for(self._loss, micro_batch)
-            loss = self._loss.function(output, batch.targets[micro_batch], **keywords)
-            weight, count = rows, rows
-            if isinstance(loss, tuple | list):
-                loss, count = _sum_and_count(loss)
-                weight = 1
-            if not isinstance(loss, Tensor) or loss.ndim > 0 or loss.element_size() < 4:
-                loss = _as_scalar(loss)
+            loss, weight = self._loss.add(output, micro_batch, rows, reseed)
         except BaseException:
             self._blame("loss_fn", micro_batch)
             raise
-        self._losses.append((loss.detach(), weight, count))
-        if loss.requires_grad:
-            seed = self._seeds.get((weight, loss.dtype))
-            if seed is None:
-                seed = self._seeds[weight, loss.dtype] = torch.full_like(loss, weight)
-            self._saved[index, micro_batch] = [loss], leaves, seed
+        if loss.requires_grad and self._update is not None:
+            self._saved[index, micro_batch] = [loss], leaves, self._loss.seed_for(loss, weight)
 
     def _blame(self, what: str, micro_batch: int) -> None:
         self._world.place = f"{self._when}, micro-batch {micro_batch}, {what}"
-
-
-def _sum_and_count(result: Sequence[Any]) -> tuple[Any, Any]:
-    if len(result) != 2:
-        raise TypeError(f"loss_fn returned {len(result)} values. Return a mean, or (sum, count).")
-    total, count = result
-    return total, count.detach().reshape(()) if isinstance(count, Tensor) else count
-
-
-def _as_scalar(loss: Any) -> Tensor:
-    if isinstance(loss, Tensor) and loss.numel() == 1:
-        return loss.reshape(()).to(torch.promote_types(loss.dtype, torch.float32))
-    found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__qualname__
-    raise TypeError(
-        f"loss_fn returned a loss of {found}. Return a tensor with one number: a mean, or the "
-        "first of (sum, count)."
-    )

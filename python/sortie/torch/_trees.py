@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import sys
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ Skeleton = tuple[Any, ...]
 TENSOR: Skeleton = ("tensor",)
 
 _CONSTANTS = (type(None), bool, int, float, str, torch.Size, torch.dtype)
+_BLOCK_BYTES = 4096
+_SMALL_BYTES = 1 << 18
 
 
 def take_apart(value: Any, tensors: list[Tensor]) -> Skeleton:
@@ -57,12 +60,57 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list | Mapping):
         for part in value.values() if isinstance(value, Mapping) else value:
             yield from tensors_in(part)
+    elif hasattr(type(value), "__dataclass_fields__"):
+        yield from tensors_in(attributes_of(value))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(function, part) for part in value)
+    if type(value) is dict:
+        return {name: map_leaves(function, part) for name, part in value.items()}
+    return function(value)
+
+
+def attributes_of(value: Any) -> dict[str, Any]:
+    slots = (
+        name
+        for kind in type(value).__mro__
+        if "__slots__" in vars(kind)
+        for name, member in vars(kind).items()
+        if inspect.ismemberdescriptor(member) and hasattr(value, name)
+    )
+    return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
 
 
 def digest(tensor: Tensor) -> str:
-    flat = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
-    flat.copy_(tensor.detach().to_dense().reshape(-1))
-    return f"{list(tensor.shape)} {zlib.crc32(flat.view(torch.uint8).numpy().data):08x}"
+    return f"{list(tensor.shape)} {_checksum(_bytes_of(tensor)):08x}"
+
+
+def quick_digest(tensor: Tensor) -> str:
+    """Reads a large tensor at the speed of memory, on its own device.
+
+    The sums of its blocks show any changed number, and a sample shows another order within blocks.
+    """
+    data = _bytes_of(tensor)
+    if len(data) > _SMALL_BYTES:
+        whole = len(data) - len(data) % _BLOCK_BYTES
+        blocks = data[:whole].clone() if data.storage_offset() % 8 else data[:whole]
+        words = blocks.view(torch.int64)
+        sums = words.view(-1, _BLOCK_BYTES // 8).sum(1)
+        data = torch.cat([torch.cat([sums, words[::509]]).view(torch.uint8), data[whole:]])
+    return f"{list(tensor.shape)} {_checksum(data):08x}"
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    flat = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride() != (1,):
+        flat = flat.new_empty(len(flat)).copy_(flat)
+    return flat.view(torch.uint8)
+
+
+def _checksum(data: Tensor) -> int:
+    return zlib.crc32(data.cpu().numpy().data)
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:

@@ -16,6 +16,7 @@ import torch
 
 from sortie import _native
 from sortie._errors import Error, InputError, PeerFailure, RunError, describe
+from sortie._launched import show_once
 from sortie._native import Call, Ending
 
 
@@ -24,6 +25,7 @@ class Carrier:
     native: _native.ChainRank
     owner: Callable[[], object | None]  # a weak reference
     quiet: bool
+    conclude: Callable[[], None]  # every rank calls it before the carrier ends
 
 
 class World:
@@ -125,6 +127,7 @@ class World:
     def close_carriers(self, numbers: Iterable[int]) -> None:
         for number in sorted(self.carriers.keys() & numbers):
             carrier = self.carriers.pop(number)
+            carrier.conclude()
             summary = carrier.native.finish()
             if summary and not carrier.quiet:
                 print(summary, file=sys.stderr)
@@ -144,8 +147,9 @@ class World:
                 self.close_carriers(list(self.carriers))
                 self.native.finish()
         except Error as error:
-            print(f"sortie: {error}", file=sys.stderr)
-            _send_last_words(error)
+            if not _send_last_words(error, ""):
+                print(f"sortie: {error}", file=sys.stderr)
+                _native.fail_at_exit()
         self._over = True
 
     def _next_meeting(self) -> str:
@@ -182,20 +186,22 @@ def _end_with_exception(
     error: BaseException,
     traceback: TracebackType | None,
 ) -> None:
-    # First, as a launcher that has heard of the failure soon ends all ranks.
-    show(kind, error, traceback)
     if os.getpid() != process:
+        show(kind, error, traceback)
         return
-    _send_last_words(error)
+    # First, as a launcher that has heard of the failure soon ends all ranks.
+    show_once(
+        error, lambda: show(kind, error, traceback), functools.partial(_send_last_words, error)
+    )
     for world in _shared:
         with contextlib.suppress(PeerFailure):
             world.fail(error)
 
 
-def _send_last_words(error: BaseException) -> None:
+def _send_last_words(error: BaseException, traceback: str) -> bool:
     ending = Ending.FAILED
     if isinstance(error, PeerFailure | InputError):
         ending = Ending.FOLLOWED if isinstance(error, PeerFailure) else Ending.BAD_INPUT
-    script_rank().send_last_words(
-        ending, str(error) if isinstance(error, Error) else describe(error)
+    return script_rank().send_last_words(
+        ending, str(error) if isinstance(error, Error) else describe(error), traceback
     )

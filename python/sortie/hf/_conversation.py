@@ -1,0 +1,126 @@
+"""One line of a chat file, checked and in the form that templates expect."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sortie.hf._lines import BadLine, parse_json
+
+EXAMPLE = '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}]}'
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+# Other formats keep parts of a conversation under these keys. Any other key is taken for a note.
+_UNREAD = {
+    "system": 'Make it a first message, with the role "system".',
+    "functions": 'Write them as "tools".',
+    "function_call": 'Write it as one of "tool_calls".',
+    "documents": "Put them into a message.",
+    "chat_template_kwargs": "Set them in a template=.",
+}
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    def first(self, count: int) -> "Conversation":
+        return Conversation(self.messages[:count], self.tools)
+
+    def then(self, *messages: Message) -> "Conversation":
+        return Conversation([*self.messages, *messages], self.tools)
+
+    def opening(self) -> "Conversation":
+        """What comes before the assistant's first turn."""
+        return self.first([message["role"] for message in self.messages].index("assistant"))
+
+
+def is_learnt(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def function_of(call_or_tool: dict[str, Any]) -> Any:
+    """Files have a function's fields either under "function", or at the top."""
+    return call_or_tool.get("function") or call_or_tool
+
+
+def calls_of(message: Message) -> Iterator[dict[str, Any]]:
+    return map(function_of, message.get("tool_calls") or ())
+
+
+def parse(line: str) -> Conversation:
+    record = parse_json(line)
+    if not isinstance(record, dict):
+        record = {"messages": record}
+    messages = record.get("messages")
+    if not isinstance(messages, list):
+        raise BadLine(f"it has no list of messages. Write {EXAMPLE}.")
+    _refuse_unread(record, "it")
+    for number, message in enumerate(messages, 1):
+        _tidy(message, f"message {number}")
+    if not any(map(is_learnt, messages)):
+        raise BadLine("it has no assistant's turn that counts, so nothing would be learnt.")
+    if messages[0]["role"] == "assistant":
+        raise BadLine("it starts with the assistant. Put a system or a user message first.")
+    return Conversation(messages, _functions(record.get("tools"), 'its "tools"') or None)
+
+
+def _refuse_unread(fields: dict[str, Any], name: str) -> None:
+    for key, advice in _UNREAD.items():
+        if fields.get(key):
+            raise BadLine(f'{name} has "{key}", which would be dropped. {advice}')
+
+
+def _tidy(message: Any, name: str) -> None:
+    if not isinstance(message, dict) or "role" not in message:
+        raise BadLine(f'{name} has no "role". Write {EXAMPLE}.')
+    if message["role"] not in _ROLES:
+        raise BadLine(f"{name} has the role {message['role']!r:.40}. Use {', '.join(_ROLES)}.")
+    _refuse_unread(message, name)
+    if message.get("tools"):
+        raise BadLine(f'{name} has "tools". Put them beside "messages".')
+    # Some templates only ask whether the key is there.
+    if calls := _functions(message.pop("tool_calls", None), f'the "tool_calls" of {name}'):
+        message["tool_calls"] = calls
+        if message.get("content") is None:
+            message["content"] = ""
+    for function in calls_of(message):
+        function["arguments"] = (
+            _decoded(function.get("arguments"), f"the arguments in {name}") or {}
+        )
+        if not isinstance(function["arguments"], dict):
+            raise BadLine(f"the arguments in {name} must be an object, or the JSON of one.")
+    if isinstance(parts := message.get("content"), list) and all(map(_is_text, parts)):
+        message["content"] = "".join(part["text"] for part in parts)
+    if not isinstance(message.get("content"), str):
+        raise BadLine(f'{name} needs a "content" that is a string, or text parts.')
+    if message.get("weight") not in (None, 0, 1):
+        raise BadLine(f'{name} has a "weight" that is neither 0 nor 1.')
+
+
+def _decoded(value: Any, name: str) -> Any:
+    """OpenAI's files, and tables with a fixed schema, keep JSON in strings."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value) if value.strip() else None
+    except BadLine:
+        raise BadLine(f"{name} are a string that is not JSON: {value!r:.60}.") from None
+
+
+def _functions(value: Any, name: str) -> list[dict[str, Any]]:
+    items = _decoded(value, name) or []
+    if not isinstance(items, list) or not all(map(_is_function, items)):
+        raise BadLine(f'{name} must be a list like [{{"function": {{"name": "...", ...}}}}].')
+    return items
+
+
+def _is_function(item: Any) -> bool:
+    function = function_of(item) if isinstance(item, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return isinstance(name, str) and bool(name.strip())
+
+
+def _is_text(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and type(part.get("text")) is str

@@ -1,0 +1,199 @@
+"""Cases of torch_cases.py: the checkpoints that a Pipeline saves by itself."""
+
+import contextlib
+import io
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sortie
+from sortie import _native
+from sortie.torch import Pipeline
+from torch_harness import FOLDER, adamw, assert_close, case
+
+
+def refused(message):
+    return pytest.raises(sortie.InputError, match=message)
+
+
+def make(out, width=8, **settings):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, width), nn.Dropout(0.5), nn.Linear(width, 4))
+    return model, Pipeline(model, F.mse_loss, adamw, out=out, quiet=True, **settings)
+
+
+def train(out, steps, **settings):
+    """Its third batch is the smallest, and it saves a file of its own after the first."""
+    with make(out, **settings)[1] as pipe:
+        results = []
+        while pipe.steps < steps:
+            x = torch.randn(4 if pipe.steps == 2 else 6, 4)
+            results += [pipe.step(x, x), pipe.eval(x)]
+            if pipe.steps == 1:
+                pipe.save(out / "own.pt")
+        return results, pipe.state_dict()
+
+
+def names_in(out):
+    return sorted(path.name for path in (out / "checkpoints").iterdir())
+
+
+def files_in(out):
+    return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+
+@case(2)
+def a_resumed_script_replays_and_goes_on():
+    expected, out = train(FOLDER / "whole", 5), FOLDER / "parts"
+    train(out, 2, resume=True)
+    own = (out / "own.pt").read_bytes()
+    resumed = train(out, 5, resume=True, checkpoint_every=1, checkpoint_keep=2)
+    assert_close(resumed, expected, rtol=0, atol=0)
+    assert (out / "own.pt").read_bytes() == own
+    assert names_in(out) == ["step-00000004.torch", "step-00000005.torch"]
+    assert len((out / "metrics.jsonl").read_text().splitlines()) == 5
+    assert_close(train(out, 5, resume=True, dp=2)[1], expected[1], rtol=0, atol=0)
+    pipe = make(None, dp=2)[1]
+    pipe.load(out / "checkpoints/step-00000005.torch")
+    assert_close(pipe.state_dict(), expected[1], rtol=0, atol=0)
+
+
+@case(2)
+def a_checkpoint_that_fails_costs_the_run_nothing():
+    model, pipe = make(FOLDER / "failing", checkpoint_every=1)
+    x = torch.randn(6, 4)
+    pipe.step(x, x)
+    pipe.optimizer.param_groups[0]["note"] = model if pipe.rank == 1 else None
+    pipe.step(x, x)
+    del pipe.optimizer.param_groups[0]["note"]
+    blocker = FOLDER / "failing/checkpoints/.unfinished-torch"
+    if pipe.rank == 0:
+        blocker.touch()
+    pipe.step(x, x)
+    if pipe.rank == 0:
+        assert names_in(FOLDER / "failing") == [blocker.name, "step-00000001.torch"]
+        blocker.unlink()
+    pipe.close()
+    assert names_in(FOLDER / "failing") == ["step-00000001.torch", "step-00000003.torch"]
+
+
+@case(1)
+def a_resume_loses_nothing():
+    out = FOLDER / "kept"
+    expected = train(out, 3, checkpoint_minutes=1e-9)
+    assert len(names_in(out)) == 3
+    files = files_in(out)
+    with refused("add --resume to go on"):
+        make(out)
+    with refused(r"has shape \[8, 4\]"):
+        make(out, width=9, resume=True)
+    model, pipe = make(out, resume=True)
+    x = torch.randn(6, 4)
+    pipe.step(x, x)
+    assert pipe.replaying
+    assert model[0].weight.requires_grad_().shape == (8, 4)
+    for stale in (
+        *(pipe.state_dict, model.state_dict, lambda: pipe.update_model(model)),
+        *(
+            lambda: model(x.to(pipe.device)),
+            lambda: torch.zeros_like(model[0].bias).lerp_(model[0].bias.data, 0.1),
+        ),
+    ):
+        with refused("has not yet reached its checkpoint"):
+            stale()
+    with refused("gets other inputs than in the run that saved"):
+        pipe.step(x, x)
+    pipe.close()
+    assert files_in(out) == files
+
+    with refused("--no-save contradicts"):
+        make(None, no_save=True, checkpoint_every=1)
+    with refused("--resume needs --out"):
+        make(None, resume=True)
+    (FOLDER / "other").mkdir()
+    (FOLDER / "other/model.safetensors").touch()
+    with refused("no checkpoint of a Pipeline"):
+        make(FOLDER / "other", resume=True)
+
+    pipe = make(out, overwrite=True)[1]
+    pipe.step(x, x)
+    assert names_in(out) == [f"step-0000000{step}.torch.replaced-1" for step in (1, 2, 3)]
+    out.rename(FOLDER / "moved")
+    out.mkdir()
+    pipe.close()
+    assert names_in(FOLDER / "moved") == ["step-00000001.torch"]
+    assert not (out / "checkpoints").exists()
+    assert_close(train(FOLDER / "unsaved", 3, no_save=True), expected, rtol=0, atol=0)
+    assert not (FOLDER / "unsaved/checkpoints").exists()
+
+
+@case(1)
+def a_resume_keeps_a_file_that_was_first_saved_before_step_1():
+    for resumed in (False, True):
+        with make(FOLDER / "best", resume=resumed)[1] as pipe:
+            assert pipe.replaying == resumed
+            for _ in range(3):
+                pipe.save(FOLDER / "best.pt")
+                pipe.step(*torch.randn(2, 6, 4))
+        assert torch.load(FOLDER / "best.pt")["steps"] == 2
+
+
+@case(1)
+def a_result_that_cannot_be_saved_is_an_error():
+    model, pipe = make(FOLDER / "overflow")
+    pipe.step(*torch.randn(2, 6, 4))
+    model[2].bias.data.fill_(torch.inf)
+    with refused('"2.bias" is not finite'):
+        pipe.save(FOLDER / "overflow.pt")
+    with pytest.raises(sortie.RunError, match=r"result of step 1 could not be saved: .* finite"):
+        pipe.close()
+    assert not (FOLDER / "overflow/checkpoints").exists()
+
+
+@case(1)
+def a_fresh_folder_is_locked():
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()):
+        patch.chdir(FOLDER)
+        with make(None, checkpoint_every=1)[1] as pipe:
+            pipe.step(*torch.randn(2, 6, 4))
+            (out,) = FOLDER.glob("out/*/pipeline-*")
+            with refused("another run is writing to it"):
+                make(out, overwrite=True)[1].step(*torch.randn(2, 6, 4))
+        assert make(out, resume=True)[1].replaying
+
+
+@case(1)
+def the_disk_must_have_room():
+    out, x = FOLDER / "small", torch.randn(6, 4)
+    pipe = make(out, checkpoint_every=1)[1]
+    check_room, sizes = _native.check_room, []
+
+    def check_far_more(path, size, *words):
+        sizes.append(size)
+        check_room(path, size << 48, *words)
+
+    for _ in range(2):
+        with mock.patch.object(_native, "check_room", check_far_more), refused("not enough space"):
+            pipe.step(x, x)
+        pipe.step(x, x)
+    assert sizes == [2 * 76 * 4, (3 * 76 + 4) * 4]  # the second has AdamW's state
+    full = shutil.disk_usage(out)._replace(free=0)
+    with mock.patch.object(shutil, "disk_usage", return_value=full):
+        pipe.step(x, x)
+    assert names_in(out) == ["step-00000002.torch", "step-00000003.torch"]
+
+
+@case(2)
+def weights_that_changed_after_the_last_step_are_kept():
+    model, pipe = make(FOLDER / "clamped")
+    with pipe:
+        pipe.step(*torch.randn(2, 6, 4))
+        with torch.no_grad():
+            model[2].bias.fill_(7)
+    pipe = make(None)[1]
+    pipe.load(FOLDER / "clamped/checkpoints/step-00000001.changed-1")
+    assert pipe.state_dict()["2.bias"].tolist() == [7] * 4
