@@ -6,23 +6,31 @@ option(SORTIE_TESTS "Build the tests" OFF)
 option(SORTIE_BENCHMARKS "Build the benchmarks" OFF)
 option(SORTIE_FUZZ "Build the fuzzer" OFF)
 option(SORTIE_PYTHON "Build the Python package" OFF)
+option(SORTIE_UNITY "Compile the files of a folder as one" ON)
 option(SORTIE_WERROR "Treat warnings as errors" OFF)
 set(SORTIE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 include(cmake/dependencies.cmake)
 include(cmake/toolchain.cmake)
+include(cmake/unity.cmake)
 include(cmake/rooms.cmake)
 include(cmake/protos.cmake)
 
-# Includes point one way: a room may include only the rooms that it USES, and theirs.
+# Includes point one way: up this list, and to the left among a room's PARTS.
 sortie_room(base LINKS fmt::fmt libcsv libunistring)
 sortie_room(proto USES base LINKS sortie_protos)
-sortie_room(graph USES proto LINKS nlohmann_json::nlohmann_json)
+sortie_room(graph USES proto
+            PARTS ir schedules load ops models verifier passes print planner .
+            LINKS nlohmann_json::nlohmann_json)
 sortie_room(runtime USES proto
+            PARTS . comm cpu cuda io tables state exec
             LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy xxHash)
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)
 sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
-sortie_room(cli USES carrier LINKS CLI11::CLI11)
+sortie_room(drivers USES carrier)
+sortie_room(launch USES drivers)
+sortie_room(tools USES launch)
+sortie_room(cli USES tools LINKS CLI11::CLI11)
 target_compile_definitions(sortie_base PUBLIC SORTIE_VERSION="${PROJECT_VERSION}")
 
 include(cmake/cuda.cmake)
@@ -38,6 +46,7 @@ target_link_libraries(sortie PRIVATE sortie::sortie)
 if(SORTIE_PYTHON)
   add_subdirectory(python)
 endif()
+sortie_check_includes()
 if(PROJECT_IS_TOP_LEVEL)
   include(cmake/carried.cmake)
   if(SKBUILD)

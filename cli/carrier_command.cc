@@ -3,12 +3,12 @@
 #include <cstdlib>
 #include <optional>
 
-#include "carrier/carrier.h"
-#include "cli/rank_environment.h"
-#include "cli/rank_signals.h"
 #include "cli/run_command.h"
-#include "cli/say.h"
-#include "cli/standard_output.h"
+#include "drivers/run_rank.h"
+#include "launch/rank_environment.h"
+#include "launch/rank_signals.h"
+#include "launch/say.h"
+#include "launch/standard_output.h"
 #include "proto/views.h"
 
 namespace sortie {

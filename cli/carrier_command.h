@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command_line.h"
-#include "cli/farewell.h"
+#include "launch/farewell.h"
 #include "runtime/device.h"
 #include "sortie/operator.h"
 

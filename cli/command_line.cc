@@ -10,10 +10,10 @@
 #include <array>
 #include <utility>
 
+#include "base/number.h"
 #include "base/text.h"
 #include "cli/completion.h"
-#include "cli/number.h"
-#include "cli/script_launcher.h"
+#include "launch/script_launcher.h"
 
 namespace sortie {
 namespace {

@@ -11,21 +11,21 @@
 #include "carrier/memory/budget.h"
 #include "cli/carrier_command.h"
 #include "cli/command_line.h"
-#include "cli/doctor.h"
-#include "cli/exit_status.h"
 #include "cli/export_command.h"
 #include "cli/generate.h"
-#include "cli/plan/plan.h"
-#include "cli/rank_environment.h"
-#include "cli/report/report.h"
 #include "cli/run_command.h"
-#include "cli/say.h"
-#include "cli/simulate.h"
-#include "cli/ssh/agent.h"
-#include "cli/verify.h"
 #include "graph/print/print.h"
+#include "launch/exit_status.h"
+#include "launch/rank_environment.h"
+#include "launch/say.h"
+#include "launch/ssh/agent.h"
 #include "proto/views.h"
 #include "sortie/sortie.h"
+#include "tools/doctor/doctor.h"
+#include "tools/plan/plan.h"
+#include "tools/report/report.h"
+#include "tools/simulate/simulate.h"
+#include "tools/verify/verify.h"
 
 namespace sortie {
 namespace {
@@ -132,12 +132,6 @@ void perform(const Invocation& asked, const Operators& operators, Launcher launc
 }
 
 }  // namespace
-
-void start_logging(const Invocation& asked) {
-  FLAGS_logtostderr = true;
-  if (asked.verbosity) FLAGS_v = *asked.verbosity;
-  if (!google::IsGoogleLoggingInitialized()) google::InitGoogleLogging("sortie");
-}
 
 int main(int argc, char** argv, const Operators& operators) {
   return run_command_line(argc, argv, operators, launch);

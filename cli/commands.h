@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cli/command_line.h"
-#include "cli/launcher.h"
+#include "launch/launcher.h"
 #include "runtime/device.h"
 #include "sortie/operator.h"
 
@@ -10,7 +10,5 @@ namespace sortie {
 // sortie::main, with `launcher` to start the ranks of `run` and `verify`.
 int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher,
                      const HostMemoryObserver& on_host_memory = {});
-
-void start_logging(const Invocation& asked);
 
 }  // namespace sortie

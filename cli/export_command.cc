@@ -6,9 +6,9 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/export.h"
-#include "cli/say.h"
-#include "cli/standard_output.h"
 #include "graph/passes/settings.h"
+#include "launch/say.h"
+#include "launch/standard_output.h"
 #include "sortie/errors.h"
 
 namespace sortie {

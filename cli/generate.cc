@@ -4,12 +4,12 @@
 
 #include <filesystem>
 
+#include "base/number.h"
 #include "base/temporary_folder.h"
 #include "base/text.h"
-#include "carrier/devices.h"
+#include "carrier/host/devices.h"
 #include "carrier/memory/budget.h"
-#include "cli/number.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 
 namespace sortie {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cli/command_line.h"
-#include "cli/launcher.h"
+#include "launch/launcher.h"
 
 namespace sortie {
 

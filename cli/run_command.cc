@@ -7,16 +7,16 @@
 #include <utility>
 
 #include "base/text.h"
-#include "carrier/check_run.h"
-#include "carrier/devices.h"
+#include "carrier/control/network.h"
+#include "carrier/host/devices.h"
 #include "carrier/memory/budget.h"
-#include "carrier/network.h"
 #include "carrier/output/reporter.h"
-#include "cli/restarts.h"
-#include "cli/say.h"
-#include "cli/script_launcher.h"
-#include "cli/ssh/hosts_launcher.h"
-#include "cli/standard_output.h"
+#include "carrier/session/check_run.h"
+#include "launch/restarts.h"
+#include "launch/say.h"
+#include "launch/script_launcher.h"
+#include "launch/ssh/hosts_launcher.h"
+#include "launch/standard_output.h"
 #include "proto/views.h"
 
 namespace sortie {

@@ -4,9 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "carrier/output/fresh_folder.h"
+#include "carrier/folder/fresh_folder.h"
 #include "cli/command_line.h"
-#include "cli/launcher.h"
+#include "launch/launcher.h"
 
 namespace sortie {
 

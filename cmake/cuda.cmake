@@ -1,4 +1,4 @@
-# sortie_gpu implements runtime/gpu.h: with CUDA if the toolkit is there, and else with no GPU.
+# sortie_gpu implements runtime/cuda/gpu.h: with CUDA if the toolkit is there, and else with no GPU.
 # Only programs link it, so that the tests can put an emulator beneath the same back end.
 option(SORTIE_CUDA "Build the CUDA back end if the toolkit is found" ON)
 set(cuda_folder ${PROJECT_SOURCE_DIR}/runtime/cuda)
@@ -38,7 +38,9 @@ endif()
 
 file(GLOB host_sources CONFIGURE_DEPENDS ${cuda_folder}/*.cc)
 list(REMOVE_ITEM host_sources ${cuda_folder}/without_toolkit.cc)
+sortie_join(host_sources)
 file(GLOB SORTIE_CUDA_KERNELS CONFIGURE_DEPENDS ${cuda_folder}/kernels/*.cu)
+sortie_join(SORTIE_CUDA_KERNELS)
 
 add_library(sortie_cuda_host OBJECT ${host_sources})
 target_include_directories(sortie_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS} ${NCCL_INCLUDE_DIR})

@@ -28,10 +28,8 @@ install(CODE "
 # The rooms are internal, so they are installed as one archive.
 add_library(sortie_library STATIC)
 set_target_properties(sortie_library PROPERTIES OUTPUT_NAME sortie LINKER_LANGUAGE CXX)
-get_target_property(rooms sortie_cli VISIBLE_ROOMS)
-list(REMOVE_ITEM rooms sortie)
-list(REMOVE_DUPLICATES rooms)
-foreach(part ${rooms} protos gpu cuda_host)
+get_property(rooms GLOBAL PROPERTY sortie_below_cli)
+foreach(part cli ${rooms} protos gpu cuda_host)
   if(TARGET sortie_${part})
     target_sources(sortie_library PRIVATE $<TARGET_OBJECTS:sortie_${part}>)
   endif()

@@ -34,6 +34,10 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LES
   # GCC 12 reports overlapping copies inside std::string's operator+ (GCC bug 105651).
   sortie_cxx_options(-Wno-restrict)
 endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND SORTIE_UNITY)
+  # GCC takes a source file that is included for a header.
+  sortie_cxx_options(-Wno-subobject-linkage)
+endif()
 if(SORTIE_WERROR)
   sortie_cxx_options(-Werror)
 endif()

@@ -2,14 +2,14 @@
 
 #include <fmt/core.h>
 
-#include "graph/loops/loops.h"
 #include "graph/passes/add_tables.h"
 #include "graph/passes/delays.h"
+#include "graph/passes/loops/loops.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
 #include "graph/passes/sequences.h"
 #include "graph/passes/sparse_tables.h"
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 
 namespace sortie {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "graph/source_map.h"
+#include "graph/ir/source_map.h"
 #include "sortie/operator.h"
 #include "sortie/plan.pb.h"
 

@@ -9,7 +9,7 @@
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
 #include "graph/passes/read_schedule.h"
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 
 namespace sortie {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/source_map.h"
+#include "graph/ir/source_map.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {

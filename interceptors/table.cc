@@ -8,13 +8,12 @@
 #include <stdexcept>
 
 #include "proto/views.h"
-#include "runtime/exec/update_rule.h"
-#include "runtime/remote/table_store.h"
+#include "runtime/tables/table_store.h"
+#include "runtime/update_rule.h"
 
 namespace sortie {
 namespace {
 
-using Kind = Parcel::Kind;
 using Choice = TableStore::Choice;
 using Version = TableStore::Version;
 
@@ -46,23 +45,23 @@ void TableInterceptor::start(int64_t steps_done) {
 void TableInterceptor::receive(Parcel parcel) {
   const Parcel::Header header = parcel.header();
   switch (header.kind) {
-    case Kind::kRequest:
+    case Parcel::Kind::kRequest:
       requests_.at(header.from).push_back({std::move(parcel)});
       break;
-    case Kind::kQuery:
+    case Parcel::Kind::kQuery:
       queries_.at(header.from).push_back(std::move(parcel));
       break;
-    case Kind::kGradients:
+    case Parcel::Kind::kGradients:
       if (VLOG_IS_ON(3)) {
         trace(fmt::format("receives the gradients of step {} from rank {}: {} bytes", header.step,
                           header.from, parcel.bytes().size()));
       }
       gradients_.at(header.from).push_back(std::move(parcel));
       break;
-    case Kind::kCommit:
+    case Parcel::Kind::kCommit:
       commits_.push_back(parcel.get<Commit>());
       break;
-    case Kind::kNorm:
+    case Parcel::Kind::kNorm:
       norms_.at(header.from - plan_.tables().tables(0).rank()).push_back(parcel.get<double>());
       break;
     default:
@@ -82,7 +81,7 @@ bool TableInterceptor::sum() {
   norms_[index_].push_back(squared_norm);
   for (const plan::Tables::Table& other : plan_.tables().tables()) {
     if (other.rank() == rank_) continue;
-    Parcel norm(post_.pool(), {Kind::kNorm, rank_, updated_ + 1});
+    Parcel norm(post_.pool(), {Parcel::Kind::kNorm, rank_, updated_ + 1});
     norm.put(squared_norm);
     post_.send(other.rank(), std::move(norm));
   }
@@ -121,7 +120,8 @@ void TableInterceptor::answer_requests() {
       const bool is_due = step - 1 - staleness <= updated_;
       // Stale values have whole steps in which to travel, and need no head start.
       if (!is_due && (request.sent_early || staleness > 0 || store_.rows().empty())) break;
-      Parcel reply(post_.pool(), {is_due ? Kind::kValues : Kind::kEarlyRows, rank_, step},
+      Parcel reply(post_.pool(),
+                   {is_due ? Parcel::Kind::kValues : Parcel::Kind::kEarlyRows, rank_, step},
                    store_.row_bytes(request.parcel) + (is_due ? store_.dense_bytes(rank) : 0));
       if (is_due) {
         reply.put(squared_norm_);
@@ -152,7 +152,7 @@ void TableInterceptor::answer_queries() {
       Parcel& request = queue.front();
       const auto query = request.get<Query>();
       const Version version = query.averaged ? Version::kAveraged : Version::kLive;
-      Parcel reply(post_.pool(), {Kind::kAnswer, rank_, updated_},
+      Parcel reply(post_.pool(), {Parcel::Kind::kAnswer, rank_, updated_},
                    store_.row_bytes(request) + (query.dense ? store_.dense_bytes(rank) : 0));
       reply.put(query);
       if (query.dense) store_.put_dense(reply, rank, version);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/remote/parcel.h"
+#include "runtime/tables/parcel.h"
 
 namespace sortie {
 

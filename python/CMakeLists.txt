@@ -15,6 +15,7 @@ find_package(nanobind CONFIG REQUIRED)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/sortie)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
+sortie_join(sources)
 nanobind_add_module(sortie_python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sortie ${sources})
 target_link_libraries(sortie_python PRIVATE sortie::sortie)
 # Only the entry point is exported, so nothing here can stand in for a symbol of PyTorch's.

@@ -12,13 +12,13 @@
 #include <tuple>
 #include <utility>
 
-#include "carrier/chain/chain_rank.h"
-#include "carrier/output/output_folder.h"
+#include "carrier/folder/output_folder.h"
+#include "carrier/folder/room.h"
 #include "carrier/output/reporter.h"
-#include "carrier/output/room.h"
-#include "cli/exit_status.h"
-#include "cli/rank_environment.h"
-#include "cli/script_rank.h"
+#include "drivers/torch/chain_rank.h"
+#include "launch/exit_status.h"
+#include "launch/rank_environment.h"
+#include "launch/script_rank.h"
 #include "proto/views.h"
 #include "python/tensors.h"
 

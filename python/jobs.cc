@@ -5,8 +5,8 @@
 
 #include <filesystem>
 
-#include "carrier/job_files.h"
-#include "graph/loader/job_forms.h"
+#include "carrier/job/job_files.h"
+#include "graph/load/job_forms.h"
 #include "python/areas.h"
 #include "sortie/errors.h"
 

@@ -8,18 +8,18 @@
 #include <atomic>
 #include <csignal>
 
-#include "carrier/carrier.h"
 #include "carrier/memory/budget.h"
 #include "cli/carrier_command.h"
 #include "cli/commands.h"
-#include "cli/ending.h"
-#include "cli/last_words.h"
-#include "cli/process.h"
-#include "cli/rank_environment.h"
 #include "cli/run_command.h"
-#include "cli/say.h"
-#include "cli/script_rank.h"
+#include "drivers/run_rank.h"
 #include "graph/print/print.h"
+#include "launch/ending.h"
+#include "launch/last_words.h"
+#include "launch/process.h"
+#include "launch/rank_environment.h"
+#include "launch/say.h"
+#include "launch/script_rank.h"
 #include "proto/views.h"
 #include "python/operators.h"
 

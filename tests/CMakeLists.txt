@@ -1,10 +1,11 @@
 find_package(GTest REQUIRED)
 find_package(rapidcheck REQUIRED)
 
-file(GLOB support CONFIGURE_DEPENDS support/*.cc support/*.h)
+file(GLOB support CONFIGURE_DEPENDS support/*.cc)
+sortie_join(support)
 add_library(sortie_test_support STATIC ${support})
 target_compile_definitions(sortie_test_support PRIVATE SORTIE_CASES="${CMAKE_CURRENT_SOURCE_DIR}/cases")
-target_link_libraries(sortie_test_support PUBLIC sortie_carrier GTest::gmock GTest::gtest_main rapidcheck)
+target_link_libraries(sortie_test_support PUBLIC sortie_tools GTest::gmock GTest::gtest_main rapidcheck)
 
 if(SORTIE_HAS_CUDA)
   add_subdirectory(emulator)
@@ -19,6 +20,7 @@ if(NOT SORTIE_HAS_CUDA)
 endif()
 foreach(folder ${folders})
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cc)
+  sortie_join(sources)
   add_executable(${folder}_test ${sources})
   set(back_end sortie_gpu)
   if(SORTIE_HAS_CUDA AND folder MATCHES "^(gpu|kernels)$")
@@ -28,7 +30,6 @@ foreach(folder ${folders})
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
 endforeach()
-target_link_libraries(control_test PRIVATE sortie_cli)
 # RapidCheck draws a fresh seed unless it is given one, as when the binary is run by hand.
 set_tests_properties(executor PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1 max_success=150")
 
@@ -43,8 +44,7 @@ endif()
 
 # For a host with a GPU, so ctest does not run it.
 if(SORTIE_HAS_CUDA)
-  add_executable(on_card_test on_card.cc $<TARGET_OBJECTS:kernels_test>
-                 $<FILTER:$<TARGET_OBJECTS:gpu_test>,INCLUDE,products_test>)
+  add_executable(on_card_test on_card.cc gpu/products_test.cc $<TARGET_OBJECTS:kernels_test>)
   target_include_directories(on_card_test SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_link_libraries(on_card_test PRIVATE sortie_test_support sortie_gpu)
 endif()

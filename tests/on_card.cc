@@ -4,7 +4,7 @@
 
 #include <iostream>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/emulator/cublaslt.h"
 #include "tests/emulator/emulator.h"
 

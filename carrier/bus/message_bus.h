@@ -9,7 +9,7 @@
 #include "interceptors/message.h"
 #include "runtime/comm/doorbell.h"
 #include "runtime/comm/store.h"
-#include "runtime/remote/parcel.h"
+#include "runtime/tables/parcel.h"
 
 namespace sortie {
 

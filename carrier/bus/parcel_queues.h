@@ -8,7 +8,7 @@
 
 #include "runtime/comm/byte_queue.h"
 #include "runtime/comm/doorbell.h"
-#include "runtime/remote/parcel.h"
+#include "runtime/tables/parcel.h"
 
 namespace sortie {
 

@@ -19,9 +19,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kConnectTimeout = 60s;
-constexpr auto kSlice = 50ms;  // how soon a wait notices that the job has failed
-
 std::string key(const RingSpec& spec, int from, int to) {
   return fmt::format("socket/{}/{} to {}", spec.name, from, to);
 }

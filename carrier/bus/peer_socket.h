@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <cstddef>
 #include <span>
 #include <string>
@@ -10,6 +11,10 @@
 #include "runtime/comm/ring.h"
 
 namespace sortie {
+
+inline constexpr std::chrono::seconds kConnectTimeout{60};
+// How soon a wait notices that the job has failed.
+inline constexpr std::chrono::milliseconds kSlice{50};
 
 // A TCP connection to another member of a ring, whose ends have proved that they know the job's
 // secret and mean this ring.

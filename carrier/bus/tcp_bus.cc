@@ -20,6 +20,7 @@
 #include <utility>
 
 #include "carrier/bus/message_bus.h"
+#include "carrier/bus/peer_socket.h"
 #include "carrier/control/greeting.h"
 #include "interceptors/behavior_actor.h"
 #include "sortie/errors.h"
@@ -30,8 +31,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kConnectTimeout = 60s;
-constexpr auto kSlice = 50ms;  // how soon a wait notices that the job has failed
 // BASP files a published actor under a port number. Nothing listens on it.
 constexpr uint16_t kNominalPort = 1;
 

@@ -12,19 +12,19 @@
 #include <set>
 
 #include "base/text.h"
+#include "carrier/checkpoint/finished_run.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/manifest.h"
 #include "carrier/checkpoint/policy.h"
 #include "carrier/checkpoint/restore.h"
 #include "carrier/checkpoint/save.h"
-#include "carrier/data/copies.h"
-#include "carrier/output/finished_run.h"
-#include "carrier/output/folder_files.h"
-#include "carrier/output/output_folder.h"
+#include "carrier/folder/folder_files.h"
+#include "carrier/folder/output_folder.h"
+#include "carrier/folder/room.h"
+#include "carrier/job/copies.h"
 #include "carrier/output/reporter.h"
-#include "carrier/output/room.h"
 #include "proto/views.h"
-#include "runtime/exec/parameters.h"
+#include "runtime/state/parameters.h"
 #include "runtime/tables/table_shard.h"
 
 namespace sortie {

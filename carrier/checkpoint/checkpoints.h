@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "carrier/carrier.h"
+#include "carrier/session/carrier.h"
 
 namespace sortie {
 

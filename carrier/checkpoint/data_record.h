@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "carrier/data/data_watch.h"
+#include "carrier/job/data_watch.h"
 #include "sortie/checkpoint.pb.h"
 
 namespace sortie {

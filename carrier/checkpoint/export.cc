@@ -7,14 +7,14 @@
 
 #include "base/temporary_folder.h"
 #include "base/text.h"
-#include "carrier/checkpoint/checkpoint_folder.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
+#include "carrier/folder/checkpoint_folder.h"
+#include "carrier/folder/output_folder.h"
+#include "carrier/folder/room.h"
 #include "carrier/output/model_folder.h"
-#include "carrier/output/output_folder.h"
 #include "carrier/output/reporter.h"
-#include "carrier/output/room.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 
 namespace sortie {
 namespace {

@@ -12,7 +12,7 @@
 #include "carrier/checkpoint/data_record.h"
 #include "carrier/checkpoint/delays.h"
 #include "carrier/checkpoint/manifest.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 #include "proto/optimizers.h"
 #include "proto/views.h"
 #include "runtime/io/checksum.h"

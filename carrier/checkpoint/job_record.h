@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "carrier/prepare.h"
+#include "carrier/job/prepare.h"
 #include "sortie/checkpoint.pb.h"
 
 namespace sortie {

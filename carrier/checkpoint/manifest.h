@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "carrier/checkpoint/placement.h"
+#include "carrier/state/placement.h"
 #include "sortie/checkpoint.pb.h"
 #include "sortie/errors.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "carrier/checkpoint/holdings.h"
+#include "carrier/state/holdings.h"
 #include "sortie/checkpoint.pb.h"
 
 namespace sortie {

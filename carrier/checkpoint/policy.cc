@@ -7,7 +7,7 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/job_record.h"
-#include "carrier/output/room.h"
+#include "carrier/folder/room.h"
 #include "proto/views.h"
 #include "runtime/io/pinned_folder.h"
 

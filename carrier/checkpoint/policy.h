@@ -5,7 +5,7 @@
 #include <string>
 
 #include "carrier/checkpoint/site.h"
-#include "carrier/prepare.h"
+#include "carrier/job/prepare.h"
 
 namespace sortie {
 

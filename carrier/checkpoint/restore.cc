@@ -5,16 +5,16 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "carrier/checkpoint/holdings.h"
 #include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/op_states.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
-#include "runtime/exec/parameters.h"
+#include "carrier/state/holdings.h"
+#include "runtime/state/parameters.h"
 
 namespace sortie {
 namespace {
 
-constexpr int64_t kChunkElements = 1 << 20;
+constexpr int64_t kRestoredChunkElements = 1 << 20;
 
 // Returns the first rank's finding of damage, if any has one.
 std::string all_read(Meeting& meeting, const std::function<void()>& read) {
@@ -30,8 +30,8 @@ std::string all_read(Meeting& meeting, const std::function<void()>& read) {
 
 void load(StoredCheckpoint& stored, const Holder& rank, const Meeting& meeting) {
   Device& device = rank.device;
-  const DeviceMemory staging =
-      device.allocate_staging(device.shares_host_memory() ? 0 : kChunkElements * sizeof(float));
+  const DeviceMemory staging = device.allocate_staging(
+      device.shares_host_memory() ? 0 : kRestoredChunkElements * sizeof(float));
   for (const Holding& holding : holdings_of(rank)) {
     const int64_t elements = holding.placement.elements;
     const bool direct = holding.on_host || device.shares_host_memory();
@@ -42,9 +42,9 @@ void load(StoredCheckpoint& stored, const Holder& rank, const Meeting& meeting) 
       if (!direct) device.fill(holding.values, std::byte{0}, elements * sizeof(float));
       continue;
     }
-    for (int64_t first = 0; first < elements; first += kChunkElements) {
+    for (int64_t first = 0; first < elements; first += kRestoredChunkElements) {
       meeting.working();
-      const Range chunk{first, std::min(kChunkElements, elements - first)};
+      const Range chunk{first, std::min(kRestoredChunkElements, elements - first)};
       float* values = direct ? holding.values + first : reinterpret_cast<float*>(staging.get());
       stored.read(holding.parameter, slot, holding.placement.part(chunk), values);
       if (direct) continue;

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "carrier/checkpoint/site.h"
-#include "carrier/prepare.h"
+#include "carrier/job/prepare.h"
 #include "sortie/checkpoint.pb.h"
 
 namespace sortie {

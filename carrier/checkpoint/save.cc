@@ -6,7 +6,7 @@
 #include <map>
 
 #include "carrier/checkpoint/manifest.h"
-#include "carrier/output/output_folder.h"
+#include "carrier/folder/output_folder.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/uncached_stream.h"

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "carrier/checkpoint/holdings.h"
 #include "carrier/checkpoint/op_states.h"
 #include "carrier/checkpoint/site.h"
+#include "carrier/state/holdings.h"
 #include "sortie/checkpoint.pb.h"
 
 namespace sortie {

@@ -3,8 +3,8 @@
 #include <functional>
 #include <vector>
 
-#include "carrier/checkpoint/checkpoint_folder.h"
-#include "carrier/checkpoint/meeting.h"
+#include "carrier/control/meeting.h"
+#include "carrier/folder/checkpoint_folder.h"
 
 namespace sortie {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <string>
 
-#include "carrier/prepare.h"
+#include "carrier/job/prepare.h"
 
 namespace sortie {
 

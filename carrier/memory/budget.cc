@@ -7,9 +7,9 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/job_record.h"
-#include "carrier/devices.h"
+#include "carrier/host/devices.h"
+#include "carrier/host/host_memory.h"
 #include "carrier/memory/advice.h"
-#include "carrier/memory/host_memory.h"
 #include "proto/sparse.h"
 #include "proto/tables.h"
 #include "proto/views.h"

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "carrier/prepare.h"
+#include "carrier/job/prepare.h"
 
 namespace sortie {
 

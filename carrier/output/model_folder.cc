@@ -10,8 +10,8 @@
 #include <limits>
 
 #include "base/text.h"
-#include "carrier/output/folder_files.h"
-#include "carrier/timing/json_file.h"
+#include "carrier/folder/folder_files.h"
+#include "carrier/folder/json_file.h"
 #include "graph/models/model_config.h"
 #include "sortie/errors.h"
 

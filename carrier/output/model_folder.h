@@ -9,8 +9,8 @@
 #include <string_view>
 #include <vector>
 
-#include "carrier/output/companions.h"
-#include "carrier/output/weight_parts.h"
+#include "carrier/job/companions.h"
+#include "carrier/state/weight_parts.h"
 #include "runtime/io/weights_stream.h"
 #include "runtime/io/weights_writer.h"
 #include "sortie/job.pb.h"

@@ -13,7 +13,7 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kCopyBytes = 1 << 20;
+constexpr int64_t kGatherBytes = 1 << 20;
 constexpr int64_t kNowhere = -1;
 
 // The header needs the row counts, so pieces wait in a spool file until the run ends. There each
@@ -53,11 +53,11 @@ class TensorStream {
   void copy(const File& from, Range bytes) {
     while (bytes.size > 0) {
       const int64_t held = std::ssize(buffer_);
-      const int64_t count = std::min(bytes.size, kCopyBytes - held);
+      const int64_t count = std::min(bytes.size, kGatherBytes - held);
       buffer_.resize(held + count);
       from.read(bytes.begin, std::span(buffer_).subspan(held));
       bytes = {bytes.begin + count, bytes.size - count};
-      if (std::ssize(buffer_) == kCopyBytes) flush();
+      if (std::ssize(buffer_) == kGatherBytes) flush();
     }
   }
 

@@ -13,14 +13,14 @@
 #include <utility>
 
 #include "base/text.h"
-#include "carrier/job_files.h"
-#include "carrier/output/finished_run.h"
+#include "carrier/checkpoint/finished_run.h"
+#include "carrier/folder/output_folder.h"
+#include "carrier/job/job_files.h"
 #include "carrier/output/model_folder.h"
-#include "carrier/output/output_folder.h"
 #include "carrier/output/progress.h"
 #include "carrier/output/result_file.h"
-#include "carrier/timing/sampling.h"
 #include "carrier/timing/time_account.h"
+#include "carrier/timing/timed_steps.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
 #include "sortie/errors.h"

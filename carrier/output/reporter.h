@@ -4,9 +4,9 @@
 #include <memory>
 #include <string>
 
+#include "carrier/job/prepare.h"
 #include "carrier/output/metrics.h"
-#include "carrier/output/weight_parts.h"
-#include "carrier/prepare.h"
+#include "carrier/state/weight_parts.h"
 
 namespace sortie {
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "carrier/output/weight_parts.h"
+#include "carrier/state/weight_parts.h"
 
 namespace sortie {
 

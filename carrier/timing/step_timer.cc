@@ -9,8 +9,8 @@
 
 #include "carrier/timing/mark_log.h"
 #include "carrier/timing/run_queue.h"
-#include "carrier/timing/sampling.h"
 #include "carrier/timing/step_sender.h"
+#include "carrier/timing/timed_steps.h"
 #include "proto/bytes.h"
 
 namespace sortie {
@@ -191,8 +191,8 @@ class SamplingTimer final : public StepTimer {
   SamplingTimer(const Job& job, RankState& rank, Control& control, bool on_gpus, int threads)
       : rank_(rank),
         control_(control),
-        sampling_(job, rank.plan, on_gpus, threads),
-        sender_(control, mesh_of(rank.plan).rank_of(rank.at), sampling_.every(), job.trace()),
+        cadence_(job, rank.plan, on_gpus, threads),
+        sender_(control, mesh_of(rank.plan).rank_of(rank.at), cadence_.every(), job.trace()),
         one_(rank),
         other_(rank) {}
 
@@ -203,7 +203,7 @@ class SamplingTimer final : public StepTimer {
   void begin_step() override {
     // The run is about to fail, and its timings may help to tell why.
     if (rank_.round.inspect) return finish();
-    if (!sampling_.times(++steps_)) return;
+    if (!cadence_.times(++steps_)) return;
     record_into(unread_ == &one_ ? &other_ : &one_);
     recording_->begin();
   }
@@ -245,7 +245,7 @@ class SamplingTimer final : public StepTimer {
 
   RankState& rank_;
   Control& control_;
-  Sampling sampling_;
+  TimingCadence cadence_;
   StepSender sender_;
   Recording one_;
   Recording other_;

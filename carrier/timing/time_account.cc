@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "base/text.h"
-#include "carrier/output/output_folder.h"
+#include "carrier/folder/json_file.h"
+#include "carrier/folder/output_folder.h"
 #include "carrier/timing/diagnosis.h"
-#include "carrier/timing/json_file.h"
 #include "carrier/timing/profile.h"
 #include "carrier/timing/trace_file.h"
 #include "carrier/timing/words.h"

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "base/text.h"
-#include "carrier/timing/sampling.h"
+#include "carrier/timing/timed_steps.h"
 #include "carrier/timing/words.h"
 #include "proto/firings.h"
 #include "proto/views.h"

@@ -83,7 +83,7 @@ void fill_in_choices(Decoding& decoding, const std::string& folder) {
   if (!settings.has_repetition_penalty()) settings.set_repetition_penalty(1);
 }
 
-void read_text(Generation::Prompt& prompt, const std::string& folder) {
+void encode_prompt(Generation::Prompt& prompt, const std::string& folder) {
   if (prompt.ids_size() > 0) throw InputError("a prompt has ids or text, not both.");
   if (has_tokenizer(folder)) {
     throw InputError(
@@ -173,7 +173,7 @@ Decoding read_decoding(const Job& job, const SourceMap& map) {
   for (int i = 0; i < settings.prompt_size(); ++i) {
     Generation::Prompt& prompt = *settings.mutable_prompt(i);
     try {
-      if (prompt.has_text()) read_text(prompt, folder);
+      if (prompt.has_text()) encode_prompt(prompt, folder);
       const std::string name = fmt::format("prompt {}", i + 1);
       decoding.check_prompt({prompt.ids().data(), static_cast<size_t>(prompt.ids_size())}, name);
       decoding.new_tokens_after(prompt.ids_size(), name);

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "graph/ir/source_map.h"
 #include "graph/models/model.h"
-#include "graph/source_map.h"
 
 namespace sortie {
 

@@ -10,7 +10,7 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kMostTokens = int64_t{1} << 31;
+constexpr int64_t kLargestCount = int64_t{1} << 31;
 constexpr double kLargest = 1e30;
 // transformers' defaults, which old files spell out.
 constexpr int64_t kUsualTopK = 50;
@@ -84,7 +84,7 @@ const char* settings_file(const std::string& folder) {
 
 void add_end_tokens(const ModelConfig& config, std::vector<int64_t>& tokens) {
   for (const std::string& key : config.items(kEndKey)) {
-    const int64_t token = config.integer(key, 0, -1, kMostTokens);  // some files say -1 for none
+    const int64_t token = config.integer(key, 0, -1, kLargestCount);  // some files say -1 for none
     if (token >= 0 && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
   }
 }
@@ -111,7 +111,7 @@ void GenerationSettings::apply_sampling(Generation& settings) const {
   if (!settings.has_top_p()) settings.set_top_p(positive("top_p", 1));
   if (settings.has_top_k()) return;
   if (config_.is_set("top_k")) {
-    settings.set_top_k(config_.integer("top_k", 0, 0, kMostTokens));
+    settings.set_top_k(config_.integer("top_k", 0, 0, kLargestCount));
   } else if (own_choice) {
     settings.set_top_k(kUsualTopK);
   }
@@ -123,7 +123,7 @@ void GenerationSettings::apply_to(Generation& settings) const {
     settings.set_repetition_penalty(positive("repetition_penalty", kLargest));
   }
   if (!settings.has_max_new_tokens() && config_.is_set("max_new_tokens")) {
-    settings.set_max_new_tokens(config_.size("max_new_tokens", 0, kMostTokens));
+    settings.set_max_new_tokens(config_.size("max_new_tokens", 0, kLargestCount));
   }
   const Lacking::When now = settings.temperature() > 0 ? Lacking::kSampling : Lacking::kGreedy;
   for (const Lacking& setting : kLacking) {
@@ -138,7 +138,7 @@ void GenerationSettings::apply_to(Generation& settings) const {
 
 std::optional<int64_t> GenerationSettings::max_length() const {
   if (!config_.is_set("max_length")) return std::nullopt;
-  const int64_t length = config_.integer("max_length", 0, 2, kMostTokens);
+  const int64_t length = config_.integer("max_length", 0, 2, kLargestCount);
   return length == kUsualMaxLength ? std::nullopt : std::optional(length);
 }
 

@@ -5,13 +5,13 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 #include "graph/models/architectures.h"
 
 namespace sortie {
 namespace {
 
-struct Settings {
+struct Gpt2Settings {
   int64_t vocabulary = 0;
   int64_t positions = 0;
   int64_t width = 0;
@@ -59,13 +59,13 @@ std::string read_activation(const ModelConfig& config) {
               fmt::format("is {}, and Sortie has only {}.", quote(shortened(name)), join(known)));
 }
 
-Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
+Gpt2Settings read_gpt2_settings(const ModelConfig& config, ModelWriter& writer) {
   config.refuse_if_on("add_cross_attention", "cross-attention");
   config.refuse_if_on("pruned_heads", "pruned heads");
   const std::string positions = config.aliased("n_positions", "max_position_embeddings");
   const std::string width = config.aliased("n_embd", "hidden_size");
   const std::string heads = config.aliased("n_head", "num_attention_heads");
-  Settings settings{
+  Gpt2Settings settings{
       .vocabulary = config.size("vocab_size", 50257, kWidest),
       .positions = writer.context(positions, 1024),
       .width = config.size(width, 768, kWidest),
@@ -93,7 +93,7 @@ Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
 class Gpt2 {
  public:
   Gpt2(const ModelConfig& config, ModelWriter& writer)
-      : settings_(read_settings(config, writer)),
+      : settings_(read_gpt2_settings(config, writer)),
         writer_(writer),
         prefix_(writer.prefix("transformer.")) {}
 
@@ -202,7 +202,7 @@ class Gpt2 {
     return p == 0 ? x : writer_.op("dropout", {x}, task + ".dropout", {{"p", p}});
   }
 
-  Settings settings_;
+  Gpt2Settings settings_;
   ModelWriter& writer_;
   std::string prefix_;
 };

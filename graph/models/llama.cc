@@ -2,15 +2,15 @@
 #include <fmt/core.h>
 
 #include "base/text.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 #include "graph/models/architectures.h"
 
 namespace sortie {
 namespace {
 
-constexpr double kLargest = 1e30;
+constexpr double kLargestSetting = 1e30;
 
-struct Settings {
+struct LlamaSettings {
   int64_t vocabulary = 0;
   int64_t width = 0;
   int64_t inner = 0;
@@ -40,7 +40,7 @@ class RopeReader {
 
   Attributes read(int64_t head_size, int64_t context) const {
     const std::string partial = inside_or_top("partial_rotary_factor");
-    if (config_.is_set(partial) && config_.number(partial, 1, kLargest) != 1) {
+    if (config_.is_set(partial) && config_.number(partial, 1, kLargestSetting) != 1) {
       config_.fail(partial, "is not 1, and Sortie rotates only whole heads.");
     }
     const std::string theta = inside_or_top("rope_theta");
@@ -80,7 +80,7 @@ class RopeReader {
 
   double positive(const std::string& key) const {
     if (!config_.is_set(key)) config_.fail(key, "is missing, and this kind of scaling needs it.");
-    const double value = config_.number(key, 0, kLargest);
+    const double value = config_.number(key, 0, kLargestSetting);
     if (value == 0) config_.fail(key, "must be above 0.");
     return value;
   }
@@ -98,7 +98,7 @@ void refuse_unsupported(const ModelConfig& config) {
   config.refuse_if_on("rope_interleaved", "RoPE that pairs neighbouring elements");
 }
 
-void read_heads(const ModelConfig& config, Settings& settings) {
+void read_heads(const ModelConfig& config, LlamaSettings& settings) {
   const auto size_or = [&](const std::string& key, int64_t fallback) {
     return config.is_set(key) ? config.size(key, 0, kWidest) : fallback;
   };
@@ -124,9 +124,9 @@ void read_heads(const ModelConfig& config, Settings& settings) {
   }
 }
 
-Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
+LlamaSettings read_llama_settings(const ModelConfig& config, ModelWriter& writer) {
   refuse_unsupported(config);
-  Settings settings{
+  LlamaSettings settings{
       .vocabulary = config.size("vocab_size", 32000, kWidest),
       .width = config.size("hidden_size", 4096, kWidest),
       .inner = config.size("intermediate_size", 11008, kWidest),
@@ -154,7 +154,7 @@ Settings read_settings(const ModelConfig& config, ModelWriter& writer) {
 class Llama {
  public:
   Llama(const ModelConfig& config, ModelWriter& writer)
-      : settings_(read_settings(config, writer)),
+      : settings_(read_llama_settings(config, writer)),
         writer_(writer),
         prefix_(writer.prefix("model.")) {}
 
@@ -249,7 +249,7 @@ class Llama {
     return writer_.op("add", {input, x}, task + ".out");
   }
 
-  Settings settings_;
+  LlamaSettings settings_;
   ModelWriter& writer_;
   std::string prefix_;
 };

@@ -7,7 +7,7 @@
 #include <cctype>
 
 #include "base/text.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 #include "graph/models/architectures.h"
 #include "sortie/errors.h"
 

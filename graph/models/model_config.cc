@@ -7,8 +7,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
-#include "graph/loader/json_text.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/json_text.h"
+#include "graph/load/text_file.h"
 #include "sortie/errors.h"
 
 namespace sortie {

@@ -117,7 +117,7 @@ void emit_elementwise(Lowering& l, std::vector<ir::ValueId> inputs, const Attrib
 }
 
 template <ir::GradientRule kGradient>
-void lower(Lowering& l) {
+void lower_elementwise(Lowering& l) {
   emit_elementwise(l, l.inputs(), l.attributes(), kGradient);
 }
 
@@ -201,24 +201,24 @@ std::vector<OpDefinition> elementwise_ops() {
       binary("add", arithmetic_shapes, lower_binary<add_gradient>),
       binary("mul", arithmetic_shapes, lower_binary<mul_gradient>),
       binary("greater", comparison_shapes, lower_binary<nullptr>),
-      activation("relu", lower<gradient_from_output>),
-      activation("tanh", lower<gradient_from_output>),
-      activation("sigmoid", lower<gradient_from_output>),
-      activation("gelu", lower<gradient_from_input>),
-      activation("silu", lower<gradient_from_input>),
+      activation("relu", lower_elementwise<gradient_from_output>),
+      activation("tanh", lower_elementwise<gradient_from_output>),
+      activation("sigmoid", lower_elementwise<gradient_from_output>),
+      activation("gelu", lower_elementwise<gradient_from_input>),
+      activation("silu", lower_elementwise<gradient_from_input>),
       {.name = "swiglu",
        .inputs = {"gate", "up"},
        .shapes = swiglu_shapes,
-       .lower = lower<swiglu_gradient>},
+       .lower = lower_elementwise<swiglu_gradient>},
       {.name = "where",
        .inputs = {"condition", "a", "b"},
        .shapes = where_shapes,
-       .lower = lower<where_gradient>},
+       .lower = lower_elementwise<where_gradient>},
       {.name = "scale",
        .inputs = {"x"},
        .attributes = {"factor"},
        .shapes = scale_shapes,
-       .lower = lower<same_kernel_gradient>},
+       .lower = lower_elementwise<same_kernel_gradient>},
       {.name = "dropout",
        .inputs = {"x"},
        .attributes = {"p"},

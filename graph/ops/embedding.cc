@@ -26,7 +26,7 @@ std::vector<TensorType> embedding_shapes(Types in, const Attributes& attributes)
   return {{DType::kF32, shape}};
 }
 
-void gradient(Gradient& g) {
+void embedding_gradient(Gradient& g) {
   g.accumulate(1, {.type = "embedding_grad",
                    .inputs = {g.of_output(), g.input(0)},
                    .attributes = g.attributes()});
@@ -38,7 +38,7 @@ void lower_embedding(Lowering& l) {
   Split split = l.split_of(table);
   ir::Op lookup{.type = "embedding",
                 .inputs = {l.as(l.whole(l.input(0)), DType::kI64), table},
-                .gradient = gradient};
+                .gradient = embedding_gradient};
   if (const int64_t row = padding_row(l.attributes(), l[table].type.shape[0]); row >= 0) {
     lookup.attributes.set("padding_index", row);
   }
@@ -52,7 +52,7 @@ void lower_embedding(Lowering& l) {
   l.emit(lookup);
 }
 
-ir::Initializer initializer(int /*input*/, Types /*inputs*/) {
+ir::Initializer embedding_initializer(int /*input*/, Types /*inputs*/) {
   return {ir::Initializer::Kind::kNormal, 1};
 }
 
@@ -74,7 +74,7 @@ std::vector<OpDefinition> embedding_ops() {
        .attributes = {"padding_index"},
        .shapes = embedding_shapes,
        .lower = lower_embedding,
-       .initializer = initializer},
+       .initializer = embedding_initializer},
       {.name = "positions",
        .inputs = {"ids"},
        .shapes = positions_shapes,

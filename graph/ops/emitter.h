@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "graph/ir.h"
+#include "graph/ir/ir.h"
 
 namespace sortie {
 

@@ -14,7 +14,7 @@ double epsilon(const Attributes& attributes) {
   throw InputError(fmt::format("attribute \"eps\" is {}, but must not be negative", eps));
 }
 
-std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
+std::vector<TensorType> norm_shapes(Types in, const Attributes& attributes) {
   const Shape& x = in[0].shape;
   const Shape& gain = in[1].shape;
   epsilon(attributes);
@@ -28,7 +28,7 @@ std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
   return {in[0]};
 }
 
-void gradient(Gradient& g) {
+void norm_gradient(Gradient& g) {
   const ir::ValueId dy = g.of_output();
   const ir::ValueId stats = g.output(1);
   g.compute(0, {.type = g.definition().name + "_grad_input",
@@ -37,7 +37,7 @@ void gradient(Gradient& g) {
   g.accumulate(2, {.type = "sum_to", .inputs = {dy}});
 }
 
-void lower(Lowering& l) {
+void lower_norm(Lowering& l) {
   const Shape& x = l.output_type().shape;
   Shape stats = shape_from(std::span(x.begin(), x.end() - l[l.input(1)].type.shape.rank()));
   stats.push_back(2);
@@ -47,10 +47,10 @@ void lower(Lowering& l) {
           .inputs = inputs,
           .outputs = {l.output(), l.temporary("stats", {DType::kF32, stats})},
           .attributes = {{"eps", epsilon(l.attributes())}},
-          .gradient = gradient});
+          .gradient = norm_gradient});
 }
 
-ir::Initializer initializer(int input, Types /*inputs*/) {
+ir::Initializer norm_initializer(int input, Types /*inputs*/) {
   if (input == 0) return {ir::Initializer::Kind::kNormal, 1};
   return {ir::Initializer::Kind::kConstant, input == 1 ? 1.0 : 0.0};
 }
@@ -59,9 +59,9 @@ OpDefinition norm(const char* name, std::vector<std::string> inputs) {
   return {.name = name,
           .inputs = std::move(inputs),
           .attributes = {"eps"},
-          .shapes = shapes,
-          .lower = lower,
-          .initializer = initializer};
+          .shapes = norm_shapes,
+          .lower = lower_norm,
+          .initializer = norm_initializer};
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ int in_axis(const Attributes& attributes) {
   return attributes.flag("transposed") ? 0 : 1;
 }
 
-std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
+std::vector<TensorType> linear_shapes(Types in, const Attributes& attributes) {
   const TensorType& x = in[0];
   const TensorType& w = in[1];
   const int axis = in_axis(attributes);
@@ -34,7 +34,7 @@ std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
   return {y};
 }
 
-void gradient(Gradient& g) {
+void linear_gradient(Gradient& g) {
   const ir::ValueId dy = g.of_output();
   g.compute(
       0, {.type = "linear_grad_input", .inputs = {dy, g.input(1)}, .attributes = g.attributes()});
@@ -48,7 +48,7 @@ void emit_product(Lowering& l, std::vector<ir::ValueId> inputs, ir::ValueId y) {
           .inputs = std::move(inputs),
           .outputs = {y},
           .attributes = l.attributes(),
-          .gradient = gradient});
+          .gradient = linear_gradient});
 }
 
 // Each rank multiplies its share of the features. The bias is added once, after the sum.
@@ -64,7 +64,7 @@ void lower_split_by_inputs(Lowering& l, const Split& features) {
           .gradient = add_gradient});
 }
 
-void lower(Lowering& l) {
+void lower_linear(Lowering& l) {
   const Split weight = l.split_of(l.input(1));
   const auto along = [&](int axis) {
     return weight.replicated() ? weight : Split{axis, weight.groups, weight.unit};
@@ -76,12 +76,12 @@ void lower(Lowering& l) {
   emit_product(l, std::move(inputs), l.output(features));
 }
 
-double flops(Types in, Types out) {
+double linear_flops(Types in, Types out) {
   return 2.0 * static_cast<double>(out[0].shape.elements()) *
          static_cast<double>(in[0].shape.back());
 }
 
-ir::Initializer initializer(int /*input*/, Types in) {
+ir::Initializer linear_initializer(int /*input*/, Types in) {
   return {ir::Initializer::Kind::kUniform, 1 / std::sqrt(static_cast<double>(in[0].shape.back()))};
 }
 
@@ -92,10 +92,10 @@ OpDefinition linear_op() {
           .inputs = {"x", "w", "b"},
           .optional_inputs = 1,
           .attributes = {"transposed"},
-          .shapes = shapes,
-          .lower = lower,
-          .flops = flops,
-          .initializer = initializer};
+          .shapes = linear_shapes,
+          .lower = lower_linear,
+          .flops = linear_flops,
+          .initializer = linear_initializer};
 }
 
 }  // namespace sortie

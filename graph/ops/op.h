@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/ir.h"
+#include "graph/ir/ir.h"
 #include "graph/ops/gradient.h"
 #include "graph/ops/lowering.h"
 #include "sortie/errors.h"

@@ -31,7 +31,7 @@ void check_frequencies(const Attributes& attributes) {
   }
 }
 
-std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
+std::vector<TensorType> rope_shapes(Types in, const Attributes& attributes) {
   const Shape& x = in[0].shape;
   const int64_t head_dim = positive_integer(attributes, "head_dim");
   if (head_dim % 2 != 0) {
@@ -46,14 +46,14 @@ std::vector<TensorType> shapes(Types in, const Attributes& attributes) {
   return {in[0]};
 }
 
-void gradient(Gradient& g) {
+void rope_gradient(Gradient& g) {
   Attributes attributes = g.attributes();
   attributes.set("inverse", true);
   g.compute(0, {.type = "rope", .inputs = {g.of_output(), g.input(1)}, .attributes = attributes});
 }
 
 // A rank keeps its share of the features, moved to the nearest whole heads.
-void lower(Lowering& l) {
+void lower_rope(Lowering& l) {
   const Shape& shape = l.output_type().shape;
   const int64_t head_dim = l.attributes().integer("head_dim");
   Split split = l.split_of(l.input(0));
@@ -66,7 +66,7 @@ void lower(Lowering& l) {
           .inputs = {l.cut(l.input(0), split), l.whole(l.input(1))},
           .outputs = {l.output(split)},
           .attributes = l.attributes(),
-          .gradient = gradient});
+          .gradient = rope_gradient});
 }
 
 }  // namespace
@@ -76,8 +76,8 @@ OpDefinition rope_op() {
           .inputs = {"x", "positions"},
           .attributes = {"head_dim", "theta", "factor", "low_freq_factor", "high_freq_factor",
                          "original_positions"},
-          .shapes = shapes,
-          .lower = lower};
+          .shapes = rope_shapes,
+          .lower = lower_rope};
 }
 
 }  // namespace sortie

@@ -4,7 +4,7 @@
 namespace sortie {
 namespace {
 
-void gradient(Gradient& g) {
+void user_gradient(Gradient& g) {
   ir::Op op{.kind = ir::Op::Kind::kOperatorGradient,
             .type = g.definition().name,
             .attributes = g.attributes()};
@@ -23,10 +23,10 @@ void gradient(Gradient& g) {
   for (int i = 0; i < g.input_count(); ++i) g.give(i, op.outputs[i]);
 }
 
-void lower(Lowering& l) {
+void lower_user(Lowering& l) {
   const Operator& user = *l.definition().user;
   ir::Op op{.kind = ir::Op::Kind::kOperator, .type = user.name, .attributes = l.attributes()};
-  if (user.gradient && !user.changes_rows) op.gradient = gradient;
+  if (user.gradient && !user.changes_rows) op.gradient = user_gradient;
   for (int i = 0; i < l.input_count(); ++i) op.inputs.push_back(l.whole(l.input(i)));
   for (int i = 0; i < l.output_count(); ++i) op.outputs.push_back(l.output({}, i));
   l.emit(std::move(op));
@@ -35,7 +35,7 @@ void lower(Lowering& l) {
 }  // namespace
 
 OpDefinition user_op(const Operator& user) {
-  return {.name = user.name, .shapes = user.shapes, .lower = lower, .user = &user};
+  return {.name = user.name, .shapes = user.shapes, .lower = lower_user, .user = &user};
 }
 
 }  // namespace sortie

@@ -25,7 +25,8 @@ constexpr int kMostTables = 1024;
 // Each step of it holds one more copy of the values on their way.
 constexpr int kMostStaleness = 64;
 
-void check_count(const std::string& field, int value, int most, bool remote, const SourceMap& map) {
+void check_remote_count(const std::string& field, int value, int most, bool remote,
+                        const SourceMap& map) {
   if (value < 0 || value > most) {
     map.fail(field, fmt::format("{} is {}, but must be from 0 to {}.", field, value, most));
   }
@@ -148,8 +149,8 @@ void declare_tables(plan::Plan& plan, const Job& job, const SourceMap& map) {
     map.fail("updater", fmt::format("unknown updater {}.{}", quote(job.updater()),
                                     suggest(job.updater(), {"local", "remote"})));
   }
-  check_count("servers", job.servers(), kMostTables, remote, map);
-  check_count("staleness", job.staleness(), kMostStaleness, remote, map);
+  check_remote_count("servers", job.servers(), kMostTables, remote, map);
+  check_remote_count("staleness", job.staleness(), kMostStaleness, remote, map);
   if (!remote || !job.has_optimizer()) return;
   plan.mutable_tables()->set_servers(job.servers());
   plan.mutable_tables()->set_staleness(job.staleness());

@@ -1,7 +1,7 @@
 // The remote updater's part of the Plan.
 #pragma once
 
-#include "graph/source_map.h"
+#include "graph/ir/source_map.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {

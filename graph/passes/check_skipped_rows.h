@@ -1,7 +1,7 @@
 #pragma once
 
-#include "graph/ir.h"
-#include "graph/source_map.h"
+#include "graph/ir/ir.h"
+#include "graph/ir/source_map.h"
 
 namespace sortie {
 

@@ -13,7 +13,7 @@
 namespace sortie {
 namespace {
 
-std::string describe(const ir::Program& program, const ir::Delay& delay) {
+std::string describe_delay(const ir::Program& program, const ir::Delay& delay) {
   return fmt::format("the edge from {} to {} has delay {}", quote(program.tasks[delay.from].name),
                      quote(program.tasks[delay.to].name), delay.steps);
 }
@@ -72,7 +72,8 @@ void cut_delayed_edges(ir::Program& program, const SourceMap& map) {
   const bool has_loop = std::ranges::count(program.tasks, ir::TaskType::kCond, &ir::Task::type) > 0;
   for (ir::Delay& delay : program.delays) {
     const auto refuse = [&](std::string_view cause) {
-      map.fail(delay.field + ".delay", fmt::format("{}, but {}", describe(program, delay), cause));
+      map.fail(delay.field + ".delay",
+               fmt::format("{}, but {}", describe_delay(program, delay), cause));
     };
     if (has_loop)
       refuse("the job has a loop, and no step of a loop's job may read an earlier one.");
@@ -98,8 +99,9 @@ void check_delayed_cargo(ir::Program& program, const SourceMap& map) {
     for (ir::Delay::Cargo& cargo : delay.cargo) {
       const ir::Value& value = program.values[cargo.held];
       const auto refuse = [&](std::string_view cause) {
-        map.fail(delay.field + ".delay",
-                 fmt::format("{}, but {} {}", describe(program, delay), quote(value.name), cause));
+        map.fail(
+            delay.field + ".delay",
+            fmt::format("{}, but {} {}", describe_delay(program, delay), quote(value.name), cause));
       };
       if (is_loss(from, cargo.held)) refuse("is a loss, which no micro-batch can see.");
       if (value.lengths) refuse("is a sequence, whose length changes from step to step.");

@@ -41,7 +41,7 @@ int line_of(plan::Plan& plan, const ir::Program& program, const ir::Delay& delay
 }
 
 // Which replica gets a row depends on the size of the batch, so each holds the rows of all.
-void share_rows(plan::Plan& plan, GraphWriter& writer, int node, Instruction& hold) {
+void share_row_count(plan::Plan& plan, GraphWriter& writer, int node, Instruction& hold) {
   const DelayLine& line = plan.delay_lines(hold.index());
   const std::optional<int> ring = delay_ring(plan, line.stage());
   if (!ring || line.kind() != DelayLine::BY_ROW) return;
@@ -98,7 +98,7 @@ void add_holds(plan::Plan& plan, const ir::Program& program, GraphWriter& writer
       Instruction& hold = writer.add_instruction(*node, Instruction::HOLD);
       hold.set_index(index);
       hold.add_inputs(writer.read(cargo.held, *node));
-      share_rows(plan, writer, *node, hold);
+      share_row_count(plan, writer, *node, hold);
     }
   }
 }

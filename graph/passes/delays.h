@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "graph/ir.h"
-#include "graph/source_map.h"
+#include "graph/ir/ir.h"
+#include "graph/ir/source_map.h"
 
 namespace sortie {
 

@@ -10,7 +10,7 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kMostFirings = 1 << 20;
+constexpr int64_t kMostTaskFirings = 1 << 20;
 
 // Tokens or firings for each micro-batch, in lowest terms.
 struct Rate {
@@ -62,7 +62,7 @@ void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map
   const auto refuse_rate = [&](const ir::Task& task) {
     map.fail(task.field, fmt::format("a step would take over {} firings to reach task {}. Use "
                                      "smaller amplifier settings or fewer micro-batches.",
-                                     kMostFirings, quote(task.name)));
+                                     kMostTaskFirings, quote(task.name)));
   };
   int64_t multiple = 1;
   for (const int id : program.order) {
@@ -71,7 +71,7 @@ void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map
         input_rate(task, program, sent, map).scaled(task.amplification.reply_up_per_steps, 1);
     sent[id] = fired[id].scaled(1, task.amplification.send_down_per_steps);
     multiple = std::lcm(multiple, sent[id].per);
-    if (std::max(fired[id].times, multiple) > kMostFirings) refuse_rate(task);
+    if (std::max(fired[id].times, multiple) > kMostTaskFirings) refuse_rate(task);
     if (settings.micro_batches && *settings.micro_batches % multiple != 0) {
       map.fail(
           task.field + ".send_down_per_steps",
@@ -85,7 +85,7 @@ void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map
   }
   for (const int id : program.order) {
     const int64_t firings = *settings.micro_batches / fired[id].per * fired[id].times;
-    if (firings > kMostFirings) refuse_rate(program.tasks[id]);
+    if (firings > kMostTaskFirings) refuse_rate(program.tasks[id]);
     program.tasks[id].firings = static_cast<int>(firings);
   }
   check_skipped_rows(program, map);

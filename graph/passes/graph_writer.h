@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/ir.h"
+#include "graph/ir/ir.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {

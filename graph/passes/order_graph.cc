@@ -20,7 +20,7 @@ constexpr int kLeastLinkSlots = 2;
 // Bounds the time that shrinking links one by one may take.
 constexpr int64_t kMostTrialFirings = 1 << 22;
 
-void check_size(const plan::Graph& graph, const SourceMap& map) {
+void check_firings(const plan::Graph& graph, const SourceMap& map) {
   int64_t firings = 0;
   for (const plan::Node& node : graph.nodes()) firings += node.firings();
   if (firings <= kMostFirings) return;
@@ -160,7 +160,7 @@ void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timel
 void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
                  const Settings& settings, const SourceMap& map) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();
-  check_size(graph, map);
+  check_firings(graph, map);
   if (graph.training()) {
     const Pipeline pipeline = pipeline_of(plan, graph);
     check_in_flight(settings.schedule, pipeline, map);

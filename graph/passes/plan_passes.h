@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "graph/ir.h"
+#include "graph/ir/ir.h"
+#include "graph/ir/source_map.h"
 #include "graph/passes/settings.h"
-#include "graph/source_map.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {

@@ -4,10 +4,10 @@
 
 #include <vector>
 
-#include "graph/ir.h"
+#include "graph/ir/ir.h"
+#include "graph/ir/source_map.h"
 #include "graph/ops/op.h"
 #include "graph/passes/settings.h"
-#include "graph/source_map.h"
 
 namespace sortie {
 

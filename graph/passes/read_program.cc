@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "base/text.h"
-#include "graph/loops/loop_ops.h"
+#include "graph/ops/loop_ops.h"
 #include "graph/passes/program_passes.h"
 #include "graph/passes/sequences.h"
 #include "proto/views.h"

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/text.h"
-#include "graph/loader/text_file.h"
+#include "graph/load/text_file.h"
 #include "graph/schedules/csv.h"
 #include "graph/schedules/playback.h"
 #include "graph/schedules/rules.h"

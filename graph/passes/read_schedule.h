@@ -2,8 +2,8 @@
 
 #include <string>
 
+#include "graph/ir/source_map.h"
 #include "graph/schedules/schedule.h"
-#include "graph/source_map.h"
 
 namespace sortie {
 

@@ -4,8 +4,8 @@
 
 #include <vector>
 
-#include "graph/ir.h"
-#include "graph/source_map.h"
+#include "graph/ir/ir.h"
+#include "graph/ir/source_map.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {

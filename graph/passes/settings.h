@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "base/mesh.h"
+#include "graph/ir/source_map.h"
 #include "graph/schedules/schedule.h"
-#include "graph/source_map.h"
 
 namespace sortie {
 

@@ -1,7 +1,7 @@
 // The passes for `sparse` parameters. They follow find_holders, and precede lay_out_parameters.
 #pragma once
 
-#include "graph/source_map.h"
+#include "graph/ir/source_map.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {

@@ -13,7 +13,7 @@
 namespace sortie {
 namespace {
 
-constexpr size_t kMostTasks = 4;
+constexpr size_t kMostTasksInLabel = 4;
 
 // In a label, Graphviz reads a backslash as an escape and "&" as the start of an entity.
 std::string label(const std::vector<std::string>& lines) {
@@ -71,7 +71,8 @@ std::string print_graph(const plan::Plan& plan, int id) {
     const plan::Node& node = graph.nodes(i);
     std::vector<std::string> lines{node.name(), describe_kind(node)};
     if (!node.tasks().empty()) {
-      lines.push_back(list_tasks(plan, {node.tasks().begin(), node.tasks().end()}, kMostTasks));
+      lines.push_back(
+          list_tasks(plan, {node.tasks().begin(), node.tasks().end()}, kMostTasksInLabel));
     }
     stages[node.stage()] +=
         fmt::format("    g{}n{} [shape={}, label={}];\n", id, i, outline(node), label(lines));

@@ -7,14 +7,14 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kNotYet = -1;
+constexpr int64_t kUnplayed = -1;
 
 class Player {
  public:
   Player(const Pipeline& pipeline, const StageActions& actions)
       : pipeline_(pipeline),
         actions_(actions),
-        ends_(size_t{2} * pipeline.chunks() * pipeline.micro_batches, kNotYet) {
+        ends_(size_t{2} * pipeline.chunks() * pipeline.micro_batches, kUnplayed) {
     playback_.times.resize(actions.size());
     for (size_t stage = 0; stage < actions.size(); ++stage) {
       playback_.times[stage].reserve(actions[stage].size());
@@ -60,7 +60,7 @@ class Player {
       int64_t start = times.empty() ? 0 : times.back().end;
       if (const std::optional<Action> input = input_of(action)) {
         const int64_t sent = end_of(*input);
-        if (sent == kNotYet) return;
+        if (sent == kUnplayed) return;
         const bool remote = pipeline_.stage_of_chunk[input->chunk] != stage;
         start = std::max(start, sent + (remote ? pipeline_.link : 0));
       }

@@ -28,13 +28,12 @@ Kernel cast(const KernelSpec& spec, Workers&) {
       .at(static_cast<size_t>(spec.outputs[0].dtype) - 1);
 }
 
-constexpr KernelType kKernels[] = {
-    {"cast", cast},
-};
-
 }  // namespace
 
 KernelTable cast_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"cast", cast},
+  };
   return kKernels;
 }
 

@@ -71,17 +71,16 @@ Kernel shard_unpack(const KernelSpec& spec, Workers&) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"copy", copy},
-    {"zeros", zeros},
-    {"shard_slice", shard_slice},
-    {"shard_pack", shard_pack},
-    {"shard_unpack", shard_unpack},
-};
-
 }  // namespace
 
 KernelTable copy_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"copy", copy},
+      {"zeros", zeros},
+      {"shard_slice", shard_slice},
+      {"shard_pack", shard_pack},
+      {"shard_unpack", shard_unpack},
+  };
   return kKernels;
 }
 

@@ -72,15 +72,14 @@ Kernel where_grad(const KernelSpec& spec, Workers& workers) {
       });
 }
 
-constexpr KernelType kKernels[] = {
-    {"greater", greater},
-    {"where", where},
-    {"where_grad", where_grad},
-};
-
 }  // namespace
 
 KernelTable selection_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"greater", greater},
+      {"where", where},
+      {"where_grad", where_grad},
+  };
   return kKernels;
 }
 

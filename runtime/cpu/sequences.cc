@@ -30,11 +30,10 @@ Kernel pad(const KernelSpec& spec, Workers& workers) {
   };
 }
 
-constexpr KernelType kKernels[] = {{"pad", pad}};
-
 }  // namespace
 
 KernelTable sequence_kernels() {
+  static constexpr KernelType kKernels[] = {{"pad", pad}};
   return kKernels;
 }
 

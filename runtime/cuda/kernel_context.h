@@ -7,7 +7,7 @@
 #include <span>
 #include <string_view>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace sortie::cuda {
 

@@ -18,9 +18,9 @@
 #include "base/types.h"
 #include "runtime/comm/checked_ring.h"
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/cuda/shared_library.h"
 #include "runtime/cuda/stream.h"
-#include "runtime/gpu.h"
 
 namespace sortie {
 namespace cuda {

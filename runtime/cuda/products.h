@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace sortie::cuda {
 

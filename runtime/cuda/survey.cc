@@ -5,9 +5,9 @@
 #include <mutex>
 
 #include "runtime/cuda/check.h"
+#include "runtime/cuda/gpu.h"
 #include "runtime/cuda/nccl_library.h"
 #include "runtime/cuda/products.h"
-#include "runtime/gpu.h"
 
 namespace sortie {
 namespace {

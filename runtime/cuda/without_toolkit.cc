@@ -1,5 +1,5 @@
 // Stands for all of this folder in a build without the CUDA toolkit.
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 namespace sortie {
 namespace {

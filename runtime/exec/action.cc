@@ -6,10 +6,10 @@
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
 #include "runtime/exec/delay_line.h"
-#include "runtime/exec/learning_rate.h"
 #include "runtime/exec/row_actions.h"
-#include "runtime/exec/update_rule.h"
-#include "runtime/remote/table_actions.h"
+#include "runtime/exec/table_actions.h"
+#include "runtime/learning_rate.h"
+#include "runtime/update_rule.h"
 
 namespace sortie {
 namespace {

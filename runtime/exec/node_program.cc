@@ -7,7 +7,7 @@
 #include "base/text.h"
 #include "proto/views.h"
 #include "runtime/exec/opaque_work.h"
-#include "runtime/remote/table_client.h"
+#include "runtime/exec/table_client.h"
 
 namespace sortie {
 namespace {

@@ -6,11 +6,11 @@
 #include "base/mesh.h"
 #include "runtime/comm/communicator.h"
 #include "runtime/comm/reducer.h"
-#include "runtime/exec/host_area.h"
-#include "runtime/exec/parameters.h"
 #include "runtime/exec/round.h"
-#include "runtime/exec/shelves.h"
 #include "runtime/exec/totals_exchange.h"
+#include "runtime/state/host_area.h"
+#include "runtime/state/parameters.h"
+#include "runtime/state/shelves.h"
 
 namespace sortie {
 

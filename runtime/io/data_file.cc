@@ -38,10 +38,6 @@ constexpr std::array<Format, 10> kFormats{{
     {"int64", Container::kBare, Encoding::kI64},
 }};
 
-[[noreturn]] void refuse(const InputFile& file, std::string_view cause) {
-  throw InputError(about_file(file.path(), cause));
-}
-
 bool has_extension(std::string_view path, std::string_view extension) {
   return path.size() >= extension.size() &&
          std::ranges::equal(path.substr(path.size() - extension.size()), extension, {},

@@ -138,6 +138,10 @@ void File::close() {
   if (is_open()) ::close(std::exchange(descriptor_, -1));
 }
 
+void refuse(const InputFile& file, std::string_view cause) {
+  throw InputError(about_file(file.path(), cause));
+}
+
 InputFile::InputFile(const std::string& path) {
   const auto refuse = [&](std::string_view cause) { return InputError(about_file(path, cause)); };
   if (path.empty()) throw InputError("a file's path is empty.");

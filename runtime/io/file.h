@@ -60,6 +60,9 @@ class InputFile {
   std::string head_;
 };
 
+// Throws InputError about the file.
+[[noreturn]] void refuse(const InputFile& file, std::string_view cause);
+
 // How many of a long list of InputFiles should keep their descriptors.
 inline constexpr size_t kMostOpenFiles = 32;
 

@@ -16,7 +16,7 @@ namespace sortie {
 namespace {
 
 constexpr std::string_view kSignature = "\x93NUMPY";
-constexpr uint32_t kLongestHeader = 1 << 16;
+constexpr uint32_t kLongestNpyHeader = 1 << 16;
 
 // No id reaches 2^63, so a uint64 is read as an int64.
 constexpr std::array<std::pair<std::string_view, Encoding>, 12> kTypes{{
@@ -33,10 +33,6 @@ constexpr std::array<std::pair<std::string_view, Encoding>, 12> kTypes{{
     {"<f4", Encoding::kF32},
     {"<f8", Encoding::kF64},
 }};
-
-[[noreturn]] void refuse(const InputFile& file, std::string_view cause) {
-  throw InputError(about_file(file.path(), cause));
-}
 
 [[noreturn]] void refuse_header(const InputFile& file) {
   refuse(file, "its .npy header is cut off or damaged. Save the array again with np.save.");
@@ -75,7 +71,7 @@ StoredTensor npy_array(const InputFile& file) {
   const size_t length_bytes = file.head()[kSignature.size()] == 1 ? 2 : 4;
   std::memcpy(&length, &file.head()[kLengthAt], length_bytes);
   const auto offset = static_cast<int64_t>(kLengthAt + length_bytes + length);
-  if (length > kLongestHeader || offset > file.size()) refuse_header(file);
+  if (length > kLongestNpyHeader || offset > file.size()) refuse_header(file);
   std::string header(length, ' ');
   file.read(offset - length, std::as_writable_bytes(std::span(header)));
 

@@ -17,6 +17,10 @@
 
 namespace sortie {
 
+inline int64_t bytes_of(const TensorType& type) {
+  return type.shape.elements() * static_cast<int64_t>(size_of(type.dtype));
+}
+
 // A tensor as a file's header describes it. Its dtype and rank may be ones that Sortie lacks.
 struct StoredTensor {
   std::string name;

@@ -18,10 +18,6 @@ namespace {
 constexpr int64_t kLengthBytes = sizeof(uint64_t);
 constexpr uint64_t kLongestHeader = 100'000'000;
 
-[[noreturn]] void refuse(const InputFile& file, std::string_view cause) {
-  throw InputError(about_file(file.path(), cause));
-}
-
 [[noreturn]] void refuse_cut_off(const InputFile& file, uint64_t promised) {
   refuse(file, fmt::format("the file is cut off: it has {} bytes, and its header calls for {}. "
                            "Copy or download it again.",

@@ -16,10 +16,6 @@ namespace {
 
 using Entry = SafetensorsWriter::Entry;
 
-int64_t bytes_of(const TensorType& type) {
-  return type.shape.elements() * static_cast<int64_t>(size_of(type.dtype));
-}
-
 // Wide types go first, which aligns every tensor for readers that map the file.
 std::vector<Range> lay_out(const std::vector<Entry>& entries) {
   std::vector<Range> places(entries.size());

@@ -35,10 +35,6 @@ constexpr std::array<LlmcVersion, 2> kLlmcVersions{{
 }};
 constexpr int64_t kLlmcHeaderBytes = 1024;
 
-[[noreturn]] void refuse(const InputFile& file, std::string_view cause) {
-  throw InputError(about_file(file.path(), cause));
-}
-
 // The int32 at `index` in the file's head; 0 beyond its end.
 int32_t head_word(const InputFile& file, size_t index) {
   int32_t word = 0;

@@ -12,7 +12,7 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kWindowBytes = 64 << 10;
+constexpr int64_t kScanBytes = 64 << 10;
 
 // In the order of RowMark.
 constexpr std::array kMarkNames{"labels", "attention_mask", "position_ids", "completion_mask",
@@ -43,7 +43,7 @@ RowMark mark_named(const InputFile& file, const std::string& name) {
 }
 
 void RowTargets::prepare(const RowMarks& marks, int64_t length) {
-  while (readers_.size() < marks.size()) readers_.emplace_back(kWindowBytes);
+  while (readers_.size() < marks.size()) readers_.emplace_back(kScanBytes);
   if (!marks.empty() && length > std::ssize(values_)) values_.resize(length);
 }
 

@@ -21,7 +21,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kLargestIndex = 100'000'000;
-constexpr int64_t kWindowBytes = 256 << 10;
+constexpr int64_t kWeightWindowBytes = 256 << 10;
 
 std::map<std::string, std::string> read_index(const std::string& path) {
   const InputFile file(path);
@@ -214,7 +214,7 @@ void WeightFiles::read(const std::string& name, const Shard& shard, float* out) 
   const int64_t first = shard.locate(0, 1).begin;
   const StoredArray array{encoding, tensor.offset + first * size_of(encoding),
                           shard.locate(count - 1, 1).end() - first};
-  ArrayReader reader(std::min(kWindowBytes, array.elements * size_of(encoding)));
+  ArrayReader reader(std::min(kWeightWindowBytes, array.elements * size_of(encoding)));
   for (int64_t done = 0; done < count;) {
     const Range run = shard.locate(done, count - done);
     reader.read(file.file(), array, {run.begin - first, run.size}, DType::kF32,

@@ -19,10 +19,6 @@ namespace fs = std::filesystem;
 // Far more than any published model has, so the size was probably meant in another unit.
 constexpr size_t kMostShards = 800;
 
-int64_t bytes_of(const TensorType& type) {
-  return type.shape.elements() * static_cast<int64_t>(size_of(type.dtype));
-}
-
 }  // namespace
 
 bool is_weights_file(std::string_view name) {

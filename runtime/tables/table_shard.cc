@@ -8,7 +8,7 @@
 #include "proto/views.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/optimizers.h"
-#include "runtime/exec/update_rule.h"
+#include "runtime/update_rule.h"
 
 namespace sortie {
 namespace {

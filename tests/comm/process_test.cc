@@ -21,7 +21,7 @@ namespace {
 
 using Bytes = std::vector<std::byte>;
 
-constexpr size_t kLarge = size_t{64} << 20;  // more than sockets hold
+constexpr size_t kMoreThanSocketsHold = size_t{64} << 20;  // more than sockets hold
 
 // The store of two processes: each tells the other what it sets.
 class PairStore : public Store {
@@ -98,7 +98,7 @@ class Peer {
 void freeze_while_receiving(TestRank& rank, Store& /*store*/) {
   Ring& link = rank.link(0, 1);
   rank.group();
-  Bytes data(kLarge);
+  Bytes data(kMoreThanSocketsHold);
   link.receive(data);
   raise(SIGSTOP);
 }
@@ -141,7 +141,7 @@ TEST(SharedProcesses, WhatAPeerSentOutlivesIt) {
 
 TEST(TcpProcesses, RingsCloseWhileTheirPeerIsFrozen) {
   Peer peer(make_tcp_library, freeze_while_receiving);
-  const Bytes data(kLarge);
+  const Bytes data(kMoreThanSocketsHold);
   float value = 1;
   TestRank rank(make_tcp_library, peer.store(), 0, 2);
   Ring& link = rank.link(0, 1);
@@ -155,7 +155,7 @@ TEST(TcpProcesses, RingsCloseWhileTheirPeerIsFrozen) {
 
 TEST(TcpProcesses, APeerKilledWhileItReceivesIsNamed) {
   Peer peer(make_tcp_library, freeze_while_receiving);
-  const Bytes data(kLarge);
+  const Bytes data(kMoreThanSocketsHold);
   TestRank rank(make_tcp_library, peer.store(), 0, 2);
   Ring& link = rank.link(0, 1);
   rank.group();
@@ -168,11 +168,11 @@ TEST(TcpProcesses, APeerKilledWhileItReceivesIsNamed) {
 TEST(TcpProcesses, APeerThatFailsHalfWayThroughAMessageIsNamed) {
   Peer peer(make_tcp_library, [](TestRank& rank, Store& /*store*/) {
     auto* data = static_cast<std::byte*>(
-        mmap(nullptr, kLarge, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
-    mprotect(data, kLarge / 2, PROT_READ);
-    rank.finish(rank.link(1, 0).send({data, kLarge}));
+        mmap(nullptr, kMoreThanSocketsHold, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+    mprotect(data, kMoreThanSocketsHold / 2, PROT_READ);
+    rank.finish(rank.link(1, 0).send({data, kMoreThanSocketsHold}));
   });
-  Bytes data(kLarge, std::byte{1});
+  Bytes data(kMoreThanSocketsHold, std::byte{1});
   TestRank rank(make_tcp_library, peer.store(), 0, 2);
   const Event received = rank.link(1, 0).receive(data);
   EXPECT_TRUE(throws_with<RunError>([&] { rank.finish(received); }, {"link 1 to 0", "rank 11"}));

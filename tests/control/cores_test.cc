@@ -1,4 +1,4 @@
-#include "carrier/cores.h"
+#include "carrier/host/cores.h"
 
 #include <gtest/gtest.h>
 

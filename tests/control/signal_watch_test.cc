@@ -1,4 +1,4 @@
-#include "cli/signal_watch.h"
+#include "launch/signal_watch.h"
 
 #include <gtest/gtest.h>
 

@@ -1,5 +1,5 @@
 // The self-test must be able to fail.
-#include "carrier/doctor/self_test.h"
+#include "tools/doctor/self_test.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -4,12 +4,13 @@ find_package(Boost REQUIRED COMPONENTS context)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
+sortie_join(sources)
 
 # A source file has one language, so each kernel is compiled as C++ through a file that includes it.
 foreach(kernel ${SORTIE_CUDA_KERNELS})
-  file(RELATIVE_PATH kernel ${PROJECT_SOURCE_DIR} ${kernel})
   get_filename_component(name ${kernel} NAME_WE)
   set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/kernels/${name}.cc)
+  file(RELATIVE_PATH kernel ${CMAKE_CURRENT_BINARY_DIR}/kernels ${kernel})
   file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"tests/emulator/shim.h\"\n#include \"${kernel}\"\n")
   list(APPEND sources ${wrapper})
 endforeach()

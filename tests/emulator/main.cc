@@ -8,15 +8,15 @@
 #include <thread>
 
 #include "base/text.h"
-#include "carrier/carrier.h"
 #include "carrier/control/control.h"
 #include "carrier/control/socket.h"
 #include "cli/command_line.h"
 #include "cli/commands.h"
-#include "cli/exit_status.h"
-#include "cli/last_words.h"
-#include "cli/say.h"
-#include "cli/standard_output.h"
+#include "drivers/run_rank.h"
+#include "launch/exit_status.h"
+#include "launch/last_words.h"
+#include "launch/say.h"
+#include "launch/standard_output.h"
 #include "proto/views.h"
 #include "tests/emulator/emulator.h"
 

@@ -10,12 +10,12 @@
 namespace sortie::emulator {
 namespace {
 
-std::string_view contents(Bytes range) {
+std::string_view text_of(Bytes range) {
   return {static_cast<const char*>(range.data), range.size};
 }
 
 size_t checksum(Bytes range) {
-  return std::hash<std::string_view>()(contents(range));
+  return std::hash<std::string_view>()(text_of(range));
 }
 
 bool overlap(Bytes a, Bytes b) {
@@ -36,7 +36,7 @@ void PinnedWatch::prepare(Bytes range) {
 
 void PinnedWatch::withhold(Bytes range, const Access& writer) {
   forget(range);  // the change is not the host's, and the clocks judge it
-  std::string written(contents(range));
+  std::string written(text_of(range));
   std::memset(const_cast<void*>(range.data), kPoison, range.size);
   loans_.push_back({range, writer, checksum(range), std::move(written)});
 }

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "carrier/checkpoint/manifest.h"
-#include "carrier/memory/host_memory.h"
+#include "carrier/host/host_memory.h"
 #include "tests/support/checks.h"
 #include "tests/support/jobs.h"
 

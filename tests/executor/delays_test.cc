@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "graph/print/print.h"
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 #include "tests/support/checks.h"
 #include "tests/support/jobs.h"
 

@@ -1,4 +1,4 @@
-#include "carrier/devices.h"
+#include "carrier/host/devices.h"
 
 #include <gmock/gmock.h>
 

@@ -2,14 +2,14 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 #include "tests/support/checks.h"
 #include "tests/support/jobs.h"
 
 namespace sortie {
 namespace {
 
-constexpr int64_t kLength = 6;
+constexpr int64_t kPositions = 6;
 
 // A layer with four heads of 4 that share two of keys and values, and a head of 11 tokens.
 std::string layer(const std::string& shape, const std::string& attention, const std::string& end,
@@ -47,10 +47,10 @@ class LlamaOps : public JobTest {
  protected:
   // Two sequences.
   static HostTensors data(const Shape& shape) {
-    std::vector<int64_t> at(2 * kLength), lane(2 * kLength);
-    for (int64_t i = 0; i < 2 * kLength; ++i) {
-      at[i] = i % kLength;
-      lane[i] = i / kLength;
+    std::vector<int64_t> at(2 * kPositions), lane(2 * kPositions);
+    for (int64_t i = 0; i < 2 * kPositions; ++i) {
+      at[i] = i % kPositions;
+      lane[i] = i / kPositions;
     }
     return {{"ids", random_ids(shape, 11, 1)},
             {"at", integers(shape, at)},
@@ -61,7 +61,7 @@ class LlamaOps : public JobTest {
 TEST_F(LlamaOps, TrainAlikeOnAnyMesh) {
   const Job trained = job(layer("[-1, 6]", kCausal, kLoss, "loss: 'loss'") +
                               "data { batch_size: 2 } optimizer { name: 'sgd' lr: 0.1 } steps: 2",
-                          data({2, kLength}));
+                          data({2, kPositions}));
   EXPECT_TRUE(matches(run_job(laid_out(trained, {.pp = 2, .mp = 2, .micro_batches = 3})),
                       run_job(trained)));
   EXPECT_TRUE(throws_with<InputError>([&] { run_job(laid_out(trained, {.mp = 4})); },
@@ -71,14 +71,14 @@ TEST_F(LlamaOps, TrainAlikeOnAnyMesh) {
 TEST_F(LlamaOps, TheCacheCarriesSequencesAcrossMicroBatchesAndStepsOnAnyMesh) {
   const Outcome whole =
       run_job(job(layer("[-1, 6]", kCausal, "", "fetch: 'logits'") + "data { batch_size: 2 }",
-                  data({2, kLength})));
+                  data({2, kPositions})));
   const std::vector<float> logits = whole.floats("logits");
   const Job decoding = job(layer("[-1]", kCached, R"(
       op { type: 'sample' inputs: ['logits', 'lane', 'at'] outputs: 'drawn' attr { name: 'top_k' i: 8 } }
       op { type: 'sample' inputs: ['logits', 'lane', 'at'] outputs: 'best' attr { name: 'temperature' f: 0 } })",
                                  "fetch: ['logits', 'drawn', 'best']") +
                                "data { batch_size: 5 }",
-                           data({2 * kLength}));
+                           data({2 * kPositions}));
   const auto drawn = run_job(decoding).tensors.at("drawn").values<int64_t>();
   for (const Layout& layout : {Layout{}, Layout{.pp = 2, .mp = 2, .micro_batches = 3}}) {
     const Outcome got = run_job(laid_out(decoding, layout));
@@ -86,7 +86,7 @@ TEST_F(LlamaOps, TheCacheCarriesSequencesAcrossMicroBatchesAndStepsOnAnyMesh) {
     ASSERT_EQ(cached.size(), logits.size());
     for (size_t i = 0; i < logits.size(); ++i) EXPECT_NEAR(cached[i], logits[i], 1e-5) << i;
     const auto best = got.tensors.at("best").values<int64_t>();
-    for (int64_t row = 0; row < 2 * kLength; ++row) {
+    for (int64_t row = 0; row < 2 * kPositions; ++row) {
       const auto first = logits.begin() + row * 11;
       EXPECT_EQ(best[row], std::max_element(first, first + 11) - first);
     }

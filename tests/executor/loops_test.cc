@@ -6,7 +6,7 @@
 #include <limits>
 #include <thread>
 
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 #include "sortie/generator.h"
 #include "tests/support/jobs.h"
 

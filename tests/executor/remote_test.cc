@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 #include "tests/support/checks.h"
 #include "tests/support/jobs.h"
 

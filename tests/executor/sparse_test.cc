@@ -7,7 +7,7 @@
 
 #include "graph/builder.h"
 #include "graph/print/print.h"
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 #include "tests/executor/tables.h"
 #include "tests/support/checks.h"
 

@@ -3,16 +3,12 @@
 file(GLOB runtimes /usr/lib*/llvm-*/lib/clang/*/lib/linux /usr/lib*/clang/*/lib/linux)
 find_library(LIBFUZZER clang_rt.fuzzer-${CMAKE_SYSTEM_PROCESSOR} PATHS ${runtimes} REQUIRED)
 
-set(readers
-    graph/loader/*.cc graph/loops/*.cc graph/models/*.cc graph/ops/*.cc graph/passes/*.cc
-    graph/planner/cost_model.cc graph/schedules/csv*.cc
-    runtime/io/data*.cc runtime/io/safetensors_json.cc runtime/io/safetensors_reader.cc
-    runtime/io/delimited*.cc runtime/io/npy.cc runtime/io/token*.cc runtime/io/weights.cc
-    base/csv.cc base/text_decoding.cc
-    carrier/checkpoint/manifest.cc carrier/control/channel.cc
-    cli/rank_environment.cc cli/report/*.cc)
-list(TRANSFORM readers PREPEND ${PROJECT_SOURCE_DIR}/)
+# Whole folders, as each is compiled as one.
+set(readers base graph/load graph/models graph/ops graph/passes graph/passes/loops graph/planner
+    graph/schedules runtime/io carrier/checkpoint carrier/control launch tools/report)
+list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0/*.cc")
 file(GLOB readers CONFIGURE_DEPENDS ${readers})
+sortie_join(readers)
 set_property(SOURCE ${readers} DIRECTORY ${PROJECT_SOURCE_DIR}
              APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
 

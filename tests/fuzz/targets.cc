@@ -14,19 +14,19 @@
 
 #include "carrier/checkpoint/manifest.h"
 #include "carrier/control/channel.h"
-#include "carrier/timing/json_file.h"
-#include "cli/rank_environment.h"
-#include "cli/report/report.h"
+#include "carrier/folder/json_file.h"
 #include "graph/builder.h"
-#include "graph/loader/job_loader.h"
+#include "graph/load/job_loader.h"
 #include "graph/models/model.h"
 #include "graph/passes/read_schedule.h"
 #include "graph/planner/cost_model.h"
 #include "graph/schedules/csv.h"
+#include "launch/rank_environment.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/dataset.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/weights.h"
+#include "tools/report/report.h"
 
 namespace sortie::fuzz {
 namespace {

@@ -22,7 +22,7 @@
 #include "runtime/comm/peer_doorbells.h"
 #include "runtime/comm/staged_ring.h"
 #include "runtime/cpu/cpu_device.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/emulator/emulator.h"
 
 namespace sortie::ring_test {

@@ -22,7 +22,7 @@ Shard whole(const Shape& shape) {
   return {shape, {}, 1, 0};
 }
 
-Floats read(const WeightFiles& files, const std::string& name, const Shard& shard) {
+Floats read_shard(const WeightFiles& files, const std::string& name, const Shard& shard) {
   Floats values(shard.local().elements());
   files.read(name, shard, values.data());
   return values;
@@ -96,7 +96,7 @@ class Weights : public testing::Test {
 };
 
 TEST_F(Weights, EveryShardGetsItsOwnValues) {
-  // Runs that are empty, tiny, and longer than what is read at once.
+  // Runs that are empty, tiny, and longer than what is read_shard at once.
   for (const Shape& shape : {Shape{3, 12}, Shape{4000, 18}, Shape{2, 90'000}}) {
     const HostTensor floats = counting_floats(shape);
     const WeightFiles files(
@@ -104,8 +104,8 @@ TEST_F(Weights, EveryShardGetsItsOwnValues) {
               {"f64", HostTensor::of(DType::kF64, shape, counting<double>(shape.elements()))}}));
     for (const Shard& shard : assorted_shards(shape)) {
       const Floats expected = part_of(floats.values<float>(), shard);
-      EXPECT_TRUE(read(files, "f32", shard) == expected) << "rows: " << shape[0];
-      EXPECT_TRUE(read(files, "f64", shard) == expected) << "rows: " << shape[0];
+      EXPECT_TRUE(read_shard(files, "f32", shard) == expected) << "rows: " << shape[0];
+      EXPECT_TRUE(read_shard(files, "f64", shard) == expected) << "rows: " << shape[0];
     }
   }
 }
@@ -114,8 +114,8 @@ TEST_F(Weights, AShardReadsNothingBeyondItsEnd) {
   const std::string path = save({{"w", counting_floats({4, 2})}});
   const WeightFiles files(path);
   std::filesystem::resize_file(path, std::filesystem::file_size(path) - sizeof(float));
-  EXPECT_EQ(read(files, "w", {{4, 2}, {1}, 2, 0}), (Floats{0, 2, 4, 6}));
-  EXPECT_THROW(read(files, "w", {{4, 2}, {1}, 2, 1}), RunError);
+  EXPECT_EQ(read_shard(files, "w", {{4, 2}, {1}, 2, 0}), (Floats{0, 2, 4, 6}));
+  EXPECT_THROW(read_shard(files, "w", {{4, 2}, {1}, 2, 1}), RunError);
 }
 
 TEST_F(Weights, EveryHalfPrecisionValueIsExact) {
@@ -124,7 +124,7 @@ TEST_F(Weights, EveryHalfPrecisionValueIsExact) {
   const WeightFiles files(save({{"f16", HostTensor::of(DType::kF16, shape, patterns)},
                                 {"bf16", HostTensor::of(DType::kBF16, shape, patterns)}}));
   for (const auto& [name, fraction_bits] : {std::pair("f16", 10), {"bf16", 7}}) {
-    const Floats values = read(files, name, whole(shape));
+    const Floats values = read_shard(files, name, whole(shape));
     const int top = 0x7fff >> fraction_bits;
     for (const int bits : patterns) {
       const int exponent = (bits & 0x7fff) >> fraction_bits;
@@ -170,7 +170,7 @@ TEST_F(Weights, AnIndexJoinsFilesInItsOwnFolderOnly) {
   const auto files = WeightFiles::in_folder(folder_.path());
   EXPECT_EQ(files->names(), (std::vector<std::string>{"a", "b"}));
   EXPECT_FALSE(files->contains("c"));
-  EXPECT_EQ(read(*files, "b", whole({2})), (Floats{5, 6}));
+  EXPECT_EQ(read_shard(*files, "b", whole({2})), (Floats{5, 6}));
 
   index('"' + folder_.path("2.safetensors") + '"');
   EXPECT_TRUE(folder_refused({"index.json", "same folder"}));
@@ -196,8 +196,8 @@ TEST_F(Weights, AFolderMeansFreshWeightsOnlyIfItHasNoneInAnyForm) {
   for (const auto& [name, cause] : {std::pair("pytorch_model.bin", "pickled"),
                                     {"pytorch_model.bin.index.json", "pickled"},
                                     {"consolidated.00.pth", "pickled"},
-                                    {"tf_model.h5", "does not read"},
-                                    {"flax_model.msgpack", "does not read"},
+                                    {"tf_model.h5", "does not read_shard"},
+                                    {"flax_model.msgpack", "does not read_shard"},
                                     {"model-00001-of-00002.safetensors", "nor listed"},
                                     {"model.safetensors", "Git LFS"}}) {
     const std::string path = folder_.write(name, kLfsPointer);

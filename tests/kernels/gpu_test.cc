@@ -2,7 +2,7 @@
 // emulated GPU runs at most 128 blocks at once, so these also make the kernels stride.
 #ifdef SORTIE_EMULATED
 
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 
 #include "base/types.h"
 #include "tests/kernels/harness.h"

@@ -7,7 +7,7 @@
 #include <cstdlib>
 
 #include "base/types.h"
-#include "runtime/gpu.h"
+#include "runtime/cuda/gpu.h"
 #include "tests/kernels/allocations.h"
 
 #ifdef SORTIE_EMULATED

@@ -1,4 +1,4 @@
-#include "graph/loader/job_loader.h"
+#include "graph/load/job_loader.h"
 
 #include <fmt/core.h>
 #include <google/protobuf/text_format.h>

@@ -7,9 +7,10 @@
 
 #include "base/random.h"
 #include "carrier/control/socket.h"
+#include "drivers/run_rank.h"
 #include "graph/builder.h"
 #include "proto/views.h"
-#include "runtime/exec/parameters.h"
+#include "runtime/state/parameters.h"
 
 namespace sortie {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/temporary_folder.h"
-#include "carrier/carrier.h"
+#include "carrier/session/carrier.h"
 #include "runtime/io/safetensors.h"
 
 namespace sortie {

@@ -7,10 +7,10 @@
 #include <thread>
 
 #include "base/markup.h"
+#include "carrier/folder/json_file.h"
 #include "carrier/timing/diagnosis.h"
-#include "carrier/timing/json_file.h"
 #include "carrier/timing/profile.h"
-#include "carrier/timing/sampling.h"
+#include "carrier/timing/timed_steps.h"
 #include "runtime/comm/ring.h"
 #include "tests/support/jobs.h"
 
@@ -334,12 +334,12 @@ TEST_F(RecordedSteps, TheFirstStepIsDroppedAndNothingGrows) {
 }
 
 TEST_F(RecordedSteps, CheapStepsAreSeldomTimedAndDearOnesAlways) {
-  const Sampling cheap(Job(), plan_, false, 1);
+  const TimingCadence cheap(Job(), plan_, false, 1);
   int timed = 0;
   for (int step = 1; step <= 10'000; ++step) timed += cheap.times(step) ? 1 : 0;
   EXPECT_THAT(timed, testing::AllOf(testing::Gt(50), testing::Lt(110)));
   plan_.mutable_tasks(1)->set_cost(100'000'000'000);
-  EXPECT_EQ(Sampling(Job(), plan_, false, 1).every(), 1);
+  EXPECT_EQ(TimingCadence(Job(), plan_, false, 1).every(), 1);
 }
 
 TEST(Markup, TextStaysText) {

@@ -1,4 +1,4 @@
-#include "graph/schedules/verifier.h"
+#include "graph/verifier/verifier.h"
 
 #include <fmt/core.h>
 #include <google/protobuf/text_format.h>

@@ -19,7 +19,7 @@ from sortie.hf._lines import BadLine, input_files, lines_of
 from sortie.hf._template import Template
 
 IGNORED = -100
-_NOTE = "sortie.chat"  # carrier/output/companions.h describes it
+_NOTE = "sortie.chat"  # carrier/job/companions.h describes it
 _MOST_NAMED = 10
 
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from sortie import _native
 from sortie.torch._world import script_rank
 
-_STOPPED = 75  # as in cli/exit_status.h
+_STOPPED = 75  # as in launch/exit_status.h
 
 _listeners: weakref.WeakSet[object] = weakref.WeakSet()
 _replaced: dict[int, Any] = {}

@@ -37,9 +37,9 @@ struct Tile {
 };
 
 // The calling warp's row of a tile.
-class Row {
+class ScoreRow {
  public:
-  __device__ explicit Row(const Tile& tile) : dropout_(tile.dropout), scale_(tile.scale) {
+  __device__ explicit ScoreRow(const Tile& tile) : dropout_(tile.dropout), scale_(tile.scale) {
     const int64_t within = blockIdx.x * kRowsPerBlock + threadIdx.x / kWarp;
     const int64_t sequence = (tile.heads.begin + blockIdx.y) / tile.heads_per_sequence;
     const int64_t head = (tile.heads.begin + blockIdx.y) % tile.heads_per_sequence;
@@ -84,10 +84,10 @@ class Row {
 template <typename T>
 __global__ void softmax_kernel(Tile tile, Span<const float> products, Span<T> probabilities,
                                Span<float> lse) {
-  const Row row(tile);
+  const ScoreRow row(tile);
   float lane_largest = -FLT_MAX;
   float lane_sum = 0;
-  for (int64_t key = 4 * Row::lane(); row.sees(key); key += 4 * kWarp) {
+  for (int64_t key = 4 * ScoreRow::lane(); row.sees(key); key += 4 * kWarp) {
     const Quad scores = row.scores(products, key);
     const float before = lane_largest;
     for (int i = 0; i < 4; ++i) lane_largest = fmaxf(lane_largest, scores[i]);
@@ -96,10 +96,10 @@ __global__ void softmax_kernel(Tile tile, Span<const float> products, Span<T> pr
   }
   const float largest = warp_max(lane_largest);
   const float sum = warp_sum(lane_sum * expf(lane_largest - largest));
-  if (Row::lane() == 0 && row.sees(0)) lse[row.index()] = largest + logf(sum);
+  if (ScoreRow::lane() == 0 && row.sees(0)) lse[row.index()] = largest + logf(sum);
 
   const float share = row.sees(0) ? 1 / sum : 0;
-  for (int64_t key = 4 * Row::lane(); key < tile.keys(); key += 4 * kWarp) {
+  for (int64_t key = 4 * ScoreRow::lane(); key < tile.keys(); key += 4 * kWarp) {
     Quad quad{};
     if (row.sees(key)) {
       const Quad scores = row.scores(products, key);
@@ -118,18 +118,18 @@ __global__ void softmax_grad_kernel(Tile tile, Span<const float> products,
                                     Span<const float> dprobabilities, Span<const float> lse,
                                     Span<const float> y, Span<const T> packed_dy,
                                     Span<T> probabilities, Span<T> dproducts) {
-  const Row row(tile);
+  const ScoreRow row(tile);
   // y . dy is the mean of the probabilities' gradients, weighted by the probabilities. It takes dy
   // as rounded for those gradients, so that the rounding cancels in their difference.
   const int64_t dy_row = (blockIdx.y * padded(tile.length) + row.query()) * padded(tile.head_dim);
   float mean = 0;
-  for (int64_t i = Row::lane(); i < tile.head_dim && row.sees(0); i += kWarp) {
+  for (int64_t i = ScoreRow::lane(); i < tile.head_dim && row.sees(0); i += kWarp) {
     mean += y[row.index() * tile.head_dim + i] * widen(packed_dy[dy_row + i]);
   }
   mean = warp_sum(mean);
   const float shift = row.sees(0) ? lse[row.index()] : 0;
 
-  for (int64_t key = 4 * Row::lane(); key < tile.keys(); key += 4 * kWarp) {
+  for (int64_t key = 4 * ScoreRow::lane(); key < tile.keys(); key += 4 * kWarp) {
     Quad kept{};
     Quad gradient{};
     if (row.sees(key)) {
@@ -371,14 +371,13 @@ Kernel causal_attention_grad(const KernelSpec& spec, KernelContext& context) {
                                                  : in_groups<Backward, float>(spec, y, context);
 }
 
-constexpr KernelType kKernels[] = {
-    {"causal_attention", causal_attention},
-    {"causal_attention_grad", causal_attention_grad},
-};
-
 }  // namespace
 
 KernelTable attention_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"causal_attention", causal_attention},
+      {"causal_attention_grad", causal_attention_grad},
+  };
   return kKernels;
 }
 

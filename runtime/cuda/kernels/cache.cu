@@ -174,14 +174,13 @@ Kernel cached_attention(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"cache_store", cache_store},
-    {"cached_attention", cached_attention},
-};
-
 }  // namespace
 
 KernelTable cache_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"cache_store", cache_store},
+      {"cached_attention", cached_attention},
+  };
   return kKernels;
 }
 

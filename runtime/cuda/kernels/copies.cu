@@ -146,18 +146,17 @@ Kernel cast(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"cast", cast},
-    {"copy", copy},
-    {"zeros", zeros},
-    {"shard_slice", shard_slice},
-    {"shard_pack", shard_pack},
-    {"shard_unpack", shard_unpack},
-};
-
 }  // namespace
 
 KernelTable copy_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"cast", cast},
+      {"copy", copy},
+      {"zeros", zeros},
+      {"shard_slice", shard_slice},
+      {"shard_pack", shard_pack},
+      {"shard_unpack", shard_unpack},
+  };
   return kKernels;
 }
 

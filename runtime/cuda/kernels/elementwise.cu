@@ -286,33 +286,32 @@ Kernel dropout(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"add", arithmetic<Plus>},
-    {"mul", arithmetic<Times>},
-    {"greater", greater},
-    {"where", where},
-    {"where_grad", where_grad},
-    {"sum_to", sum_to},
-    {"scale", scale},
-    {"average", average},
-    {"dropout", dropout},
-    {"relu", mapping<Relu, 0>},
-    {"relu_grad", mapping<ReluGrad, 0, 1>},
-    {"tanh", mapping<Tanh, 0>},
-    {"tanh_grad", mapping<TanhGrad, 0, 1>},
-    {"sigmoid", mapping<Sigmoid, 0>},
-    {"sigmoid_grad", mapping<SigmoidGrad, 0, 1>},
-    {"gelu", mapping<Gelu, 0>},
-    {"gelu_grad", mapping<GeluGrad, 0, 1>},
-    {"silu", mapping<Silu, 0>},
-    {"silu_grad", mapping<SiluGrad, 0, 1>},
-    {"swiglu", mapping<Swiglu, 0, 1>},
-    {"swiglu_grad", swiglu_grad},
-};
-
 }  // namespace
 
 KernelTable elementwise_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"add", arithmetic<Plus>},
+      {"mul", arithmetic<Times>},
+      {"greater", greater},
+      {"where", where},
+      {"where_grad", where_grad},
+      {"sum_to", sum_to},
+      {"scale", scale},
+      {"average", average},
+      {"dropout", dropout},
+      {"relu", mapping<Relu, 0>},
+      {"relu_grad", mapping<ReluGrad, 0, 1>},
+      {"tanh", mapping<Tanh, 0>},
+      {"tanh_grad", mapping<TanhGrad, 0, 1>},
+      {"sigmoid", mapping<Sigmoid, 0>},
+      {"sigmoid_grad", mapping<SigmoidGrad, 0, 1>},
+      {"gelu", mapping<Gelu, 0>},
+      {"gelu_grad", mapping<GeluGrad, 0, 1>},
+      {"silu", mapping<Silu, 0>},
+      {"silu_grad", mapping<SiluGrad, 0, 1>},
+      {"swiglu", mapping<Swiglu, 0, 1>},
+      {"swiglu_grad", swiglu_grad},
+  };
   return kKernels;
 }
 

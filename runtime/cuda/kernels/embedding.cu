@@ -222,16 +222,15 @@ Kernel positions(const KernelSpec&, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"embedding", embedding},
-    {"embedding_grad", embedding_grad},
-    {"take_rows", take_rows},
-    {"positions", positions},
-};
-
 }  // namespace
 
 KernelTable embedding_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"embedding", embedding},
+      {"embedding_grad", embedding_grad},
+      {"take_rows", take_rows},
+      {"positions", positions},
+  };
   return kKernels;
 }
 

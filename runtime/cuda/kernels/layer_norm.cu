@@ -162,17 +162,16 @@ Kernel layer_norm_grad_gain(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"layer_norm", norm<true>},
-    {"layer_norm_grad_input", norm_grad_input<true>},
-    {"layer_norm_grad_gain", layer_norm_grad_gain},
-    {"rms_norm", norm<false>},
-    {"rms_norm_grad_input", norm_grad_input<false>},
-};
-
 }  // namespace
 
 KernelTable layer_norm_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"layer_norm", norm<true>},
+      {"layer_norm_grad_input", norm_grad_input<true>},
+      {"layer_norm_grad_gain", layer_norm_grad_gain},
+      {"rms_norm", norm<false>},
+      {"rms_norm_grad_input", norm_grad_input<false>},
+  };
   return kKernels;
 }
 

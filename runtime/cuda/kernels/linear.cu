@@ -224,15 +224,14 @@ Kernel linear_grad_weight(const KernelSpec& spec, KernelContext& context) {
   return WeightGradient(spec, context);
 }
 
-constexpr KernelType kKernels[] = {
-    {"linear", linear},
-    {"linear_grad_input", linear_grad_input},
-    {"linear_grad_weight", linear_grad_weight},
-};
-
 }  // namespace
 
 KernelTable linear_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"linear", linear},
+      {"linear_grad_input", linear_grad_input},
+      {"linear_grad_weight", linear_grad_weight},
+  };
   return kKernels;
 }
 

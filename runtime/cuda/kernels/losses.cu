@@ -10,7 +10,7 @@
 namespace sortie::cuda {
 namespace {
 
-using Floats = Span<const float>;
+using ConstFloats = Span<const float>;
 using Labels = Span<const int64_t>;
 using Count = Span<const double>;
 
@@ -33,7 +33,7 @@ __device__ double weight_per_item(double weight, Count count) {
 // maximum rises. The lowest finite float stands for an empty sum, so that subtracting it gives no
 // NaN.
 template <typename Team>
-__device__ float log_sum_exp(Floats logits, int64_t first, int64_t end) {
+__device__ float log_sum_exp(ConstFloats logits, int64_t first, int64_t end) {
   constexpr int kAtOnce = 4;
   float largest = kLowest;
   float sum = 0;
@@ -56,7 +56,7 @@ __device__ float log_sum_exp(Floats logits, int64_t first, int64_t end) {
 }
 
 template <typename Team>
-__global__ void write_stats(IndexCheck axis, int64_t classes, Floats logits, Labels labels,
+__global__ void write_stats(IndexCheck axis, int64_t classes, ConstFloats logits, Labels labels,
                             Span<float> stats, Span<IndexFault> fault) {
   for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
     const float lse = log_sum_exp<Team>(logits, item * classes, (item + 1) * classes);
@@ -79,9 +79,9 @@ Kernel logit_stats(const KernelSpec& spec, KernelContext& context) {
 }
 
 template <typename Team>
-__global__ void write_dlogits(IndexCheck axis, int64_t classes, Floats dstats, Floats logits,
-                              Labels labels, Floats stats, Span<float> dlogits,
-                              Span<IndexFault> fault) {
+__global__ void write_dlogits(IndexCheck axis, int64_t classes, ConstFloats dstats,
+                              ConstFloats logits, Labels labels, ConstFloats stats,
+                              Span<float> dlogits, Span<IndexFault> fault) {
   for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
     const int64_t first = item * classes;
     const int64_t end = first + classes;
@@ -119,7 +119,7 @@ Kernel logit_stats_grad(const KernelSpec& spec, KernelContext& context) {
 }
 
 // The log-sum-exp over all classes, from the stats that the shards have for one label.
-__device__ double combined_lse(Floats stats, int64_t first, int64_t end) {
+__device__ double combined_lse(ConstFloats stats, int64_t first, int64_t end) {
   if (end - first == 2) return stats[first];
   float largest = kLowest;
   for (int64_t i = first; i < end; i += 2) largest = fmaxf(largest, stats[i]);
@@ -131,7 +131,7 @@ __device__ double combined_lse(Floats stats, int64_t first, int64_t end) {
 struct CrossEntropy {
   int64_t width;
 
-  __device__ Total operator()(int64_t item, Floats stats, Labels labels) const {
+  __device__ Total operator()(int64_t item, ConstFloats stats, Labels labels) const {
     if (labels[item] == kIgnoredLabel) return {};
     double loss = combined_lse(stats, item * width, (item + 1) * width);
     for (int64_t i = 1; i < width; i += 2) loss -= stats[item * width + i];
@@ -148,8 +148,8 @@ Kernel cross_entropy_sum(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-__global__ void write_dstats(double weight, int64_t width, Floats stats, Labels labels, Count count,
-                             Span<float> dstats) {
+__global__ void write_dstats(double weight, int64_t width, ConstFloats stats, Labels labels,
+                             Count count, Span<float> dstats) {
   const double factor = weight_per_item(weight, count);
   for (int64_t item = grid_thread(); item < labels.size; item += grid_threads()) {
     const int64_t first = item * width;
@@ -178,7 +178,7 @@ __device__ Total total_of(const Quad& terms, int64_t at, int64_t size) {
 }
 
 struct SquaredErrors {
-  __device__ Total operator()(int64_t quad, Floats x, Floats target) const {
+  __device__ Total operator()(int64_t quad, ConstFloats x, ConstFloats target) const {
     const auto square = [](float a, float b) { return (a - b) * (a - b); };
     const int64_t at = 4 * quad;
     return total_of(each(square, load(x, at, x.size), load(target, at, x.size)), at, x.size);
@@ -186,7 +186,7 @@ struct SquaredErrors {
 };
 
 struct Values {
-  __device__ Total operator()(int64_t quad, Floats x) const {
+  __device__ Total operator()(int64_t quad, ConstFloats x) const {
     return total_of(load(x, 4 * quad, x.size), 4 * quad, x.size);
   }
 };
@@ -201,7 +201,8 @@ Kernel summing(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-__global__ void write_errors(double weight, Floats x, Floats target, Count count, Span<float> dx) {
+__global__ void write_errors(double weight, ConstFloats x, ConstFloats target, Count count,
+                             Span<float> dx) {
   const auto factor = static_cast<float>(2 * weight_per_item(weight, count));
   const auto slope = [&](float a, float b) { return (a - b) * factor; };
   for (int64_t at = 4 * grid_thread(); at < dx.size; at += 4 * grid_threads()) {
@@ -260,22 +261,21 @@ Kernel count_elements(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"logit_stats", logit_stats},
-    {"logit_stats_grad", logit_stats_grad},
-    {"cross_entropy_sum", cross_entropy_sum},
-    {"cross_entropy_sum_grad", cross_entropy_sum_grad},
-    {"mse_sum", summing<SquaredErrors, 0, 1>},
-    {"mse_sum_grad", mse_sum_grad},
-    {"mean_sum", summing<Values, 0>},
-    {"mean_sum_grad", mean_sum_grad},
-    {"count_labels", count_labels},
-    {"count_elements", count_elements},
-};
-
 }  // namespace
 
 KernelTable loss_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"logit_stats", logit_stats},
+      {"logit_stats_grad", logit_stats_grad},
+      {"cross_entropy_sum", cross_entropy_sum},
+      {"cross_entropy_sum_grad", cross_entropy_sum_grad},
+      {"mse_sum", summing<SquaredErrors, 0, 1>},
+      {"mse_sum_grad", mse_sum_grad},
+      {"mean_sum", summing<Values, 0>},
+      {"mean_sum_grad", mean_sum_grad},
+      {"count_labels", count_labels},
+      {"count_elements", count_elements},
+  };
   return kKernels;
 }
 

@@ -255,16 +255,15 @@ Kernel lstm_grad_weight(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"lstm", lstm_forward},
-    {"lstm_grad_gates", lstm_grad_gates},
-    {"lstm_grad_input", lstm_grad_input},
-    {"lstm_grad_weight", lstm_grad_weight},
-};
-
 }  // namespace
 
 KernelTable lstm_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"lstm", lstm_forward},
+      {"lstm_grad_gates", lstm_grad_gates},
+      {"lstm_grad_input", lstm_grad_input},
+      {"lstm_grad_weight", lstm_grad_weight},
+  };
   return kKernels;
 }
 

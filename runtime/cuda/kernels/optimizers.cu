@@ -12,7 +12,7 @@ constexpr int kQuadsPerThread = 4;
 constexpr int64_t kTileElements = 4 * kQuadsPerThread * kThreads;
 
 // A block's piece of one segment.
-struct Tile {
+struct UpdateTile {
   int64_t begin;
   int64_t end;
   float lr_scale;
@@ -26,7 +26,7 @@ struct Tile {
 class TileTable {
  public:
   TileTable(std::span<const Update::Segment> segments, const KernelContext& context) {
-    std::vector<Tile> tiles;
+    std::vector<UpdateTile> tiles;
     for (const Update::Segment& segment : segments) {
       for (int64_t at = segment.elements.begin; at < segment.elements.end();
            at = tiles.back().end) {
@@ -40,7 +40,7 @@ class TileTable {
     table_ = Table(tiles, context);
   }
 
-  Span<const Tile> tiles() const { return table_.entries(); }
+  Span<const UpdateTile> tiles() const { return table_.entries(); }
 
   // As much of a flat buffer as the tiles reach. Null gives an empty span.
   template <typename T>
@@ -49,15 +49,15 @@ class TileTable {
   }
 
  private:
-  Table<Tile> table_;
+  Table<UpdateTile> table_;
   int64_t reach_ = 0;
 };
 
 // A term is one thread's share of one tile.
 struct Squares {
-  __device__ Total operator()(int64_t term, Span<const Tile> tiles,
+  __device__ Total operator()(int64_t term, Span<const UpdateTile> tiles,
                               Span<const float> values) const {
-    const Tile tile = tiles[term / kThreads];
+    const UpdateTile tile = tiles[term / kThreads];
     Quad quads[kQuadsPerThread];
     SORTIE_UNROLL
     for (int i = 0; i < kQuadsPerThread; ++i) {
@@ -101,7 +101,7 @@ Settings settings_of(const Update& update, const UpdateStep& now) {
 // A rule is made for each tile. If it is `still_at_zero`, a gradient of 0 changes nothing, as in
 // most rows of a large table: then only the gradient is read.
 struct Rule {
-  __device__ Rule(const Settings& settings, const Tile& tile)
+  __device__ Rule(const Settings& settings, const UpdateTile& tile)
       : now(settings), lr(settings.lr * tile.lr_scale), decay(tile.weight_decay) {}
 
   __device__ float decayed(float gradient, float weight) const {
@@ -167,11 +167,11 @@ __device__ bool is_zero(const Quad& quad) {
 }
 
 template <typename Optimizer>
-__global__ void update_tiles(Settings now, Span<const Tile> tiles, Span<float> weights,
+__global__ void update_tiles(Settings now, Span<const UpdateTile> tiles, Span<float> weights,
                              Span<float> gradients, Span<float> first_state,
                              Span<float> second_state) {
   for (int64_t index = blockIdx.x; index < tiles.size; index += gridDim.x) {
-    const Tile tile = tiles[index];
+    const UpdateTile tile = tiles[index];
     const Optimizer rule(now, tile);
     // Infinity times 0 is not 0.
     const bool skips = rule.still_at_zero() && now.gradient_scale * 0 == 0;

@@ -34,11 +34,10 @@ Kernel rope(const KernelSpec& spec, KernelContext& context) {
       };
 }
 
-constexpr KernelType kKernels[] = {{"rope", rope}};
-
 }  // namespace
 
 KernelTable rope_kernels() {
+  static constexpr KernelType kKernels[] = {{"rope", rope}};
   return kKernels;
 }
 

@@ -234,17 +234,16 @@ Kernel sample(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
-constexpr KernelType kKernels[] = {
-    {"history_store", history_store},
-    {"penalize_repeats", penalize_repeats},
-    {"logit_peak", logit_peak},
-    {"highest_peak", highest_peak},
-    {"sample", sample},
-};
-
 }  // namespace
 
 KernelTable sampling_kernels() {
+  static constexpr KernelType kKernels[] = {
+      {"history_store", history_store},
+      {"penalize_repeats", penalize_repeats},
+      {"logit_peak", logit_peak},
+      {"highest_peak", highest_peak},
+      {"sample", sample},
+  };
   return kKernels;
 }
 

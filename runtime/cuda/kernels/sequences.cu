@@ -51,11 +51,10 @@ Kernel pad(const KernelSpec& spec, KernelContext& context) {
   }
 }
 
-constexpr KernelType kKernels[] = {{"pad", pad}};
-
 }  // namespace
 
 KernelTable sequence_kernels() {
+  static constexpr KernelType kKernels[] = {{"pad", pad}};
   return kKernels;
 }
 

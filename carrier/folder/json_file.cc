@@ -1,0 +1,47 @@
+#include "carrier/folder/json_file.h"
+
+#include <fmt/core.h>
+#include <google/protobuf/util/json_util.h>
+
+#include "base/printable_lines.h"
+#include "base/text.h"
+#include "graph/load/json_text.h"
+#include "graph/load/text_file.h"
+#include "runtime/io/file.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+
+void write_whole_file(const std::string& path, std::string_view text) {
+  StagedFile file(path);
+  file.file().write(0, std::as_bytes(std::span(text)));
+  file.publish();
+}
+
+void write_json_file(const std::string& path, const google::protobuf::Message& message) {
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  options.always_print_primitive_fields = true;
+  std::string json;
+  const auto status = google::protobuf::util::MessageToJsonString(message, &json, options);
+  if (!status.ok()) throw RunError(about_file(path, "cannot be written: " + status.ToString()));
+  write_whole_file(path, printable_lines(json));
+}
+
+void read_json_file(const std::string& path, google::protobuf::Message& message,
+                    bool ignore_unknown) {
+  // Protobuf's parser does not say where a syntax error is, and knows no comments.
+  const std::string text = decode_text(read_small_file(path, "JSON file"), path);
+  const nlohmann::json json = parse_json(text, path, {.most_values = 1 << 22, .comments = true});
+  if (!json.is_object() || !json.contains("version") || json["version"] != kTimingsVersion) {
+    throw InputError(about_file(
+        path, fmt::format("expected a JSON object with \"version\": {}.", kTimingsVersion)));
+  }
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = ignore_unknown;
+  const auto status = google::protobuf::util::JsonStringToMessage(json.dump(), &message, options);
+  if (!status.ok()) throw InputError(about_file(path, printable(status.message().ToString())));
+}
+
+}  // namespace sortie

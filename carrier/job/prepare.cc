@@ -1,0 +1,256 @@
+#include "carrier/job/prepare.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "carrier/checkpoint/finished_run.h"
+#include "carrier/job/companions.h"
+#include "carrier/job/data_watch.h"
+#include "carrier/session/check_run.h"
+#include "graph/builder.h"
+#include "graph/models/generation.h"
+#include "graph/models/model.h"
+#include "graph/models/tokenizer_files.h"
+#include "graph/passes/sequences.h"
+#include "proto/views.h"
+#include "runtime/io/batching.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+// Runs `open`, and puts the place of `field` before what it finds wrong with a file.
+template <typename Open>
+auto blaming(const SourceMap& map, const std::string& field, Open open) {
+  try {
+    return open();
+  } catch (const InputError& error) {
+    map.fail(field, error.what());
+  }
+}
+
+class Preparer {
+ public:
+  Preparer(JobSource source, const Operators& operators, std::vector<std::string> saved = {})
+      : job_(source.job),
+        map_(std::move(source.map)),
+        operators_(operators),
+        saved_(std::move(saved)) {
+    prepared_.job = std::move(source.job);
+  }
+
+  PreparedJob prepare() && {
+    if (job_.has_program() == job_.has_model()) {
+      map_.fail(job_.has_model() ? "model" : "", "a job needs either a program or a model.");
+    }
+    if (job_.has_program()) check_program(job_, map_, operators_);
+    if (job_.has_generation()) {
+      *job_.mutable_generation() = read_decoding(job_, map_).settings;
+    } else {
+      open_data();
+    }
+    if (job_.has_weights()) {
+      blaming(map_, "weights",
+              [&] { open_weights([&] { return std::make_unique<WeightFiles>(job_.weights()); }); });
+    }
+    if (job_.has_model()) expand_model();
+    count_steps();
+    prepared_.plan = build_plan(job_, map_, operators_);
+    check_weights();
+    if (job_.has_model() && prepared_.weights) check_tied_head();
+    prepared_.program = std::move(*job_.mutable_program());
+    return std::move(prepared_);
+  }
+
+ private:
+  DataRequest data_request() const {
+    const Data& data = job_.data();
+    DataRequest request{.paths = {data.path().begin(), data.path().end()},
+                        .format = data.format(),
+                        .language_model = job_.has_model()};
+    if (data.has_sequence_length()) request.sequence_length = data.sequence_length();
+    const std::vector<Input> inputs = inputs_of(job_.program());
+    for (const Input& input : inputs) {
+      const DType dtype = input.has_dtype() ? dtype_of(input.dtype()) : DType::kF32;
+      request.columns.push_back({input.name(), {dtype, shape_from(input.shape())}});
+      if (!input.has_lengths()) continue;
+      const auto is_named = [&](const Input& other) { return other.name() == input.lengths(); };
+      request.columns.back().lengths =
+          static_cast<int>(std::ranges::find_if(inputs, is_named) - inputs.begin());
+    }
+    return request;
+  }
+
+  void open_data() {
+    DataRequest request = data_request();
+    if (!request.language_model && request.columns.empty()) {
+      if (request.paths.empty() && !job_.has_validation()) return;
+      map_.fail(request.paths.empty() ? "validation" : "data.path[0]",
+                "the program has no input to read these files into. Declare one.");
+    }
+    if (request.paths.empty() || !job_.data().has_batch_size()) {
+      map_.fail("data", fmt::format("the job reads data, but has no {}. Write `data {{ path: "
+                                    "\"FILE\" batch_size: ROWS }}`.",
+                                    request.paths.empty() ? "data.path" : "data.batch_size"));
+    }
+    prepared_.watch = std::make_shared<DataWatch>(job_);
+    prepared_.data = blaming(map_, "data.path[0]", [&] { return open_dataset(request); });
+    if (job_.has_validation()) open_validation(std::move(request));
+    // No batch is larger than the data, so no memory is planned for one.
+    const int64_t rows =
+        std::max(prepared_.data->rows(), prepared_.validation ? prepared_.validation->rows() : 0);
+    job_.mutable_data()->set_batch_size(std::min(job_.data().batch_size(), rows));
+  }
+
+  void open_validation(DataRequest request) {
+    DataRequest held_out = request;
+    held_out.paths.assign(job_.validation().path().begin(), job_.validation().path().end());
+    if (held_out.paths.empty()) map_.fail("validation", "validation needs a path.");
+    held_out.columns = prepared_.data->columns();
+    if (request.language_model) {
+      held_out.sequence_length = request.sequence_length.value_or(sequence_length());
+      held_out.least_width = sequence_length();
+    }
+    prepared_.validation =
+        blaming(map_, "validation.path[0]", [&] { return open_dataset(held_out); });
+    if (!request.language_model) return;
+    // One graph reads both, so the narrower is padded.
+    request.least_width = prepared_.validation->columns()[0].type.shape[1];
+    if (request.least_width == sequence_length()) return;
+    prepared_.data = blaming(map_, "data.path[0]", [&] { return open_dataset(request); });
+  }
+
+  int64_t sequence_length() const { return prepared_.data->columns()[0].type.shape[1]; }
+
+  template <typename Open>
+  void open_weights(Open open) {
+    try {
+      prepared_.weights = open();
+    } catch (const InputError&) {
+      if (saved_.empty()) throw;
+      weights_lost_ = true;
+    }
+  }
+
+  // Parameters are named after the weights. Without those, the checkpoint tells.
+  Program build_as_saved(ModelRequest request) const {
+    Program fresh = build_model(request);
+    const auto is_saved = [&](const Param& param) {
+      return std::ranges::count(saved_, param.name()) > 0;
+    };
+    if (!weights_lost_ && std::ranges::all_of(fresh.param(), is_saved)) return fresh;
+    request.stored_names = saved_;
+    request.weights_path = "the run to resume";
+    try {
+      return build_model(request);
+    } catch (const InputError&) {
+      if (weights_lost_) throw;
+      return fresh;  // of another job, which resuming will say
+    }
+  }
+
+  void expand_model() {
+    const std::string& folder = job_.model().path();
+    if (folder.empty()) map_.fail("model", "the model needs a path: its folder.");
+    Program program = blaming(map_, "model.path", [&] {
+      if (!job_.has_weights()) open_weights([&] { return WeightFiles::in_folder(folder); });
+      ModelRequest request{.folder = folder};
+      if (prepared_.data) request.sequence_length = sequence_length();
+      if (prepared_.weights) {
+        request.stored_names = prepared_.weights->names();
+        request.weights_path = prepared_.weights->path();
+      }
+      if (job_.has_generation()) request.generation = &job_.generation();
+      return prepared_.weights || saved_.empty() ? build_model(request) : build_as_saved(request);
+    });
+    const bool text = (prepared_.data && prepared_.data->is_text()) ||
+                      (prepared_.validation && prepared_.validation->is_text());
+    if (text && has_tokenizer(folder)) {
+      map_.fail("data.path[0]",
+                fmt::format("text is read as bytes, but the model in {} has a tokenizer. Give it a "
+                            "token file made with that tokenizer.",
+                            printable(folder)));
+    }
+    prepared_.chat_format = blaming(map_, "data.path[0]", [&] { return chat_format_of(job_); });
+    program.mutable_fetch()->MergeFrom(job_.model().fetch());
+    *job_.mutable_program() = std::move(program);
+    map_.set_origin("program", map_.where("model.path") + ": the model");
+    map_.set_origin("program.fetch", map_.where("model.fetch[0]"));
+  }
+
+  bool has_source() const {
+    return std::ranges::any_of(job_.program().task(), [](const Task& task) {
+      return std::ranges::any_of(task.op(), [](const Op& op) { return op.inputs().empty(); });
+    });
+  }
+
+  void count_steps() {
+    if (prepared_.data && job_.data().batch_size() > 0) {
+      const int64_t epoch =
+          Batching(prepared_.data->rows(), job_.data().batch_size(), false, 0).steps_per_epoch();
+      // A forward job sees each row once.
+      if (!job_.has_steps() || (!job_.has_optimizer() && job_.steps() > epoch))
+        job_.set_steps(epoch);
+    } else if (!job_.has_steps() && !has_source()) {
+      job_.set_steps(1);
+    }
+    if (job_.has_steps()) prepared_.steps = job_.steps();
+  }
+
+  // A parameter with an `init` may be missing; any other would silently start from noise.
+  void check_weights() const {
+    if (!prepared_.weights) return;
+    for (int i = 0; i < job_.program().param_size(); ++i) {
+      const Param& param = job_.program().param(i);
+      if (param.has_init() && !prepared_.weights->contains(param.name())) continue;
+      blaming(map_, fmt::format("program.param[{}]", i),
+              [&] { prepared_.weights->check(param.name(), shape_from(param.shape())); });
+    }
+  }
+
+  // Some files store a tied table twice. If the copies differ, one would be dropped silently.
+  void check_tied_head() const {
+    const std::string head = "lm_head.weight";
+    const WeightFiles& weights = *prepared_.weights;
+    const auto& params = job_.program().param();
+    const auto is_head = [&](const Param& param) { return param.name() == head; };
+    if (!weights.contains(head) || std::any_of(params.begin(), params.end(), is_head)) return;
+    blaming(map_, "model.path", [&] {
+      if (weights.seem_equal(params[0].name(), head, shape_from(params[0].shape()))) return;
+      throw InputError(fmt::format(
+          R"({}: tensors {} and {} differ, but config.json ties them. Set "tie_word_embeddings" )"
+          "to false there.",
+          printable(weights.path()), quote(params[0].name()), quote(head)));
+    });
+  }
+
+  Job job_;  // with what the files tell filled in
+  SourceMap map_;
+  const Operators& operators_;
+  std::vector<std::string> saved_;  // the parameters of the run to resume
+  bool weights_lost_ = false;
+  PreparedJob prepared_;
+};
+
+}  // namespace
+
+std::chrono::milliseconds stall_timeout(const Job& job) {
+  constexpr double kUsualSeconds = 600;
+  return std::chrono::duration_cast<std::chrono::milliseconds>(
+      std::chrono::duration<double>(job.has_stall_timeout() ? job.stall_timeout() : kUsualSeconds));
+}
+
+PreparedJob prepare_job(JobSource source, const Operators& operators) {
+  return Preparer(std::move(source), operators).prepare();
+}
+
+PreparedJob prepare_run(JobSource source, const CarrierOptions& options,
+                        const Operators& operators) {
+  std::vector<std::string> saved;
+  if (options.resume && !options.out.empty()) saved = saved_parameters(options.out);
+  return Preparer(std::move(source), operators, std::move(saved)).prepare();
+}
+
+}  // namespace sortie

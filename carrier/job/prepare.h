@@ -1,0 +1,34 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+
+#include "graph/load/job_loader.h"
+#include "runtime/io/dataset.h"
+#include "runtime/io/weights.h"
+#include "sortie/operator.h"
+#include "sortie/plan.pb.h"
+
+namespace sortie {
+
+class DataWatch;
+
+// A job whose files have been checked and whose Plan has been verified.
+struct PreparedJob {
+  Job job;          // as given
+  Program program;  // the job's own, or its model's
+  plan::Plan plan;
+  std::optional<int64_t> steps;   // absent: until a source ends the stream
+  std::unique_ptr<Dataset> data;  // these three are null when the job has none
+  std::unique_ptr<Dataset> validation;
+  std::unique_ptr<WeightFiles> weights;
+  std::shared_ptr<DataWatch> watch;  // over the files of `data` and `validation`
+  std::string chat_format;           // of `data`: see chat_format_of()
+};
+
+std::chrono::milliseconds stall_timeout(const Job& job);
+
+// Finds all that can be wrong before a rank starts. Throws InputError.
+PreparedJob prepare_job(JobSource source, const Operators& operators);
+
+}  // namespace sortie

@@ -1,0 +1,205 @@
+#include "drivers/torch/chain_rank.h"
+
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/totals.h"
+#include "graph/print/print.h"
+#include "proto/views.h"
+
+namespace sortie {
+namespace {
+
+using plan::Instruction;
+
+constexpr int kTrainingGraph = 0;
+constexpr int kEvaluationGraph = 1;
+
+// The owner has the parameters and their gradients, so a rank must not allocate them too.
+void disown_parameters(plan::Plan& plan) {
+  for (plan::Stage& stage : *plan.mutable_stages()) {
+    stage.clear_params();
+    stage.clear_elements();
+    stage.clear_trained_elements();
+  }
+}
+
+// The one edge with cargo that ends at the site's node, or that starts there.
+int cargo_edge(const ActionSite& site, bool incoming) {
+  const auto& edges = site.graph.edges();
+  const auto found = std::ranges::find_if(edges, [&](const plan::Edge& edge) {
+    return !edge.cargo().empty() &&
+           &site.graph.nodes(incoming ? edge.to() : edge.from()) == &site.node;
+  });
+  return static_cast<int>(found - edges.begin());
+}
+
+}  // namespace
+
+ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<ChainChunk>& chunks,
+                     ChainSizes sizes, CarrierSetup setup, const Hardware& hardware,
+                     int64_t steps_done)
+    : world_(world),
+      sizes_(std::move(sizes)),
+      setup_(std::move(setup)),
+      prepared_{.job = source.job,
+                .plan = build_chain_plan(source.job, source.map, chunks, sizes_)} {
+  plan::Plan& plan = prepared_.plan;
+  const int rank = world.rank();
+  if (VLOG_IS_ON(3)) {
+    for (const std::string& line : explain_rank(plan, rank)) {
+      VLOG(3) << "[rank " << rank << "] " << line;
+    }
+  }
+  const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).pp).params();
+  shared_.assign(held.begin(), held.end());
+  disown_parameters(plan);
+  for (const plan::Graph& graph : plan.graphs()) {
+    layouts_.emplace_back(graph.edges_size(), std::vector<int64_t>(plan.micro_batches()));
+  }
+  if (rank == 0 && !setup_.options.out.empty()) {
+    account_.emplace(prepared_, setup_.options.out, setup_.options.overwrite, steps_done);
+  }
+  line_ = world.open_line([this](const std::string& result) {
+    if (account_) account_->take_result(result);
+  });
+  setup_.options.rank = rank;
+  setup_.opaque = this;
+  world.set_housekeeping(true);
+  engine_.emplace(prepared_, setup_, no_operators_, hardware, *line_, world.doorbell());
+  world.set_housekeeping(false);
+}
+
+ChainRank::~ChainRank() = default;
+
+Tensor ChainRank::arena() const {
+  const RankState& rank = engine_->state();
+  return {rank.arena.get(), DType::kU8, {planned_bytes(rank.plan, rank.at.pp).activations}};
+}
+
+Tensor ChainRank::totals() const {
+  return {engine_->state().totals.own(), DType::kF64, {totals::size(prepared_.plan.losses_size())}};
+}
+
+std::optional<std::string> ChainRank::warning() const {
+  return schedule_warning(prepared_.plan, prepared_.job.schedule().name());
+}
+
+const RoundTotals& ChainRank::run(ChainTasks& tasks, bool training, int64_t step, int64_t rows) {
+  world_.check();
+  tasks_ = &tasks;
+  return engine_->run_round(training ? kTrainingGraph : kEvaluationGraph,
+                            {.step = step, .rows = rows});
+}
+
+void ChainRank::record(const StepMetrics& metrics) {
+  if (account_) account_->step_ended(metrics);
+}
+
+std::string ChainRank::finish() {
+  engine_->finish_timing();
+  world_.flush_results();
+  std::string summary = account_ ? account_->finish() : "";
+  account_.reset();  // frees the folder now, as tensors may keep this object alive
+  return summary;
+}
+
+int64_t& ChainRank::layout_of(int graph, int edge, int token) {
+  return layouts_[graph][edge][token];
+}
+
+Action ChainRank::action_for(const ActionSite& site) {
+  switch (site.instruction.kind()) {
+    case Instruction::KERNEL:
+      return kernel_action(site);
+    case Instruction::REDUCE_BUCKET:
+      return bucket_action(site);
+    case Instruction::GATHER_TOTALS:
+      return totals_action(site);
+    case Instruction::UPDATE:
+      return [this, &rank = site.rank](Call&) {
+        tasks_->update(rank.totals.result());
+        return true;
+      };
+    default:
+      return make_action(site);
+  }
+}
+
+Action ChainRank::kernel_action(const ActionSite& site) {
+  const std::string& type = site.instruction.type();
+  const int chunk = site.node.chunk();
+  if (type == kChainAdded) return [](Call&) { return true; };
+  if (type == kChainWeight) {
+    return [this, chunk](Call& call) {
+      tasks_->weight(chunk, call.token);
+      return true;
+    };
+  }
+  return [this, chunk, forward = type == kChainForward,
+          graph = site.graph.training() ? kTrainingGraph : kEvaluationGraph,
+          from = cargo_edge(site, true), to = cargo_edge(site, false),
+          arena = site.rank.arena.get()](Call& call) {
+    const auto place = [&](const Tensor& token) {
+      return static_cast<std::byte*>(token.data) - arena;
+    };
+    ChainTasks::Firing firing{.chunk = chunk, .micro_batch = call.token};
+    if (!call.inputs.empty()) {
+      firing.input = place(call.inputs[0]);
+      firing.input_layout = layout_of(graph, from, call.token);
+    }
+    if (!call.outputs.empty()) firing.output = place(call.outputs[0]);
+    const ChainTasks::Written written =
+        forward ? tasks_->forward(firing) : tasks_->backward(firing);
+    if (call.outputs.empty()) return true;
+    layout_of(graph, to, call.token) = written.layout;
+    call.rows = divide_up(written.bytes, call.outputs[0].shape.back());
+    return true;
+  };
+}
+
+// A ring that stages through the host may have no room yet. Its copy must not fall behind later
+// work.
+Action ChainRank::bucket_action(const ActionSite& site) {
+  const plan::Stage::Bucket& bucket =
+      site.rank.plan.stages(site.rank.at.pp).buckets(site.instruction.index());
+  std::vector<int> members;
+  for (const plan::Stage::Held& held : shared_) {
+    const int64_t offset = held.offset() - bucket.offset();
+    if (offset >= 0 && offset < bucket.elements()) members.push_back(held.param());
+  }
+  return [this, members, &communicator = site.rank.communicator, ring = site.instruction.ring(),
+          started = false](Call&) mutable {
+    for (size_t i = 0; !started && i < members.size(); ++i) {
+      const ChainSizes::Shared& shared = sizes_.shared[members[i]];
+      const Tensor gradients{tasks_->shared_gradients(members[i]),
+                             shared.wide ? DType::kF64 : DType::kF32,
+                             {shared.elements}};
+      communicator.wait_compute(ring);
+      communicator.all_reduce(ring, gradients, gradients);
+    }
+    started = communicator.holds_back(ring);
+    return !started;
+  };
+}
+
+Action ChainRank::totals_action(const ActionSite& site) {
+  std::vector<int> rings;
+  for (const plan::Stage::Bucket& bucket : site.rank.plan.stages(site.rank.at.pp).buckets()) {
+    if (site.graph.training()) rings.push_back(bucket.ring());
+  }
+  return [this, rings, &communicator = site.rank.communicator, exchange = make_action(site),
+          started = false](Call& call) mutable {
+    if (!started) {
+      const auto is_summed = [&](int ring) { return communicator.wait_comm(ring); };
+      if (!std::ranges::all_of(rings, is_summed)) return false;
+      tasks_->write_totals();
+    }
+    started = !exchange(call);
+    return !started;
+  };
+}
+
+}  // namespace sortie

@@ -1,0 +1,295 @@
+#include "drivers/train/steps.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <deque>
+
+#include "base/text.h"
+#include "carrier/session/rank_tables.h"
+#include "runtime/exec/table_client.h"
+#include "runtime/io/batching.h"
+
+namespace sortie {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr int kMainGraph = 0;
+constexpr int kValidationGraph = 1;
+
+template <typename Wanted>
+const plan::Instruction* find_instruction(const plan::Graph& graph, Wanted wanted) {
+  for (const plan::Node& node : graph.nodes()) {
+    const auto found = std::ranges::find_if(node.instructions(), wanted);
+    if (found != node.instructions().end()) return &*found;
+  }
+  return nullptr;
+}
+
+void add_losses(RoundTotals& all, const RoundTotals& more) {
+  for (size_t i = 0; i < all.losses.size(); ++i) {
+    all.losses[i].sum += more.losses[i].sum;
+    all.losses[i].count += more.losses[i].count;
+  }
+}
+
+// A step of a job with loops, and the totals of all its graphs.
+RoundTotals run_phases(Engine& engine, const Round& round) {
+  const plan::Plan& plan = engine.state().plan;
+  RoundTotals all{.losses = std::vector<RoundTotals::Loss>(plan.losses_size())};
+  for (int graph = 0; graph < plan.graphs_size(); ++graph) {
+    if (plan.graphs(graph).has_loop()) {
+      // Rows leave a loop one by one, so a place in it names no row of the data.
+      engine.run_round(graph, {.step = round.step});
+      continue;
+    }
+    const RoundTotals& totals = engine.run_round(graph, round);
+    all.stream_ended |= totals.stream_ended;
+    all.stop_requested |= totals.stop_requested;
+    all.save_requested |= totals.save_requested;
+    add_losses(all, totals);
+  }
+  return all;
+}
+
+std::string describe_non_finite(int64_t step, double loss, double norm) {
+  return fmt::format(
+      "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.", step, loss,
+      norm);
+}
+
+class Steps {
+ public:
+  Steps(const PreparedJob& prepared, Engine& engine, Control& control, Checkpoints& checkpoints,
+        Reporter* reporter)
+      : prepared_(prepared),
+        plan_(prepared.plan),
+        engine_(engine),
+        control_(control),
+        checkpoints_(checkpoints),
+        reporter_(reporter) {
+    if (!prepared.data) return;
+    // A forward job's outputs are in data order.
+    const bool shuffle = prepared.job.data().shuffle() && plan_.has_optimizer();
+    batching_.emplace(prepared.data->rows(), plan_.batch_size(), shuffle, plan_.seed());
+  }
+
+  std::optional<std::string> run() {
+    RunPosition done = checkpoints_.begin(engine_.holder(prepared_));
+    if (engine_.tables() != nullptr) engine_.tables()->start(done.step);
+    engine_.watch_save_request([&checkpoints = checkpoints_] { return checkpoints.is_overdue(); });
+    Clock::time_point previous_end = Clock::now();
+    Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
+    while (!is_last(done)) {
+      round.batch = round.step = done.step + 1;
+      round.rows_before = done.rows;
+      round.rows = batching_ ? batching_->batch_rows(round.step) : plan_.batch_size();
+      const RoundTotals& totals = run_step(round);
+      if (engine_.data_has_changed()) stop_at_changed_data(done);
+      done.stream_ended = totals.stream_ended;
+      if (plan_.has_optimizer() && totals.ran_dry()) break;
+      if (plan_.has_optimizer() && !totals.finite(plan_)) stop_at_non_finite(round, totals);
+      done.step = round.step;
+      done.rows += round.rows;
+      const bool stops = totals.stop_requested && !is_last(done);
+      const bool saves = checkpoints_.is_due(done) || (totals.save_requested && !is_last(done));
+      StepMetrics metrics = metrics_of(round, totals);
+      if (!plan_.has_optimizer() && metrics.loss) score(totals, is_last(done), metrics);
+      const double normalization = totals.normalization(plan_);
+      if (validates(round.step, is_last(done))) metrics.validation_loss = validate(round.step);
+      if (engine_.data_has_changed()) metrics.validation_loss.reset();
+
+      const Clock::time_point end = Clock::now();
+      metrics.step_ms = std::chrono::duration<double, std::milli>(end - previous_end).count();
+      previous_end = end;
+      report(metrics, normalization);
+      if (engine_.data_has_changed()) stop_at_changed_data(done);
+      if (stops) {
+        pause_tables({Pause::Reason::kStop, done});
+        return save_and_stop(checkpoints_, done);
+      }
+      checkpoints_.poll();
+      if (!saves) continue;
+      pause_tables({Pause::Reason::kCheckpoint, done});
+      checkpoints_.save(done);
+    }
+    pause_tables({Pause::Reason::kEnd, done});
+    checkpoints_.run_ended(done);
+    return std::nullopt;
+  }
+
+ private:
+  struct Unreported {
+    StepMetrics metrics;
+    double normalization = 1;
+  };
+
+  bool is_last(const RunPosition& done) const {
+    return done.stream_ended || done.step == prepared_.steps;
+  }
+
+  int staleness() const { return plan_.tables().staleness(); }
+
+  // With staleness, a step's gradient norm comes so many steps late, and its line waits for it.
+  void report(const StepMetrics& metrics, double normalization) {
+    if (staleness() > 0) {
+      unreported_.push_back({metrics, normalization});
+      report_all_but(staleness());
+    } else if (reporter_ != nullptr) {
+      reporter_->step_ended(metrics);
+    }
+  }
+
+  void report_all_but(int newest) {
+    for (; std::ssize(unreported_) > newest; unreported_.pop_front()) {
+      StepMetrics& metrics = unreported_.front().metrics;
+      metrics.grad_norm = std::sqrt(engine_.tables()->client().take_squared_norm()) *
+                          unreported_.front().normalization;
+      if (!std::isfinite(*metrics.grad_norm)) {
+        checkpoints_.await_save();
+        fail_as(0, describe_non_finite(metrics.step, *metrics.loss, *metrics.grad_norm) +
+                       " Without staleness, the task that caused it is named.");
+      }
+      if (reporter_ != nullptr) reporter_->step_ended(metrics);
+    }
+  }
+
+  // Afterwards every table stands at this step, and serves no rank until the next one begins.
+  void pause_tables(const Pause& pause) {
+    if (engine_.tables() == nullptr) return;
+    engine_.tables()->settle();
+    report_all_but(0);
+    engine_.tables()->pause_servers(pause);
+  }
+
+  const RoundTotals& run_step(const Round& round) {
+    if (plan_.shelves().empty()) return engine_.run_round(kMainGraph, round);
+    over_phases_ = run_phases(engine_, round);
+    return over_phases_;
+  }
+
+  StepMetrics metrics_of(const Round& round, const RoundTotals& totals) {
+    StepMetrics metrics{.step = round.step};
+    if (!totals.losses.empty()) metrics.loss = totals.loss(plan_);
+    if (plan_.has_optimizer()) {
+      metrics.grad_norm = totals.gradient_norm(plan_);
+      metrics.lr = engine_.state().learning_rate;
+    }
+    if (prepared_.job.has_model() || (round.data && prepared_.job.data().has_sequence_length())) {
+      metrics.tokens = round.rows * round.data->columns()[0].type.shape.elements(1);
+    }
+    if (reporter_ != nullptr && metrics.loss && totals.counted_nothing() && !totals.stream_ended) {
+      reporter_->warn(fmt::format(
+          "every label of step {} is ignored, so its loss and its gradients are 0.", round.step));
+    }
+    return metrics;
+  }
+
+  // Batches differ in what they count, so the mean of their losses would not do.
+  void score(const RoundTotals& totals, bool last, StepMetrics& metrics) {
+    scored_.losses.resize(totals.losses.size());
+    add_losses(scored_, totals);
+    if (last) metrics.overall_loss = scored_.loss(plan_);
+  }
+
+  bool validates(int64_t step, bool last) const {
+    const int64_t every = prepared_.job.validation().every();
+    return prepared_.validation && (last || (every > 0 && step % every == 0));
+  }
+
+  double validate(int64_t step) {
+    const Batching batching(prepared_.validation->rows(), plan_.batch_size(), false, 0);
+    const Validation& wanted = prepared_.job.validation();
+    const int64_t batches = wanted.has_batches()
+                                ? std::min(wanted.batches(), batching.steps_per_epoch())
+                                : batching.steps_per_epoch();
+    RoundTotals all{.losses = std::vector<RoundTotals::Loss>(plan_.losses_size())};
+    Round round{.step = step, .data = prepared_.validation.get(), .batching = &batching};
+    for (round.batch = 1; round.batch <= batches; ++round.batch, round.rows_before += round.rows) {
+      round.rows = batching.batch_rows(round.batch);
+      add_losses(all, engine_.run_round(kValidationGraph, round));
+    }
+    return all.loss(plan_);
+  }
+
+  // No rank has updated, and a step is repeatable. So it runs again, looking at every output, and
+  // healthy steps pay nothing for that.
+  [[noreturn]] void stop_at_non_finite(Round round, RoundTotals totals) {
+    if (staleness() > 0) {
+      engine_.tables()->settle();
+      report_all_but(0);
+      totals.squared_norm = engine_.tables()->client().take_squared_norm();
+    }
+    checkpoints_.await_save();
+    const std::string cause =
+        describe_non_finite(round.step, totals.loss(plan_), totals.gradient_norm(plan_));
+    const plan::Graph& graph = plan_.graphs(kMainGraph);
+    round.inspect = true;
+    const std::optional<RoundTotals::Culprit> culprit =
+        engine_.run_round(kMainGraph, round).first_non_finite;
+    fail_as(culprit ? culprit->rank : 0,
+            cause + (culprit ? describe_origin(graph, culprit->sequence) : ""));
+  }
+
+  // No update has come of the changed data, so the steps so far are worth saving.
+  [[noreturn]] void stop_at_changed_data(const RunPosition& done) {
+    pause_tables({Pause::Reason::kStop, done});
+    const std::string change = engine_.describe_changed_data();
+    std::string outcome;
+    try {
+      outcome = save_and_stop(checkpoints_, done);
+    } catch (const RunError& unsaved) {
+      outcome = unsaved.what();
+    }
+    fail_as(0, fmt::format("{} The run {}", change, outcome));
+  }
+
+  // The others wait to hear it, so that the failure names the right rank.
+  [[noreturn]] void fail_as(int rank, const std::string& cause) {
+    if (mesh_of(plan_).rank_of(engine_.state().at) != rank) control_.finish([] {});
+    throw RunError(cause);
+  }
+
+  std::string describe_origin(const plan::Graph& graph, int sequence) const {
+    const auto is_origin = [&](const plan::Instruction& instruction) {
+      return instruction.sequence() == sequence && !instruction.outputs().empty();
+    };
+    const plan::Instruction& origin = *find_instruction(graph, is_origin);
+    const std::string value = quote(graph.values(origin.outputs(0)).name());
+    if (!origin.has_task()) return fmt::format(" The data has a NaN or an infinity in {}.", value);
+    const bool is_source = origin.kind() == plan::Instruction::OPERATOR && origin.inputs().empty();
+    return fmt::format(" The first NaN or infinity is in {}, in task {}. {}", value,
+                       quote(plan_.tasks(origin.task()).name()),
+                       is_source ? "Its source emitted it."
+                                 : "Check its parameters, or try a lower lr or a clip_norm.");
+  }
+
+  const PreparedJob& prepared_;
+  const plan::Plan& plan_;
+  Engine& engine_;
+  Control& control_;
+  Checkpoints& checkpoints_;
+  Reporter* reporter_;
+  std::optional<Batching> batching_;
+  RoundTotals over_phases_;
+  RoundTotals scored_;  // by all steps of a job without an optimizer
+  std::deque<Unreported> unreported_;
+};
+
+}  // namespace
+
+std::string save_and_stop(Checkpoints& checkpoints, const RunPosition& done) {
+  const bool saved = checkpoints.save_before_stopping(done);
+  return fmt::format("stopped after step {}{}", done.step,
+                     saved ? ", which is saved. Continue with --resume." : ".");
+}
+
+std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
+                                     Checkpoints& checkpoints, Reporter* reporter) {
+  return Steps(prepared, engine, control, checkpoints, reporter).run();
+}
+
+}  // namespace sortie

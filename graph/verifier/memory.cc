@@ -1,0 +1,239 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "base/text.h"
+#include "base/types.h"
+#include "graph/verifier/checks.h"
+
+namespace sortie::verifier {
+namespace {
+
+using Entry = plan::Lane::Entry;
+
+bool has_slots(const plan::Storage& storage) {
+  return storage.region() == plan::Storage::SLOTS;
+}
+
+int64_t end_of(const plan::Storage& storage) {
+  return storage.offset() + storage.bytes() * (has_slots(storage) ? storage.slots() : 1);
+}
+
+// Storages of one arena that must not share a byte.
+class Occupancy {
+ public:
+  explicit Occupancy(const Subject& subject) : subject_(subject) {}
+
+  void require_free(int id, std::string_view why) const {
+    const plan::Storage& storage = subject_.graph.storages(id);
+    auto next = by_offset_.lower_bound(end_of(storage));
+    if (storage.bytes() == 0 || next == by_offset_.begin()) return;
+    const int other = (--next)->second;
+    if (end_of(subject_.graph.storages(other)) <= storage.offset()) return;
+    subject_.fail(fmt::format("{} overlaps {} on stage {}, {}.", subject_.storage_name(id),
+                              subject_.storage_name(other), storage.stage(), why));
+  }
+
+  void add(int id, std::string_view why) {
+    require_free(id, why);
+    const plan::Storage& storage = subject_.graph.storages(id);
+    if (storage.bytes() > 0) by_offset_[storage.offset()] = id;
+  }
+
+  void remove(int id) {
+    const plan::Storage& storage = subject_.graph.storages(id);
+    if (storage.bytes() > 0) by_offset_.erase(storage.offset());
+  }
+
+ private:
+  const Subject& subject_;
+  std::map<int64_t, int> by_offset_;
+};
+
+void check_slots_stand_alone(const Subject& subject) {
+  constexpr std::string_view kWhy = "which outlives a firing";
+  const plan::Graph& graph = subject.graph;
+  std::vector<Occupancy> arenas(graph.lanes_size(), Occupancy(subject));
+  for (int id = 0; id < graph.storages_size(); ++id) {
+    const plan::Storage& storage = graph.storages(id);
+    if (has_slots(storage) || storage.region() == plan::Storage::STATE) {
+      arenas[storage.stage()].add(id, kWhy);
+    }
+  }
+  for (int id = 0; id < graph.storages_size(); ++id) {
+    const plan::Storage& storage = graph.storages(id);
+    if (storage.region() == plan::Storage::SCRATCH) arenas[storage.stage()].require_free(id, kWhy);
+  }
+}
+
+// Graphs take turns in one arena, and state must last through the others' turns.
+void check_state_is_spared(const Subject& subject) {
+  for (int id = 0; id < subject.graph.storages_size(); ++id) {
+    const plan::Storage& state = subject.graph.storages(id);
+    if (state.region() != plan::Storage::STATE || state.bytes() == 0) continue;
+    const auto overlaps = [&](const plan::Storage& other) {
+      return in_arena(other) && other.stage() == state.stage() && other.bytes() > 0 &&
+             other.offset() < end_of(state) && state.offset() < end_of(other);
+    };
+    for (const plan::Graph& graph : subject.plan.graphs()) {
+      if (&graph == &subject.graph || std::ranges::none_of(graph.storages(), overlaps)) continue;
+      subject.fail(fmt::format("{} must last, but graph {} uses its memory.",
+                               subject.storage_name(id), quote(graph.name())));
+    }
+  }
+}
+
+// A storage is live from the first instruction that uses it through the last.
+void check_scratch(const Subject& subject, const plan::Node& node) {
+  const auto scratch_of = [&](const plan::Instruction& instruction) {
+    std::set<int> ids;
+    for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
+      for (const int value : *values) {
+        const int id = subject.storage_of(value);
+        if (subject.graph.storages(id).region() == plan::Storage::SCRATCH) ids.insert(id);
+      }
+    }
+    return ids;
+  };
+  std::vector<std::set<int>> used(node.instructions_size());
+  std::map<int, std::pair<int, int>> lives;
+  for (int i = 0; i < node.instructions_size(); ++i) {
+    used[i] = scratch_of(node.instructions(i));
+    for (const int id : used[i]) lives.try_emplace(id, i, i).first->second.second = i;
+  }
+  Occupancy live(subject);
+  for (int i = 0; i < node.instructions_size(); ++i) {
+    for (const int id : used[i]) {
+      if (lives[id].first == i) live.add(id, "which is still in use");
+    }
+    for (const int id : used[i]) {
+      if (lives[id].second == i) live.remove(id);
+    }
+  }
+}
+
+// Sends and receives run beside the lane's later work, and only credits hold that work back.
+void check_credits_are_slots(const Subject& subject, int index) {
+  const plan::Edge& edge = subject.graph.edges(index);
+  const int needed = std::min(edge.buffer(), subject.tokens_of(edge));
+  for (const plan::Edge::Cargo& cargo : edge.cargo()) {
+    for (const int value : {cargo.source(), cargo.target()}) {
+      const int id = subject.storage_of(value);
+      const plan::Storage& storage = subject.graph.storages(id);
+      if (!has_slots(storage) || storage.slots() >= needed) continue;
+      subject.fail(fmt::format("{} has {}, and {} may have {} in flight.", subject.storage_name(id),
+                               counted(storage.slots(), "slot"), subject.edge_name(index),
+                               counted(needed, "token")));
+    }
+  }
+}
+
+// Follows which token each slot holds along a lane.
+class SlotWalk {
+ public:
+  explicit SlotWalk(const Subject& subject)
+      : subject_(subject),
+        graph_(subject.graph),
+        reads_(graph_.nodes_size()),
+        writes_(graph_.nodes_size()),
+        contents_(graph_.storages_size()),
+        has_rows_(graph_.storages_size()) {
+    for (const plan::Value& value : graph_.values()) {
+      if (has_rows(shape_from(value.shape()))) has_rows_[value.storage()] = true;
+    }
+    for (int node = 0; node < graph_.nodes_size(); ++node) summarize(node);
+  }
+
+  void walk(const plan::Lane& lane) {
+    for (int step = 0; step < kSteps; ++step) {
+      for (const Entry& entry : lane.order()) {
+        entry.kind() == Entry::FIRE ? fire(entry, step) : transfer(entry, step);
+      }
+    }
+  }
+
+ private:
+  struct Content {
+    int step = -1;
+    int token = -1;
+    const Entry* writer = nullptr;
+    bool empty = false;  // no firing on this token has run its instructions, so it has no rows
+  };
+
+  void summarize(int node) {
+    std::set<int> used;
+    for (const plan::Instruction& instruction : graph_.nodes(node).instructions()) {
+      for (const int value : instruction.inputs()) used.insert(subject_.storage_of(value));
+      for (const int value : instruction.outputs()) used.insert(subject_.storage_of(value));
+    }
+    for (const int id : used) {
+      const plan::Storage& storage = graph_.storages(id);
+      if (!has_slots(storage)) continue;
+      (storage.has_writer() && storage.writer() == node ? writes_ : reads_)[node].push_back(id);
+    }
+  }
+
+  Content& slot(int id, int token) {
+    const size_t index = token % graph_.storages(id).slots();
+    if (index >= contents_[id].size()) contents_[id].resize(index + 1);
+    return contents_[id][index];
+  }
+
+  void read(int id, int step, int token, const Entry& reader) {
+    const Content& found = slot(id, token);
+    if (found.step == step && found.token == token && (!found.empty || has_rows_[id])) return;
+    const bool later = std::tie(found.step, found.token) > std::tie(step, token);
+    subject_.fail(fmt::format(
+        "{} needs token {} in {}, {}.", subject_.entry_name(reader), token,
+        subject_.storage_name(id),
+        later ? fmt::format("whose slot was reused early by {}", subject_.entry_name(*found.writer))
+              : "which nothing has written"));
+  }
+
+  void fire(const Entry& entry, int step) {
+    const plan::Node& node = graph_.nodes(entry.id());
+    const bool running = runs_instructions(node, entry.index());
+    if (!running && entry.index() % node.send_down_per_steps() != 0) return;
+    const int taken = entry.index() / node.reply_up_per_steps();
+    const int given = entry.index() / node.send_down_per_steps();
+    if (running) {
+      for (const int id : reads_[entry.id()]) read(id, step, taken, entry);
+    }
+    for (const int id : writes_[entry.id()]) slot(id, given) = {step, given, &entry, !running};
+  }
+
+  void transfer(const Entry& entry, int step) {
+    for (const plan::Edge::Cargo& cargo : graph_.edges(entry.id()).cargo()) {
+      if (entry.kind() == Entry::RECEIVE) {
+        slot(subject_.storage_of(cargo.target()), entry.index()) = {step, entry.index(), &entry};
+      } else if (const int id = subject_.storage_of(cargo.source());
+                 has_slots(graph_.storages(id))) {
+        read(id, step, entry.index(), entry);
+      }
+    }
+  }
+
+  const Subject& subject_;
+  const plan::Graph& graph_;
+  std::vector<std::vector<int>> reads_;  // by node: storages with slots
+  std::vector<std::vector<int>> writes_;
+  std::vector<std::vector<Content>> contents_;  // by storage and slot
+  std::vector<bool> has_rows_;
+};
+
+}  // namespace
+
+void check_memory(const Subject& subject) {
+  const plan::Graph& graph = subject.graph;
+  check_slots_stand_alone(subject);
+  check_state_is_spared(subject);
+  for (const plan::Node& node : graph.nodes()) check_scratch(subject, node);
+  SlotWalk slots(subject);
+  for (const plan::Lane& lane : graph.lanes()) slots.walk(lane);
+  for (int edge = 0; edge < graph.edges_size(); ++edge) check_credits_are_slots(subject, edge);
+}
+
+}  // namespace sortie::verifier

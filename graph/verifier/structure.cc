@@ -1,0 +1,361 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "base/text.h"
+#include "base/totals.h"
+#include "graph/verifier/checks.h"
+#include "proto/views.h"
+
+namespace sortie::verifier {
+namespace {
+
+using Entry = plan::Lane::Entry;
+
+bool within(int64_t index, int64_t count) {
+  return index >= 0 && index < count;
+}
+
+template <typename Indices>
+bool all_within(const Indices& indices, int count) {
+  return std::all_of(indices.begin(), indices.end(), [&](int i) { return within(i, count); });
+}
+
+template <typename Indices>
+bool contains(const Indices& indices, int index) {
+  return std::find(indices.begin(), indices.end(), index) != indices.end();
+}
+
+template <typename Indices>
+bool are_stages(const Indices& stages, const plan::Plan& plan) {
+  return all_within(stages, plan.stages_size()) &&
+         std::ssize(std::set<int>(stages.begin(), stages.end())) == stages.size();
+}
+
+// Of a plan::Param or a plan::Value.
+template <typename Tensor>
+bool has_sound_shape(const Tensor& tensor) {
+  if (tensor.shape_size() > Shape::kMaxRank) return false;
+  for (int axis = 0; axis < tensor.shape_size(); ++axis) {
+    if (tensor.shape(axis) < (axis == 0 ? kBatch : 0)) return false;
+  }
+  if (!tensor.has_split()) return true;
+  const plan::Split& split = tensor.split();
+  return within(split.axis(), tensor.shape_size()) && tensor.shape(split.axis()) != kBatch &&
+         split.groups() >= 1 && split.unit() >= 1 &&
+         tensor.shape(split.axis()) % split.groups() == 0;
+}
+
+bool have_one_type(const plan::Value& a, const plan::Value& b) {
+  return a.dtype() == b.dtype() && shape_from(a.shape()) == shape_from(b.shape()) &&
+         shard_of(a, 1, 0).split() == shard_of(b, 1, 0).split();
+}
+
+// Returns the parameters that the stage holds.
+std::set<int> check_stage(const plan::Plan& plan, int index) {
+  const plan::Stage& stage = plan.stages(index);
+  std::vector<std::pair<int64_t, int>> by_offset;
+  std::set<int> held;
+  for (const plan::Stage::Held& entry : stage.params()) {
+    if (!within(entry.param(), plan.params_size()) || !held.insert(entry.param()).second ||
+        !contains(plan.params(entry.param()).stages(), index) ||
+        plan.params(entry.param()).by_rows()) {
+      refuse(fmt::format("stage {} may not hold parameter {}.", index, entry.param()));
+    }
+    by_offset.emplace_back(entry.offset(), entry.param());
+  }
+  std::ranges::sort(by_offset);
+  int64_t end = 0;
+  for (const auto& [offset, id] : by_offset) {
+    const plan::Param& param = plan.params(id);
+    const int64_t first = param.trained() ? end : std::max(end, stage.trained_elements());
+    end = offset + largest_shard(param, plan);
+    if (offset < first || end > (param.trained() ? stage.trained_elements() : stage.elements())) {
+      refuse(fmt::format("stage {} has no room of its own for {}.", index, quote(param.name())));
+    }
+  }
+  for (const plan::Stage::Bucket& bucket : stage.buckets()) {
+    if (!within(bucket.ring(), plan.rings_size()) ||
+        !within(bucket.sharding_ring(), plan.rings_size()) || bucket.offset() < 0 ||
+        bucket.elements() < 0 || bucket.offset() + bucket.elements() > stage.trained_elements()) {
+      refuse(fmt::format("a bucket of stage {} has no ring, or is outside the gradients.", index));
+    }
+  }
+  return held;
+}
+
+class StructureCheck {
+ public:
+  explicit StructureCheck(const Subject& subject)
+      : subject_(subject), plan_(subject.plan), graph_(subject.graph) {}
+
+  void run() const {
+    if (graph_.lanes_size() != plan_.stages_size()) subject_.fail("not every stage has one lane.");
+    for (int i = 0; i < graph_.storages_size(); ++i) check_storage(i);
+    for (const plan::Value& value : graph_.values()) check_value(value);
+    for (int i = 0; i < graph_.nodes_size(); ++i) check_node(i);
+    check_positions();
+    for (int i = 0; i < graph_.edges_size(); ++i) check_edge(i);
+    check_lanes();
+  }
+
+ private:
+  void check_storage(int index) const {
+    const plan::Storage& storage = graph_.storages(index);
+    const auto fail = [&](std::string_view cause) {
+      subject_.fail(fmt::format("{} {}.", subject_.storage_name(index), cause));
+    };
+    if (!within(storage.stage(), plan_.stages_size())) fail("is on no stage");
+    if (storage.offset() < 0 || storage.bytes() < 0) fail("has a negative offset or size");
+    if (storage.has_writer() && (!within(storage.writer(), graph_.nodes_size()) ||
+                                 graph_.nodes(storage.writer()).stage() != storage.stage())) {
+      fail("has a writer that is not on its stage");
+    }
+    if (in_arena(storage)) {
+      const int slots = storage.region() == plan::Storage::SLOTS ? storage.slots() : 1;
+      if (slots < 1) fail("has no slot");
+      if (storage.offset() + storage.bytes() * slots >
+          graph_.lanes(storage.stage()).arena_bytes()) {
+        fail("ends outside its arena");
+      }
+    } else if (storage.region() != plan::Storage::TOTALS) {
+      if (!storage.has_param() || !within(storage.param(), plan_.params_size()) ||
+          !contains(plan_.params(storage.param()).stages(), storage.stage())) {
+        fail("is for a parameter that its stage does not hold");
+      }
+      if (storage.region() != plan::Storage::WEIGHTS && !plan_.params(storage.param()).trained()) {
+        fail("is the gradient of a parameter that is not trained");
+      }
+    }
+  }
+
+  int64_t room_in(const plan::Storage& storage) const {
+    if (in_arena(storage)) return storage.bytes();
+    if (storage.region() == plan::Storage::TOTALS) {
+      return totals::size(plan_.losses_size()) * int64_t{sizeof(double)} - storage.offset();
+    }
+    return largest_shard(plan_.params(storage.param()), plan_) * int64_t{sizeof(float)};
+  }
+
+  void check_value(const plan::Value& value) const {
+    if (!within(value.storage(), graph_.storages_size()) || !has_sound_shape(value) ||
+        value.dtype() == ELEMENT_TYPE_UNSPECIFIED || !ElementType_IsValid(value.dtype())) {
+      subject_.fail(fmt::format("{} has no valid storage, type or split.", quote(value.name())));
+    }
+    const int64_t room = room_in(graph_.storages(value.storage()));
+    if (subject_.bytes_of(value) > room) {
+      subject_.fail(fmt::format("{} needs {} bytes, and storage {} has {}.", quote(value.name()),
+                                subject_.bytes_of(value), value.storage(), room));
+    }
+  }
+
+  bool is_on_stage(int value, int stage) const {
+    return within(value, graph_.values_size()) &&
+           graph_.storages(subject_.storage_of(value)).stage() == stage;
+  }
+
+  bool is_table(int value) const {
+    const plan::Storage& storage = graph_.storages(subject_.storage_of(value));
+    return storage.has_param() && within(storage.param(), plan_.params_size()) &&
+           plan_.params(storage.param()).by_rows();
+  }
+
+  void check_node(int index) const {
+    const plan::Node& node = graph_.nodes(index);
+    if (!within(node.stage(), plan_.stages_size()) ||
+        !all_within(node.tasks(), plan_.tasks_size())) {
+      subject_.fail(subject_.node_name(index) + " has a stage or a task that does not exist.");
+    }
+    if (node.firings() < 1 || node.send_down_per_steps() < 1 || node.reply_up_per_steps() < 1 ||
+        !within(node.run_at_offset(), node.run_per_steps())) {
+      subject_.fail(subject_.node_name(index) + " has rates that mean nothing.");
+    }
+    for (int i = 0; i < node.instructions_size(); ++i) {
+      if (const char* fault = fault_of(node.instructions(i), node.stage())) {
+        subject_.fail(fmt::format("instruction {} of {} {}.", i, subject_.node_name(index), fault));
+      }
+    }
+  }
+
+  const char* fault_of(const plan::Instruction& instruction, int stage) const {
+    for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
+      for (const int value : *values) {
+        if (!is_on_stage(value, stage)) return "uses a value that is not on its stage";
+        if (is_table(value) && !instruction.by_rows())
+          return "takes a whole table that goes by rows";
+      }
+    }
+    if (instruction.kind() == plan::Instruction::EXCHANGE_ROWS &&
+        (!instruction.has_ring() || !within(instruction.index(), plan_.params_size()) ||
+         !plan_.params(instruction.index()).by_rows())) {
+      return "is for no table, or has no ring";
+    }
+    if (instruction.has_task() && !within(instruction.task(), plan_.tasks_size())) {
+      return "belongs to no task";
+    }
+    const int ring = instruction.ring();
+    if (instruction.has_ring() && (!within(ring, plan_.rings_size()) || plan_.rings(ring).link() ||
+                                   !contains(plan_.rings(ring).stages(), stage))) {
+      return "uses a ring that carries no collectives for its stage";
+    }
+    if (instruction.kind() == plan::Instruction::FETCH &&
+        !within(instruction.index(), plan_.fetches_size())) {
+      return "is for no fetch";
+    }
+    if (instruction.kind() == plan::Instruction::REDUCE_BUCKET) {
+      const auto& buckets = plan_.stages(stage).buckets();
+      if (!within(instruction.index(), buckets.size())) return "is for no bucket";
+      const plan::Stage::Bucket& bucket = buckets[instruction.index()];
+      const bool sums = bucket.has_ring() && ring == bucket.ring();
+      const bool scatters = bucket.has_sharding_ring() && ring == bucket.sharding_ring();
+      if (!instruction.has_ring() || (!sums && !scatters)) return "is not on its bucket's ring";
+    }
+    return nullptr;
+  }
+
+  // Positions give the interceptors their addresses.
+  void check_positions() const {
+    std::set<std::pair<int, int>> taken;
+    for (const plan::Graph& graph : plan_.graphs()) {
+      for (const plan::Node& node : graph.nodes()) {
+        if (node.position() < 0 || !taken.emplace(node.stage(), node.position()).second) {
+          subject_.fail(fmt::format("{} on stage {} has no position of its own.",
+                                    quote(node.name()), node.stage()));
+        }
+      }
+    }
+  }
+
+  void check_edge(int index) const {
+    const plan::Edge& edge = graph_.edges(index);
+    if (!within(edge.from(), graph_.nodes_size()) || !within(edge.to(), graph_.nodes_size())) {
+      subject_.fail(fmt::format("edge {} does not join two nodes.", index));
+    }
+    const auto fail = [&](const std::string& cause) {
+      subject_.fail(fmt::format("{} {}.", subject_.edge_name(index), cause));
+    };
+    const plan::Node& from = graph_.nodes(edge.from());
+    const plan::Node& to = graph_.nodes(edge.to());
+    if (edge.buffer() < 1) fail("has no buffer");
+    if (from.firings() % from.send_down_per_steps() != 0 ||
+        int64_t{subject_.tokens_of(edge)} * to.reply_up_per_steps() != to.firings()) {
+      fail(fmt::format("has rates that disagree: {} at {} a token, into {} at {} a token",
+                       counted(from.firings(), "firing"), from.send_down_per_steps(), to.firings(),
+                       to.reply_up_per_steps()));
+    }
+    const bool crosses = from.stage() != to.stage();
+    if (edge.has_ring() != (crosses && edge.cargo_size() > 0) ||
+        (edge.has_ring() && !links(edge.ring(), from.stage(), to.stage()))) {
+      fail("is not on the link that its cargo needs");
+    }
+    for (const plan::Edge::Cargo& cargo : edge.cargo()) {
+      if (!is_on_stage(cargo.source(), from.stage()) || !is_on_stage(cargo.target(), to.stage()) ||
+          (!crosses && cargo.source() != cargo.target())) {
+        fail("has cargo that is not at its two ends");
+      }
+      const plan::Value& source = graph_.values(cargo.source());
+      if (!have_one_type(source, graph_.values(cargo.target()))) {
+        fail(fmt::format("receives {} with another dtype, shape or split", quote(source.name())));
+      }
+    }
+  }
+
+  bool links(int ring, int sender, int receiver) const {
+    return within(ring, plan_.rings_size()) && plan_.rings(ring).link() &&
+           plan_.rings(ring).stages(0) == sender && plan_.rings(ring).stages(1) == receiver;
+  }
+
+  // -1 if there is no such work.
+  int stage_of(const Entry& entry) const {
+    if (entry.kind() == Entry::FIRE) {
+      if (!within(entry.id(), graph_.nodes_size())) return -1;
+      const plan::Node& node = graph_.nodes(entry.id());
+      return within(entry.index(), node.firings()) ? node.stage() : -1;
+    }
+    if (!Entry::Kind_IsValid(entry.kind()) || !within(entry.id(), graph_.edges_size())) return -1;
+    const plan::Edge& edge = graph_.edges(entry.id());
+    if (!edge.has_ring() || !within(entry.index(), subject_.tokens_of(edge))) return -1;
+    return graph_.nodes(entry.kind() == Entry::SEND ? edge.from() : edge.to()).stage();
+  }
+
+  void check_lanes() const {
+    // By kind, id and index.
+    std::array<std::vector<std::vector<bool>>, Entry::Kind_ARRAYSIZE> seen;
+    for (const plan::Node& node : graph_.nodes()) seen[Entry::FIRE].emplace_back(node.firings());
+    for (const plan::Edge& edge : graph_.edges()) {
+      seen[Entry::SEND].emplace_back(edge.has_ring() ? subject_.tokens_of(edge) : 0);
+    }
+    seen[Entry::RECEIVE] = seen[Entry::SEND];
+
+    for (int stage = 0; stage < graph_.lanes_size(); ++stage) {
+      for (const Entry& entry : graph_.lanes(stage).order()) {
+        if (stage_of(entry) != stage) {
+          subject_.fail(fmt::format("the lane of stage {} has {} {} of {}, which is not its work.",
+                                    stage, Entry::Kind_Name(entry.kind()), entry.index(),
+                                    entry.id()));
+        }
+        std::vector<bool>& indices = seen[entry.kind()][entry.id()];
+        if (indices[entry.index()]) subject_.fail(subject_.entry_name(entry) + " comes twice.");
+        if (entry.kind() == Entry::FIRE && is_amplified(graph_.nodes(entry.id())) &&
+            entry.index() > 0 && !indices[entry.index() - 1]) {
+          subject_.fail(subject_.entry_name(entry) + " does not follow the firing before it.");
+        }
+        indices[entry.index()] = true;
+      }
+    }
+    for (const Entry::Kind kind : {Entry::FIRE, Entry::SEND, Entry::RECEIVE}) {
+      for (int id = 0; id < std::ssize(seen[kind]); ++id) require_all(kind, id, seen[kind][id]);
+    }
+  }
+
+  void require_all(Entry::Kind kind, int id, const std::vector<bool>& seen) const {
+    const auto missing = std::find(seen.begin(), seen.end(), false);
+    if (missing == seen.end()) return;
+    Entry entry;
+    entry.set_kind(kind);
+    entry.set_id(id);
+    entry.set_index(static_cast<int>(missing - seen.begin()));
+    subject_.fail(subject_.entry_name(entry) + " is on no lane.");
+  }
+
+  const Subject& subject_;
+  const plan::Plan& plan_;
+  const plan::Graph& graph_;
+};
+
+}  // namespace
+
+void check_layout(const plan::Plan& plan) {
+  const Mesh& mesh = plan.mesh();
+  if (std::min({mesh.dp(), mesh.pp(), mesh.mp(), mesh.sharding()}) < 1 ||
+      plan.stages_size() != mesh.pp() || plan.graphs_size() == 0 || plan.max_rows() < 0) {
+    refuse("its mesh, stages or graphs are incomplete.");
+  }
+  for (const plan::Ring& ring : plan.rings()) {
+    if (!are_stages(ring.stages(), plan) || (ring.link() && ring.stages_size() != 2)) {
+      refuse(fmt::format("ring {} does not join valid stages.", quote(ring.name())));
+    }
+  }
+  for (const plan::Param& param : plan.params()) {
+    if (!has_sound_shape(param) || !are_stages(param.stages(), plan)) {
+      refuse(fmt::format("{} has no valid shape, split or stages.", quote(param.name())));
+    }
+  }
+  std::vector<std::set<int>> held(plan.stages_size());
+  for (int stage = 0; stage < plan.stages_size(); ++stage) held[stage] = check_stage(plan, stage);
+  for (int param = 0; param < plan.params_size(); ++param) {
+    for (const int stage : plan.params(param).stages()) {
+      if (!held[stage].contains(param) && !plan.params(param).by_rows()) {
+        refuse(
+            fmt::format("stage {} lacks its copy of {}.", stage, quote(plan.params(param).name())));
+      }
+    }
+  }
+}
+
+void check_structure(const Subject& subject) {
+  StructureCheck(subject).run();
+}
+
+}  // namespace sortie::verifier

@@ -1,0 +1,41 @@
+#include "graph/verifier/verifier.h"
+
+#include "graph/verifier/checks.h"
+
+namespace sortie {
+namespace {
+
+void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
+  verifier::Subject subject{plan, graph};
+  verifier::check_structure(subject);
+  subject.edges_in.resize(graph.nodes_size());
+  subject.edges_out.resize(graph.nodes_size());
+  for (int edge = 0; edge < graph.edges_size(); ++edge) {
+    subject.edges_out[graph.edges(edge).from()].push_back(edge);
+    subject.edges_in[graph.edges(edge).to()].push_back(edge);
+  }
+  subject.last_firing.resize(graph.nodes_size());
+  for (const plan::Lane& lane : graph.lanes()) {
+    for (const plan::Lane::Entry& entry : lane.order()) {
+      if (entry.kind() == plan::Lane::Entry::FIRE) subject.last_firing[entry.id()] = entry.index();
+    }
+  }
+  verifier::check_dataflow(subject);
+  verifier::check_matching(subject);
+  verifier::check_progress(subject);
+  verifier::check_memory(subject);
+  verifier::check_gradients(subject);
+  verifier::check_windows(subject);
+  verifier::check_delays(subject);
+}
+
+}  // namespace
+
+void verify_plan(const plan::Plan& plan) {
+  verifier::check_layout(plan);
+  for (const plan::Graph& graph : plan.graphs()) verify_graph(plan, graph);
+  verifier::check_loops(plan);
+  verifier::check_tables(plan);
+}
+
+}  // namespace sortie

@@ -1,0 +1,282 @@
+#include "launch/job_flags.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <optional>
+#include <stdexcept>
+
+#include "base/byte_size.h"
+#include "base/number.h"
+#include "base/text.h"
+#include "graph/load/text_file.h"
+#include "graph/passes/read_schedule.h"
+#include "graph/schedules/csv.h"
+#include "graph/schedules/rules.h"
+
+namespace sortie {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+
+constexpr auto kJobFlags = std::to_array<JobFlag>({
+    {"--max-new-tokens", "generation.max_new_tokens", "N", "For each prompt; default 32"},
+    {"--temperature", "generation.temperature", "X", "Draw tokens; default: take the likeliest"},
+    {"--top-k", "generation.top_k", "N", "Draw among the N likeliest tokens"},
+    {"--top-p", "generation.top_p", "X", "Draw among the likeliest that add up to X"},
+    {"--repetition-penalty", "generation.repetition_penalty", "X",
+     "Make tokens that have appeared less likely"},
+    {"--ignore-model-settings", "generation.ignore_model_settings", "",
+     "Leave out the generation settings in the model's folder"},
+    {"--max-sequences", "generation.max_sequences", "N", "In flight on each replica; default 32"},
+    {"--chunk-tokens", "generation.chunk_tokens", "N", "The most in one micro-batch; default 128"},
+    {"--dp", "mesh.dp", "N", "Data-parallel replicas"},
+    {"--pp", "mesh.pp", "N", "Pipeline stages"},
+    {"--mp", "mesh.mp", "N", "Tensor-parallel ranks in each stage"},
+    {"--sharding", "mesh.sharding", "N", "Further replicas, which share out the optimizer"},
+    {"--order", "mesh.order", "AXES", "As in dp,pp,sharding,mp; the last varies fastest"},
+    {"--schedule", "schedule.name", "NAME",
+     "1f1b, gpipe, interleaved, zb-h1, zb-h2, zb-v, auto or FILE.csv"},
+    {"--micro-batches", "schedule.micro_batches", "N", "Micro-batches per replica and step"},
+    {"--chunks", "schedule.chunks", "N", "Virtual stages per rank"},
+    {"--max-in-flight", "schedule.max_in_flight", "N", "Micro-batches that a rank may hold"},
+    {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
+    {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
+    {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
+    {"--updater", "updater", "NAME", "local or remote"},
+    {"--servers", "servers", "N", "Dedicated ranks for the remote updater; default 0"},
+    {"--staleness", "staleness", "STEPS", "Let remote updates overlap this many later steps"},
+    {"--memory", "memory", "BYTES", "What a rank may use, as in 16G"},
+    {"--steps", "steps", "N", "Steps to run"},
+    {"--seed", "seed", "N", "Seed of fresh weights, shuffling, dropout and sampling"},
+    {"--device", "device", "NAME", "auto, cpu or cuda"},
+    {"--precision", "precision", "NAME", "Of products on a GPU: fp32, tf32 or bf16"},
+    {"--cpu-stages", "cpu_stages", "STAGES", "As in 0,3: stages that stay on the CPU"},
+    {"--transport", "transport", "NAME", "auto, or tcp for the between-hosts path on one host"},
+    {"--threads", "threads", "N", "Compute threads per rank"},
+    {"--stall-timeout", "stall_timeout", "SECONDS", "Fail when no rank makes progress this long"},
+    {"--heartbeat-timeout", "heartbeat_timeout", "SECONDS", "Fail when a rank is silent this long"},
+    {"--save-dtype", "save_dtype", "NAME", "Of the saved weights: f32, bf16 or f16"},
+    {"--save-shard-bytes", "save_shard_bytes", "BYTES", "Save a larger model in several files"},
+    {"--trace", "trace", "", "Write a timeline of all ranks for Perfetto"},
+    {"--checkpoint-every", "checkpoint.every", "STEPS", "Save a checkpoint this often"},
+    {"--checkpoint-minutes", "checkpoint.minutes", "MINUTES",
+     "Save a checkpoint after this long; default 15"},
+    {"--checkpoint-keep", "checkpoint.keep", "N", "How many checkpoints to keep"},
+    {"--hosts", "cluster.hosts", "HOSTS", "As in a,b: start the ranks there over ssh"},
+    {"--nic", "cluster.nic", "NAME", "The network interface between hosts"},
+    {"--rendezvous-timeout", "cluster.rendezvous_timeout", "SECONDS",
+     "How long ranks may take to join"},
+    {"--max-restarts", "cluster.max_restarts", "N",
+     "Restart a failed job from its last checkpoint"},
+});
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char letter : text) {
+    if (letter == separator) {
+      parts.emplace_back();
+    } else {
+      parts.back() += letter;
+    }
+  }
+  return parts;
+}
+
+bool parse_switch(std::string_view flag, const std::string& text) {
+  if (text == "true" || text == "false") return text == "true";
+  throw InputError(fmt::format("{}: expected true or false, found {}.", flag, quote(text)));
+}
+
+void set_field(Job& job, const JobFlag& flag, const std::string& text) {
+  Message* owner = &job;
+  const FieldDescriptor* field = nullptr;
+  for (const std::string& name : split(flag.field, '.')) {
+    if (field != nullptr) owner = owner->GetReflection()->MutableMessage(owner, field);
+    field = owner->GetDescriptor()->FindFieldByName(name);
+  }
+  const google::protobuf::Reflection& fields = *owner->GetReflection();
+  if (field->is_repeated()) {
+    fields.ClearField(owner, field);
+    for (const std::string& part : split(text, ',')) {
+      if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+        fields.AddString(owner, field, part);
+      } else {
+        fields.AddInt32(owner, field, parse_number<int32_t>(flag.name, part));
+      }
+    }
+    return;
+  }
+  switch (field->cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      return fields.SetInt32(owner, field, parse_number<int32_t>(flag.name, text));
+    case FieldDescriptor::CPPTYPE_INT64:
+      if (std::string_view(flag.value_name) == "BYTES") {
+        return fields.SetInt64(owner, field, parse_byte_size(flag.name, text));
+      }
+      return fields.SetInt64(owner, field, parse_number<int64_t>(flag.name, text));
+    case FieldDescriptor::CPPTYPE_BOOL:
+      return fields.SetBool(owner, field, parse_switch(flag.name, text));
+    case FieldDescriptor::CPPTYPE_UINT64:
+      return fields.SetUInt64(owner, field, parse_number<uint64_t>(flag.name, text));
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return fields.SetDouble(owner, field, parse_number<double>(flag.name, text));
+    case FieldDescriptor::CPPTYPE_STRING:
+      return fields.SetString(owner, field, text);
+    default:
+      throw std::logic_error(fmt::format("{} names a field that no flag can set", flag.name));
+  }
+}
+
+// Of a job whose schedule has a name. The builder refuses what is wrong with it.
+int64_t virtual_stages(const Job& job) {
+  const NamedSchedule* const named = find_schedule(job.schedule().name());
+  const int usual = named != nullptr ? named->usual_chunks : 1;
+  return int64_t{job.mesh().has_pp() ? job.mesh().pp() : 1} *
+         std::max(job.schedule().has_chunks() ? job.schedule().chunks() : usual, 1);
+}
+
+// The virtual stages that the job's pins and cuts were written for, if it has any and says.
+std::optional<int64_t> own_stages(const Job& job) {
+  if (job.schedule().cuts().empty() &&
+      std::ranges::none_of(job.program().task(), &Task::has_stage)) {
+    return std::nullopt;
+  }
+  if (is_schedule_file(job.schedule().name()))
+    return read_schedule_file(job.schedule().name()).chunks();
+  if (job.mesh().has_pp()) return virtual_stages(job);
+  return std::nullopt;
+}
+
+// Pins mean something only on the mesh that they were written for.
+void check_pins(const JobSource& source, int64_t stages) {
+  for (int index = 0; index < source.job.program().task_size(); ++index) {
+    const Task& task = source.job.program().task(index);
+    if (!task.has_stage() || (task.stage() >= 0 && task.stage() < stages)) continue;
+    if (stages < 1) {
+      source.map.fail("mesh.pp",
+                      fmt::format("pp must be at least 1, not {}.", source.job.mesh().pp()));
+    }
+    source.map.fail(
+        fmt::format("program.task[{}].stage", index),
+        fmt::format("task {} is pinned to stage {}, but the job's mesh has {}. Pin it "
+                    "to a stage from 0 to {}, or raise pp in the job.",
+                    quote(task.name()), task.stage(), counted(stages, "stage"), stages - 1));
+  }
+}
+
+void move_pins(Job& job, int64_t from_stages, int64_t to_stages) {
+  // The builder refuses any other count.
+  if (!job.has_program() || to_stages < 1 || to_stages > INT32_MAX) return;
+  for (Task& task : *job.mutable_program()->mutable_task()) {
+    if (task.has_stage()) task.set_stage(task.stage() * to_stages / from_stages);
+  }
+}
+
+// Makes a file's path absolute, and drops the job's settings that were meant for its own schedule.
+void change_schedule(Schedule& schedule, const std::string& own_name, const FlagValues& values) {
+  if (is_schedule_file(schedule.name())) {
+    schedule.set_name(std::filesystem::absolute(schedule.name()).string());
+    if (!is_utf8(schedule.name())) {
+      throw InputError("--schedule: the path of this file is not valid UTF-8. Rename it.");
+    }
+  }
+  if (schedule.name() == own_name) return;
+  if (!values.contains("--chunks")) schedule.clear_chunks();
+  if (!values.contains("--max-in-flight") && schedule.name() != "auto") {
+    schedule.clear_max_in_flight();
+  }
+}
+
+// An updater that is made local drops the job's settings that were meant for a remote one.
+void change_updater(JobSource& source, const FlagValues& values) {
+  Job& job = source.job;
+  if (!values.contains("--updater")) {
+    const char* const variable = std::getenv(kUpdaterVariable);
+    if (variable == nullptr || *variable == '\0' || !job.has_optimizer()) return;
+    job.set_updater(variable);
+    source.map.set_origin("updater", kUpdaterVariable);
+  }
+  if (job.updater() != "local") return;
+  if (!values.contains("--servers")) job.clear_servers();
+  if (!values.contains("--staleness")) job.clear_staleness();
+}
+
+// Writes what the schedule's file fixes into the job, and returns its virtual stages.
+int64_t follow_file(JobSource& source, const FlagValues& values) {
+  Job& job = source.job;
+  const std::string& path = job.schedule().name();
+  const ScheduleChoice file = read_schedule_file(path);
+  const int stages = static_cast<int>(file.written.size());
+  const auto refuse = [&](const char* flag, bool agrees, const std::string& fact) {
+    if (agrees || !values.contains(flag)) return;
+    throw InputError(fmt::format("{0} {1} contradicts {2}, which has {3}. Leave {0} out.", flag,
+                                 values.at(flag), printable(path), fact));
+  };
+  refuse("--pp", job.mesh().pp() == stages, counted(stages, "row"));
+  refuse("--micro-batches", job.schedule().micro_batches() == file.written_micro_batches,
+         counted(file.written_micro_batches, "micro-batch"));
+  refuse("--chunks", int64_t{job.schedule().chunks()} * stages == file.chunks(),
+         counted(file.chunks(), "stage") + " in " + counted(stages, "row"));
+  job.mutable_mesh()->set_pp(stages);
+  job.mutable_schedule()->set_micro_batches(file.written_micro_batches);
+  job.mutable_schedule()->clear_chunks();
+  for (const char* field : {"mesh.pp", "schedule.micro_batches"}) {
+    source.map.set_origin(field, printable(path));
+  }
+  return file.chunks();
+}
+
+}  // namespace
+
+std::span<const JobFlag> job_flags() {
+  return kJobFlags;
+}
+
+std::vector<std::string> arguments_of(const FlagValues& flags) {
+  std::vector<std::string> arguments;
+  for (const JobFlag& flag : job_flags()) {
+    const auto found = flags.find(flag.name);
+    if (found == flags.end()) continue;
+    const auto& [name, value] = *found;
+    const bool is_switch = *flag.value_name == '\0';
+    if (is_switch && value == "true") {
+      arguments.push_back(name);
+    } else if (is_switch || value.starts_with('-')) {
+      arguments.push_back(fmt::format("{}={}", name, value));
+    } else {
+      arguments.insert(arguments.end(), {name, value});
+    }
+  }
+  return arguments;
+}
+
+JobSource apply_flags(JobSource source, const FlagValues& values) {
+  Job& job = source.job;
+  const std::string own_schedule = job.schedule().name();
+  const std::optional<int64_t> from_stages = own_stages(job);
+  if (from_stages) check_pins(source, *from_stages);
+
+  for (const JobFlag& flag : kJobFlags) {
+    const auto value = values.find(flag.name);
+    if (value == values.end()) continue;
+    set_field(source.job, flag, value->second);
+    source.map.set_origin(flag.field, flag.name);
+  }
+
+  change_updater(source, values);
+  if (values.contains("--schedule")) change_schedule(*job.mutable_schedule(), own_schedule, values);
+  const int64_t stages =
+      is_schedule_file(job.schedule().name()) ? follow_file(source, values) : virtual_stages(job);
+  if (from_stages && *from_stages != stages) {
+    move_pins(job, *from_stages, stages);
+    if (job.has_schedule() && !values.contains("--cuts")) job.mutable_schedule()->clear_cuts();
+  }
+  return source;
+}
+
+}  // namespace sortie

@@ -1,0 +1,86 @@
+#include "launch/restarts.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/text.h"
+#include "carrier/checkpoint/stored_checkpoint.h"
+#include "carrier/control/control.h"
+#include "carrier/folder/checkpoint_folder.h"
+#include "carrier/folder/output_folder.h"
+#include "launch/say.h"
+#include "launch/standard_output.h"
+
+namespace sortie {
+namespace {
+
+// A run writes its job as it claims the output folder.
+std::filesystem::file_time_type claim_time(const std::string& out) {
+  std::error_code absent;
+  return std::filesystem::last_write_time(std::filesystem::path(out) / kJobFile, absent);
+}
+
+std::vector<std::string> checkpoints_in(const std::string& out) {
+  const std::string folder = std::filesystem::path(out) / kCheckpointsFolder;
+  std::vector<std::string> paths;
+  for (const int64_t step : checkpoint_steps(folder))
+    paths.push_back(checkpoint_path(folder, step));
+  return paths;
+}
+
+// Hosts that share no folder publish their parts one by one, and a kill may come between them.
+bool is_partial(const std::string& checkpoint) try {
+  return !StoredCheckpoint(checkpoint).has_all_files();
+} catch (const DamagedCheckpoint&) {
+  return !std::filesystem::exists(std::filesystem::path(checkpoint) / kManifestFile);
+}
+
+}  // namespace
+
+void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const OutputRelay* relay,
+                       const std::function<void(const Invocation&)>& attempt) {
+  const std::filesystem::file_time_type earlier_claim = claim_time(asked.out);
+  const bool began_fresh = !asked.resume || checkpoints_in(asked.out).empty();
+  const bool may_overwrite = asked.overwrite;
+  // A restart belongs in the folder that the run began in, also if that has been moved.
+  std::optional<PinnedFolder> folder;
+  if (most > 0 && !asked.out.empty()) folder.emplace(asked.out);
+  for (int restarts = 0;; ++restarts) {
+    try {
+      return attempt(asked);
+    } catch (const Stopped&) {
+      throw;
+    } catch (const RunError& failure) {
+      if (most == 0 || signals.interrupted() || signals.stop_requested()) throw;
+      if (relay != nullptr && relay->has_begun()) {
+        throw RunError(fmt::format(
+            "no restart, as weights have already gone to standard output: {}", failure.what()));
+      }
+      if (restarts == most) {
+        throw RunError(
+            fmt::format("giving up after {}: {}", counted(most, "restart"), failure.what()));
+      }
+      say(failure.what());
+    }
+    if (folder) {
+      folder->check_exists();
+      asked.out = folder->name();
+    }
+    // Until this run has claimed the folder, the checkpoints in it are those of the one it
+    // replaces.
+    if (!asked.out.empty() && (!asked.overwrite || claim_time(asked.out) != earlier_claim)) {
+      const std::vector<std::string> saved = checkpoints_in(asked.out);
+      asked.resume = !began_fresh || saved.empty() || !std::ranges::all_of(saved, is_partial);
+      asked.overwrite = may_overwrite || !asked.resume;
+    }
+    say(fmt::format("restart {} of {}, from {}.", restarts + 1, most,
+                    asked.resume ? "the last checkpoint" : "the beginning"));
+  }
+}
+
+}  // namespace sortie

@@ -1,0 +1,211 @@
+#include "launch/script_rank.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <sstream>
+#include <utility>
+
+#include "base/number.h"
+#include "base/text.h"
+#include "carrier/control/network.h"
+#include "graph/passes/settings.h"
+#include "graph/schedules/csv.h"
+#include "launch/invocation.h"
+#include "launch/rank_environment.h"
+#include "launch/say.h"
+
+namespace sortie {
+namespace {
+
+constexpr char kSeparator = '\x1f';
+
+int launched_ranks() {
+  JobSource replicas;
+  fit_to_world(replicas, std::nullopt);
+  return std::max(replicas.job.mesh().dp(), 1);
+}
+
+// As Python spells a flag: --micro-batches is micro_batches.
+std::string keyword_of(const std::string& flag) {
+  std::string keyword = flag.substr(2);
+  std::ranges::replace(keyword, '-', '_');
+  return keyword;
+}
+
+void check_known(const FlagValues& stated) {
+  std::vector<std::string> keywords(pipeline_flags().size());
+  std::ranges::transform(pipeline_flags(), keywords.begin(), keyword_of);
+  for (const auto& entry : stated) {
+    const std::string keyword = keyword_of(entry.first);
+    if (std::ranges::count(keywords, keyword) > 0) continue;
+    throw InputError(
+        fmt::format("a Pipeline has no setting {}.{}", quote(keyword), suggest(keyword, keywords)));
+  }
+}
+
+void fill_mesh(Mesh& mesh, int ranks) {
+  // The builder refuses these.
+  if ((mesh.has_dp() && mesh.dp() < 1) || (mesh.has_pp() && mesh.pp() < 1)) return;
+  const std::string asked = mesh.has_dp() && mesh.has_pp()
+                                ? fmt::format("dp {} x pp {}", mesh.dp(), mesh.pp())
+                            : mesh.has_pp() ? fmt::format("pp {}", mesh.pp())
+                                            : fmt::format("dp {}", mesh.dp());
+  const std::string flags = (mesh.dp() > 1 ? fmt::format(" --dp {}", mesh.dp()) : "") +
+                            (mesh.pp() > 1 ? fmt::format(" --pp {}", mesh.pp()) : "");
+  const int64_t needed = int64_t{std::max(mesh.dp(), 1)} * std::max(mesh.pp(), 1);
+  if (!mesh.has_pp()) mesh.set_pp(std::max(ranks / std::max(mesh.dp(), 1), 1));
+  if (!mesh.has_dp()) mesh.set_dp(std::max(ranks / mesh.pp(), 1));
+  if (int64_t{mesh.dp()} * mesh.pp() == ranks) return;
+  throw InputError(fmt::format(
+      "the Pipeline has {}, but the script was started as {}. Start it with `sortie run{} "
+      "SCRIPT.py`, or with `torchrun --nproc-per-node {} SCRIPT.py`.",
+      asked, counted(ranks, "rank"), flags, needed));
+}
+
+}  // namespace
+
+const std::vector<std::string>& pipeline_flags() {
+  static const std::vector<std::string> flags{"--dp",
+                                              "--pp",
+                                              "--order",
+                                              "--schedule",
+                                              "--micro-batches",
+                                              "--chunks",
+                                              "--max-in-flight",
+                                              "--fill-bubbles",
+                                              "--cuts",
+                                              "--device",
+                                              "--transport",
+                                              "--nic",
+                                              "--stall-timeout",
+                                              "--heartbeat-timeout",
+                                              "--rendezvous-timeout",
+                                              "--trace",
+                                              "--out",
+                                              "--overwrite",
+                                              "--resume",
+                                              "--no-save",
+                                              "--checkpoint-every",
+                                              "--checkpoint-minutes",
+                                              "--checkpoint-keep",
+                                              "--quiet",
+                                              "--v"};
+  return flags;
+}
+
+std::string encode_script_flags(const FlagValues& flags) {
+  std::string text;
+  for (const auto& [name, value] : flags) text += fmt::format("{}={}{}", name, value, kSeparator);
+  return text;
+}
+
+std::optional<FlagValues> script_flags() {
+  const char* const text = std::getenv(kScriptFlagsVariable);
+  if (text == nullptr) return std::nullopt;
+  FlagValues flags;
+  std::istringstream entries(text);
+  for (std::string entry; std::getline(entries, entry, kSeparator);) {
+    const size_t equals = entry.find('=');
+    flags[entry.substr(0, equals)] = entry.substr(equals + 1);
+  }
+  return flags;
+}
+
+Checkpoint take_checkpoint_settings(JobSource& source) {
+  Job training;
+  training.mutable_optimizer()->set_name("sgd");
+  *training.mutable_checkpoint() = source.job.checkpoint();
+  source.job.clear_checkpoint();
+  read_settings(training, source.map);
+  return training.checkpoint();
+}
+
+ScriptRank::ScriptRank()
+    : world_size_(launched_ranks()),
+      rank_(rank_among_several().value_or(0)),
+      listener_(take_descriptor(kListenerVariable)),
+      last_words_(take_descriptor(kLastWordsVariable)) {
+  farewell_.address_to(last_words_, rank_);
+}
+
+ScriptJob ScriptRank::job_for(FlagValues stated) const {
+  check_known(stated);
+  FlagValues flags = script_flags().value_or(FlagValues());
+  for (const auto& entry : flags) {
+    if (entry.first == "--threads" || std::ranges::count(pipeline_flags(), entry.first) > 0) {
+      continue;
+    }
+    throw InputError(fmt::format("{}: a Pipeline has no such setting. Leave it out.", entry.first));
+  }
+  // What the script chose for its own mesh and schedule need not suit the launcher's.
+  const auto overrides = [&](const char* flag) {
+    return flags.contains(flag) && (!stated.contains(flag) || stated[flag] != flags[flag]);
+  };
+  if (overrides("--pp")) stated.erase("--dp");
+  if (overrides("--schedule")) {
+    stated.erase("--chunks");
+    stated.erase("--max-in-flight");
+    if (is_schedule_file(flags["--schedule"])) stated.erase("--micro-batches");
+  }
+  if ((overrides("--pp") && stated.contains("--pp")) || overrides("--chunks")) {
+    stated.erase("--cuts");
+  }
+  const FlagValues launched = flags;
+  flags.insert(stated.begin(), stated.end());
+
+  ScriptJob job{.source = apply_flags({Job(), SourceMap("Pipeline")}, flags),
+                .out = flags["--out"],
+                .overwrite = flags["--overwrite"] == "true",
+                .resume = flags["--resume"] == "true",
+                .saves = flags["--no-save"] != "true",
+                .quiet = flags["--quiet"] == "true"};
+  for (const JobFlag& flag : job_flags()) {
+    if (!launched.contains(flag.name)) job.source.map.set_origin(flag.field, "Pipeline");
+  }
+  job.checkpoint = take_checkpoint_settings(job.source);
+  fill_mesh(*job.source.job.mutable_mesh(), world_size_);
+  if (job.source.job.trace() && job.out.empty()) {
+    throw InputError("a trace needs an output folder. Give the Pipeline `out`, or `run` --out.");
+  }
+  if (job.resume && job.out.empty()) {
+    throw InputError("--resume needs --out, the folder that has the checkpoints.");
+  }
+  if (!job.saves && job.checkpoint.ByteSizeLong() > 0) {
+    throw InputError("--no-save contradicts the settings for checkpoints. Leave one of them out.");
+  }
+  if (flags.contains("--v")) start_logging({.verbosity = parse_number<int>("--v", flags["--v"])});
+  return job;
+}
+
+ControlOptions ScriptRank::control_options(const Job& job) {
+  const RankPlace place = locate_rank(std::nullopt, "", job, world_size_);
+  if (job.cluster().has_nic()) address_of_interface(job.cluster().nic());
+  ControlOptions options{
+      .rank = rank_,
+      .world_size = world_size_,
+      .master = place.master,
+      .listener = std::exchange(listener_, -1),
+      .token = job_token(),
+      .spans_hosts = place.spans_hosts.value_or(job.cluster().has_nic() && !job_token().empty()),
+      .name_may_be_late = place.name_may_be_late,
+      .fingerprint = {{"version", SORTIE_VERSION}, {"launcher's run id", place.launch}},
+      .rendezvous_timeout = rendezvous_timeout(job),
+      .heartbeat_timeout = heartbeat_timeout(job),
+      .stall_timeout = stall_timeout(job),
+      .on_report = say};
+  // Alone, it holds nobody up, and may be sitting in a debugger.
+  if (world_size_ > 1) {
+    options.abandon = [this](const std::exception_ptr& error) { std::_Exit(farewell_.bid(error)); };
+  }
+  return options;
+}
+
+bool ScriptRank::send_last_words(Ending::Reason reason, const std::string& text,
+                                 const std::string& traceback) const {
+  if (last_words_ >= 0) LastWords(rank_, {reason, text}, traceback).send(last_words_);
+  return last_words_ >= 0;
+}
+
+}  // namespace sortie

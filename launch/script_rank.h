@@ -1,0 +1,65 @@
+// What a Python script learns from the launcher that started it as a rank.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "carrier/session/carrier.h"
+#include "launch/farewell.h"
+#include "launch/job_flags.h"
+#include "launch/last_words.h"
+
+namespace sortie {
+
+inline constexpr const char* kScriptFlagsVariable = "SORTIE_SCRIPT_FLAGS";
+
+// The flags that mean something to a Pipeline. Beside job flags, they are those of `run` itself.
+const std::vector<std::string>& pipeline_flags();
+
+std::string encode_script_flags(const FlagValues& flags);
+// Set if `sortie run` started this script.
+std::optional<FlagValues> script_flags();
+
+// Removes them from the job, which has no optimizer to go with them. Throws InputError.
+Checkpoint take_checkpoint_settings(JobSource& source);
+
+// What one Pipeline is asked to do.
+struct ScriptJob {
+  JobSource source;
+  std::string out;
+  bool overwrite = false;
+  bool resume = false;
+  bool saves = true;
+  bool quiet = false;
+  Checkpoint checkpoint;
+};
+
+// It takes the descriptors that `run` hands down, so a process has one.
+class ScriptRank {
+ public:
+  ScriptRank();
+
+  int rank() const { return rank_; }
+  int world_size() const { return world_size_; }
+
+  // `stated` is the script's own settings, which the launcher's flags override. Whichever of dp and
+  // pp is left open takes the remaining ranks. Throws InputError.
+  ScriptJob job_for(FlagValues stated) const;
+
+  // For joining the other ranks, which a process with any does once.
+  ControlOptions control_options(const Job& job);
+
+  // Tells `run` why the script is about to end. False if `run` did not start it.
+  bool send_last_words(Ending::Reason reason, const std::string& text,
+                       const std::string& traceback) const;
+
+ private:
+  int world_size_;
+  int rank_;
+  int listener_;
+  int last_words_;
+  Farewell farewell_;
+};
+
+}  // namespace sortie

@@ -1,0 +1,25 @@
+#include "runtime/learning_rate.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "sortie/job.pb.h"
+
+namespace sortie {
+
+double learning_rate(const Optimizer& optimizer, int64_t step) {
+  const auto fraction = [](int64_t part, int64_t whole) {
+    return static_cast<double>(part) / static_cast<double>(whole);
+  };
+  const int64_t warm = optimizer.warmup_steps();
+  if (step <= warm) return optimizer.lr() * fraction(step, warm);
+  if (optimizer.decay() == "constant") return optimizer.lr();
+  if (step > optimizer.decay_steps()) return optimizer.min_lr();
+  const double done = fraction(step - 1 - warm, optimizer.decay_steps() - warm);
+  const double left =
+      optimizer.decay() == "linear" ? 1 - done : (1 + std::cos(std::numbers::pi * done)) / 2;
+  return std::lerp(optimizer.min_lr(), optimizer.lr(), left);
+}
+
+}  // namespace sortie

@@ -1,0 +1,237 @@
+#include "runtime/state/parameters.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "base/ranges.h"
+#include "proto/sparse.h"
+#include "proto/views.h"
+#include "runtime/io/weights.h"
+#include "runtime/tables/table_shard.h"
+#include "runtime/update_rule.h"
+
+namespace sortie {
+
+void synchronize(Device& device) {
+  constexpr std::chrono::seconds kPatience{60};
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  for (const Event event = device.record(); !event.done(); std::this_thread::yield()) {
+    if (std::chrono::steady_clock::now() < deadline) continue;
+    throw RunError(device.description() + " did not finish a copy within 60 s.");
+  }
+}
+
+Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& device,
+                       double* squared_norm)
+    : plan_(plan),
+      at_(at),
+      device_(device),
+      squared_norm_(squared_norm),
+      trained_elements_(plan.stages(at.pp).trained_elements()),
+      places_(plan.params_size()),
+      weights_(device.allocate(plan.stages(at.pp).elements() * sizeof(float))),
+      gradients_(device.allocate(trained_elements_ * sizeof(float))) {
+  for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
+    hold(entry.param(), entry.offset());
+  }
+  if (!plan.has_optimizer() || plan.has_tables()) return;  // then nothing is updated here
+  prepare_update();
+  prepare_average();
+  for (const int param : tables_of(plan, at.pp)) hold_table(param);
+}
+
+void Parameters::hold(int param, int64_t offset) {
+  const plan::Param& planned = plan_.params(param);
+  const Shard shard = shard_of(planned, plan_.mesh().mp(), at_.mp);
+  places_[param] = held_.size();
+  held_.push_back({.param = param,
+                   .shard = shard,
+                   .elements = {offset, shard.local().elements()},
+                   .owned = planned.stages(0) == at_.pp && (planned.has_split() || at_.mp == 0),
+                   .weights = weights() + offset});
+}
+
+void Parameters::hold_table(int param) {
+  hold(param, 0);
+  Held& held = held_.back();
+  const Shape& shape = held.shard.local();
+  const plan::Param& planned = plan_.params(param);
+  held.table = std::make_shared<TableShard>(plan_.optimizer(), planned, shape[0], shape[1]);
+  held.row_gradients = std::make_shared<RowGradients>(summed_rows(plan_, planned), shape[1]);
+  held.updated = held.elements;
+  held.weights = held.table->weights();
+  held.state = held.table->state();
+  held.average = held.table->average();
+  if (!tables_norm_) tables_norm_ = device_.allocate_staging(sizeof(double));
+}
+
+// Validation needs whole shards, so sharding does not divide the average.
+void Parameters::prepare_average() {
+  const std::optional<Averaging> averaging = averaging_of(plan_.optimizer());
+  if (!averaging) return;
+  average_ = device_.allocate(trained_elements_ * sizeof(float));
+  for (Held& held : held_) {
+    if (plan_.params(held.param).trained()) held.average = floats(average_) + held.elements.begin;
+  }
+  move_average_ =
+      make_averager(device_, *averaging, weights(), floats(average_), trained_elements_);
+}
+
+float* Parameters::final_weights_of(int param) const {
+  return held(param).average != nullptr ? held(param).average : held(param).weights;
+}
+
+float* Parameters::gradients_of(int param) const {
+  return held(param).table ? nullptr : gradients() + held(param).elements.begin;
+}
+
+void Parameters::prepare_update() {
+  const int sharding = plan_.mesh().sharding();
+  for (int i = 0; i < state_per_element(plan_.optimizer()); ++i) {
+    state_[i] = device_.allocate(trained_elements_ / sharding * sizeof(float));
+  }
+  std::vector<Range> buckets{{0, trained_elements_}};
+  if (sharding > 1) {
+    buckets.clear();
+    for (const plan::Stage::Bucket& bucket : plan_.stages(at_.pp).buckets()) {
+      buckets.push_back({bucket.offset(), bucket.elements()});
+    }
+  }
+  for (const Range bucket : buckets) {
+    const Range own = share(bucket, sharding, at_.sharding);
+    parts_.push_back({own, bucket, make_updater(own, bucket.begin / sharding)});
+  }
+
+  // Along dp the gradients are equal by now, so those ranks share the work.
+  std::vector<Range> counted;
+  for (const Held& held : held_) {
+    if (!held.owned || held.updated.size == 0) continue;
+    const Range part = share(held.updated, plan_.mesh().dp(), at_.dp);
+    counted.push_back({held.elements.begin + part.begin, part.size});
+  }
+  add_squared_norm_ = device_.make_square_sum(gradients(), counted, squared_norm_);
+}
+
+// Also tells each shard within `elements` what is updated of it, and where its state is.
+Device::Updater Parameters::make_updater(Range elements, int64_t state_offset) {
+  const auto state = [&](int which, int64_t offset) {
+    return state_[which] ? floats(state_[which]) + state_offset + offset : nullptr;
+  };
+  std::vector<Update::Segment> segments;
+  for (Held& held : held_) {
+    const Range common = overlap(held.elements, elements);
+    if (common.size == 0) continue;
+    const int64_t offset = common.begin - elements.begin;
+    held.updated = {common.begin - held.elements.begin, common.size};
+    held.state = {state(0, offset), state(1, offset)};
+    const plan::Param& param = plan_.params(held.param);
+    segments.push_back({{offset, common.size},
+                        static_cast<float>(param.lr_scale()),
+                        static_cast<float>(param.weight_decay())});
+  }
+  Update update = update_rule_of(plan_.optimizer());
+  update.segments = std::move(segments);
+  update.weights = weights() + elements.begin;
+  update.gradients = gradients() + elements.begin;
+  update.first_state = state(0, 0);
+  update.second_state = state(1, 0);
+  return device_.make_updater(update);
+}
+
+void Parameters::add_squared_norm() const {
+  if (tables_norm_) {
+    double& sum = *reinterpret_cast<double*>(tables_norm_.get());
+    sum = 0;
+    for (const Held& held : held_) {
+      if (!held.table || !held.owned) continue;
+      sum += held.row_gradients->squared_norm(
+          share(held.row_gradients->size(), replicas_of(plan_), replica_of(plan_, at_)));
+    }
+    device_.upload(squared_norm_, &sum, sizeof(sum));
+  }
+  add_squared_norm_();
+}
+
+void Parameters::update(const UpdateStep& step) {
+  const auto clear = [&](int64_t begin, int64_t end) {
+    if (begin < end) device_.fill(gradients() + begin, std::byte{0}, (end - begin) * sizeof(float));
+  };
+  for (const Part& part : parts_) {
+    part.update(step);
+    clear(part.bucket.begin, part.elements.begin);
+    clear(part.elements.end(), part.bucket.end());
+  }
+  step_to_average_ = step.step;
+  if (plan_.mesh().sharding() == 1) finish_update();
+  for (const Held& held : held_) {
+    if (!held.table) continue;
+    held.table->update(*held.row_gradients, step);
+    held.row_gradients->clear();
+  }
+}
+
+void Parameters::finish_update() {
+  if (move_average_ && step_to_average_) move_average_(*step_to_average_);
+  step_to_average_.reset();
+}
+
+void Parameters::catch_up() const {
+  for (const Held& held : held_) {
+    if (held.table) held.table->catch_up();
+  }
+}
+
+void Parameters::load(const WeightFiles* files) {
+  int64_t largest = 0;
+  const auto on_host = [&](const Held& held) { return held.table || device_.shares_host_memory(); };
+  for (const Held& held : held_) {
+    if (!on_host(held)) largest = std::max(largest, held.elements.size);
+  }
+  const DeviceMemory staging = device_.allocate_staging(largest * sizeof(float));
+  for (const Held& held : held_) {
+    const plan::Param& param = plan_.params(held.param);
+    float* values = on_host(held) ? held.weights : floats(staging);
+    if (files != nullptr && files->contains(param.name())) {
+      files->read(param.name(), held.shard, values);
+    } else {
+      initialize_weights(param.init(), plan_.seed(), param.name(), held.shard, values);
+    }
+    for (float* slot : {held.weights, held.average}) {
+      if (slot == nullptr || slot == values) continue;
+      if (on_host(held)) {
+        std::copy_n(values, held.elements.size, slot);
+      } else {
+        device_.upload(slot, values, held.elements.size * sizeof(float));
+      }
+    }
+    synchronize(device_);
+  }
+}
+
+void Parameters::read(int64_t piece_elements, const Reader& reader, Copies copies) const {
+  const DeviceMemory staging = device_.allocate_staging(piece_elements * sizeof(float));
+  for (const Held& held : held_) {
+    if (!held.owned && copies == Copies::kOwned) continue;
+    for (int64_t first = 0; first < held.elements.size; first += piece_elements) {
+      const std::span piece(floats(staging), std::min(piece_elements, held.elements.size - first));
+      if (held.table) {
+        held.table->read_elements({first, std::ssize(piece)}, TableShard::Version::kAveraged,
+                                  piece.data());
+      } else {
+        device_.download(piece.data(), final_weights_of(held.param) + first, piece.size_bytes());
+        synchronize(device_);
+      }
+      reader(held, first, piece);
+    }
+  }
+}
+
+void Parameters::discard_gradients() {
+  device_.fill(gradients(), std::byte{0}, trained_elements_ * sizeof(float));
+  for (const Held& held : held_) {
+    if (held.table) held.row_gradients->clear();
+  }
+}
+
+}  // namespace sortie

@@ -1,0 +1,183 @@
+#include "tools/plan/plan.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cctype>
+#include <filesystem>
+#include <nlohmann/json.hpp>
+
+#include "base/text.h"
+#include "carrier/folder/json_file.h"
+#include "carrier/memory/budget.h"
+#include "carrier/timing/words.h"
+#include "graph/schedules/rules.h"
+#include "launch/say.h"
+#include "runtime/io/file.h"
+#include "sortie/errors.h"
+#include "tools/plan/layout_flags.h"
+#include "tools/plan/measure.h"
+
+namespace sortie {
+namespace {
+
+constexpr int kMostRanks = 1 << 20;
+
+void check_options(const PlanOptions& options) {
+  if (options.ranks < 1 || options.ranks > kMostRanks) {
+    throw InputError(
+        fmt::format("--ranks: must be from 1 to {}, not {}.", kMostRanks, options.ranks));
+  }
+  if (options.top < 1)
+    throw InputError(fmt::format("--top: must be at least 1, not {}.", options.top));
+  if (options.rounds < 1)
+    throw InputError(fmt::format("--rounds: must be at least 1, not {}.", options.rounds));
+  if (options.save_costs.empty()) return;
+  // Before the measuring, which takes a while.
+  std::error_code ignored;
+  if (std::filesystem::exists(options.save_costs, ignored)) {
+    throw InputError(about_file(options.save_costs, "exists. Give --save-costs a new name."));
+  }
+  try {
+    const StagedFile trial(options.save_costs);
+  } catch (const RunError& error) {
+    throw InputError(fmt::format("--save-costs: {}", error.what()));
+  }
+}
+
+SearchRequest request_for(const Job& job, const FlagValues& flags, const PlanOptions& options) {
+  const auto fixed = [&](const char* flag, auto value) {
+    return flags.contains(flag) ? std::optional(value) : std::nullopt;
+  };
+  if (flags.contains("--schedule") && find_schedule(job.schedule().name()) == nullptr) {
+    throw InputError(fmt::format("--schedule: plan takes a schedule's name, not {}.{}",
+                                 quote(flags.at("--schedule")),
+                                 suggest(flags.at("--schedule"), schedule_names())));
+  }
+  return {.ranks = options.ranks,
+          .memory = job.has_memory() ? std::optional(job.memory()) : std::nullopt,
+          .wanted = static_cast<size_t>(options.top),
+          .dp = fixed("--dp", job.mesh().dp()),
+          .pp = fixed("--pp", job.mesh().pp()),
+          .sharding = fixed("--sharding", job.mesh().sharding()),
+          .mp = fixed("--mp", job.mesh().mp()),
+          .chunks = fixed("--chunks", job.schedule().chunks()),
+          .micro_batches = fixed("--micro-batches", job.schedule().micro_batches()),
+          .schedule = fixed("--schedule", job.schedule().name()),
+          .recompute = fixed("--recompute", job.recompute()),
+          .cut_stages = fixed("--cuts", int64_t{job.schedule().cuts_size()} + 1)};
+}
+
+int ranks_beside_servers(int ranks, const plan::Plan& plan) {
+  const int servers = plan.tables().servers();
+  if (ranks <= servers) {
+    throw InputError(fmt::format(
+        "--ranks: {} leaves no rank to train beside the job's {}. Give more, or fewer --servers.",
+        ranks, counted(servers, "server")));
+  }
+  if (servers > 0) {
+    say(fmt::format("beside {}, the mesh has {}.", counted(servers, "server"),
+                    counted(ranks - servers, "rank")));
+  }
+  return ranks - servers;
+}
+
+CostModel read_costs(const std::string& path, const JobOutline& outline, timing::Costs& costs) {
+  read_json_file(path, costs, false);
+  try {
+    return {costs, outline.tasks};
+  } catch (const InputError& error) {
+    throw InputError(about_file(path, error.what()));
+  }
+}
+
+std::string for_shell(const std::string& word) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 ||
+           std::string_view("-_.,=/").find(static_cast<char>(letter)) != std::string_view::npos;
+  };
+  if (std::ranges::all_of(word, is_plain)) return word;
+  std::string quoted = "'";
+  for (const char letter : printable(word))
+    quoted += letter == '\'' ? "'\\''" : std::string(1, letter);
+  return quoted + '\'';
+}
+
+using Arguments = std::function<std::vector<std::string>(const JobLayout&)>;
+
+std::string as_text(const SearchResult& result, int ranks, const Arguments& arguments) {
+  std::string text = fmt::format(
+      "The fastest of {} on {}{}:\n  {:>9}  {:>10}  flags\n", counted(result.considered, "layout"),
+      counted(ranks, "rank"), result.exhaustive ? "" : ", of which only the likeliest were tried",
+      "step", "per rank");
+  for (const Proposal& proposal : result.best) {
+    std::vector<std::string> words = arguments(proposal.layout);
+    std::ranges::transform(words, words.begin(), for_shell);
+    text += fmt::format("  {:>9}  {:>10}  {}\n", format_ms(proposal.step_ms),
+                        format_bytes(proposal.bytes), join(words, " "));
+  }
+  return text;
+}
+
+std::string as_json(const SearchResult& result, const Arguments& arguments) {
+  nlohmann::json layouts = nlohmann::json::array();
+  for (const Proposal& proposal : result.best) {
+    layouts.push_back({{"step_ms", proposal.step_ms},
+                       {"bytes", proposal.bytes},
+                       {"flags", arguments(proposal.layout)}});
+  }
+  return nlohmann::json{{"layouts", layouts}, {"exhaustive", result.exhaustive}}.dump(
+      2, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace
+
+std::string plan_job(const JobSource& source, const FlagValues& flags, const PlanOptions& options,
+                     const Operators& operators, Launcher launcher) {
+  check_options(options);
+  // The search holds each layout against the memory itself.
+  const auto prepare_with = [&](const FlagValues& values) {
+    JobSource laid_out = apply_flags(source, values);
+    laid_out.job.clear_memory();
+    return prepare_job(std::move(laid_out), operators);
+  };
+  SearchRequest request = request_for(apply_flags(source, flags).job, flags, options);
+  // These narrow the search, and need not suit the job's own schedule.
+  FlagValues own_flags = flags;
+  own_flags.erase("--max-in-flight");
+  if (!flags.contains("--schedule")) own_flags.erase("--chunks");
+  if (!flags.contains("--pp")) own_flags.erase("--cuts");
+  const JobSource flagged = apply_flags(source, own_flags);
+  const plan::Plan own_plan = prepare_with(own_flags).plan;
+  if (std::ranges::any_of(own_plan.graphs(), &plan::Graph::has_loop)) {
+    source.map.fail("program",
+                    "plan cannot predict a job with loops, as their length depends on the data.");
+  }
+  request.ranks = ranks_beside_servers(options.ranks, own_plan);
+  const JobOutline outline = outline_of(own_plan);
+  const auto all_flags = [&](const JobLayout& layout) {
+    FlagValues values = flags_for(layout, source.job);
+    values.insert(flags.begin(), flags.end());
+    return values;
+  };
+  request.build = [&](const JobLayout& layout) {
+    PreparedJob prepared = prepare_with(all_flags(layout));
+    const int64_t bytes = least_memory(prepared);
+    return BuiltLayout{std::move(prepared.plan), bytes};
+  };
+
+  timing::Costs costs;
+  if (options.costs.empty())
+    costs = measure_costs(flagged, outline, request, operators, launcher, options.rounds);
+  const CostModel model = options.costs.empty() ? CostModel(costs, outline.tasks)
+                                                : read_costs(options.costs, outline, costs);
+  if (!options.save_costs.empty()) write_json_file(options.save_costs, costs);
+
+  const SearchResult result = search_layouts(outline, model, request);
+  const Arguments arguments = [&](const JobLayout& layout) {
+    return arguments_of(all_flags(layout));
+  };
+  return options.json ? as_json(result, arguments) : as_text(result, options.ranks, arguments);
+}
+
+}  // namespace sortie
