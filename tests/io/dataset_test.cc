@@ -54,7 +54,7 @@ testing::AssertionResult refused(const DataRequest& request,
   return throws_with<InputError>([&] { open_dataset(request); }, parts);
 }
 
-class Data : public testing::Test {
+class DataFiles : public testing::Test {
  protected:
   std::string save(const HostTensors& tensors, const std::string& name = "d.safetensors") const {
     write_safetensors(folder_.path(name), tensors);
@@ -64,7 +64,7 @@ class Data : public testing::Test {
   TemporaryFolder folder_;
 };
 
-TEST_F(Data, InputsTakeTensorsByNameAndFilesFollowOneAnother) {
+TEST_F(DataFiles, InputsTakeTensorsByNameAndFilesFollowOneAnother) {
   const auto data = open_dataset(
       {.paths = {save({{"x", counting_floats({2, 2})}, {"y", ints({2}, {7, 8})}}, "a.safetensors"),
                  save({{"unused", counting_floats({9})},
@@ -79,7 +79,7 @@ TEST_F(Data, InputsTakeTensorsByNameAndFilesFollowOneAnother) {
   EXPECT_EQ(data->describe_row(2), "row 0 of " + folder_.path("d.safetensors"));
 }
 
-TEST_F(Data, NarrowTypesWidenAndAllOthersAreRefused) {
+TEST_F(DataFiles, NarrowTypesWidenAndAllOthersAreRefused) {
   const std::string path = save({
       {"u8", HostTensor::of<uint8_t>(DType::kU8, {2}, {0, 255})},
       {"bool", HostTensor::of<uint8_t>(DType::kBool, {2}, {0, 255})},
@@ -105,7 +105,7 @@ TEST_F(Data, NarrowTypesWidenAndAllOthersAreRefused) {
   EXPECT_TRUE(refused(request("f16", DType::kI64), {"Save it as I64"}));
 }
 
-TEST_F(Data, TensorsThatDoNotFitTheInputsAreNamed) {
+TEST_F(DataFiles, TensorsThatDoNotFitTheInputsAreNamed) {
   const std::string path = save({{"image", counting_floats({4, 3})},
                                  {"label", counting_floats({5})},
                                  {"scalar", counting_floats({})},
@@ -124,7 +124,7 @@ TEST_F(Data, TensorsThatDoNotFitTheInputsAreNamed) {
   EXPECT_TRUE(refused(request({}), {"no input"}));
 }
 
-TEST_F(Data, AModelsTargetsAreItsLabelsOrIdsMovedLeft) {
+TEST_F(DataFiles, AModelsTargetsAreItsLabelsOrIdsMovedLeft) {
   const HostTensor ids = ints({2, 3}, {1, 2, 3, 4, 5, 6});
   const auto data = open_dataset(
       for_model({save({{"input_ids", ids}}, "a.safetensors"),
@@ -135,7 +135,7 @@ TEST_F(Data, AModelsTargetsAreItsLabelsOrIdsMovedLeft) {
   EXPECT_EQ(read(*data, 1, {0, 1, 2, 3}), (Ints{2, 3, kNo, 5, 6, kNo, kNo, 3, kNo, 8, 9, kNo}));
 }
 
-TEST_F(Data, NarrowerFilesArePaddedWithoutTargets) {
+TEST_F(DataFiles, NarrowerFilesArePaddedWithoutTargets) {
   DataRequest request = for_model({save({{"input_ids", ints({1, 2}, {1, 2})}}, "2.safetensors"),
                                    save({{"input_ids", ints({1, 3}, {3, 4, 5})}})});
   EXPECT_EQ(read(*open_dataset(request), 0, {0, 1}), (Ints{1, 2, 0, 3, 4, 5}));
@@ -146,7 +146,7 @@ TEST_F(Data, NarrowerFilesArePaddedWithoutTargets) {
   EXPECT_EQ(read(*open_dataset(request), 1, {2, 1}), (Ints{'b', 'c', kNo, kNo, 4, 5, kNo, kNo}));
 }
 
-TEST_F(Data, AModelsRowsAreNeverCut) {
+TEST_F(DataFiles, AModelsRowsAreNeverCut) {
   const std::string three = save({{"input_ids", ints({1, 3}, {1, 2, 3})}}, "3.safetensors");
   EXPECT_TRUE(refused(for_model({three}, 2), {three, "sequence_length is 2", "set it to 3"}));
   EXPECT_TRUE(refused(for_model({save({{"input_ids", ints({2}, {1, 2})}})}), {"I64 [2]"}));
@@ -155,7 +155,7 @@ TEST_F(Data, AModelsRowsAreNeverCut) {
               {"\"labels\" is I64 [1]"}));
 }
 
-TEST_F(Data, PaddingIsNeverATargetAndMustBeOnTheRight) {
+TEST_F(DataFiles, PaddingIsNeverATargetAndMustBeOnTheRight) {
   const HostTensor ids = ints({3, 3}, {1, 2, 3, 4, 5, 0, 0, 0, 0});
   const auto masked = [&](const std::vector<uint8_t>& mask) {
     return for_model({save(
@@ -166,7 +166,7 @@ TEST_F(Data, PaddingIsNeverATargetAndMustBeOnTheRight) {
   EXPECT_TRUE(refused(masked({1, 1, 1, 0, 1, 1, 1, 1, 1}), {"row 1 of", "Pad on the right"}));
 }
 
-TEST_F(Data, GivenLabelsAreKeptButNoneIsPredictedFromPadding) {
+TEST_F(DataFiles, GivenLabelsAreKeptButNoneIsPredictedFromPadding) {
   const HostTensor ids = ints({2, 3}, {1, 2, 0, 4, 0, 0});
   const auto with = [&](const Ints& labels) {
     return for_model({save({{"input_ids", ids},
@@ -177,7 +177,7 @@ TEST_F(Data, GivenLabelsAreKeptButNoneIsPredictedFromPadding) {
   EXPECT_TRUE(refused(with({1, 2, 0, 4, 0, 0}), {"row 1 of", "-100"}));
 }
 
-TEST_F(Data, EachTensorBesideTheIdsIsHonouredOrRefused) {
+TEST_F(DataFiles, EachTensorBesideTheIdsIsHonouredOrRefused) {
   const auto with = [&](const std::map<std::string, Ints>& others) {
     HostTensors tensors{{"input_ids", ints({1, 4}, {5, 6, 7, 8})}};
     for (const auto& [name, values] : others) tensors[name] = ints({1, 4}, values);
@@ -204,7 +204,7 @@ TEST_F(Data, EachTensorBesideTheIdsIsHonouredOrRefused) {
   }
 }
 
-TEST_F(Data, LeftPaddingDeepInALargeFileStopsTheRun) {
+TEST_F(DataFiles, LeftPaddingDeepInALargeFileStopsTheRun) {
   std::vector<uint8_t> ones(300 * 1000, 1);
   ones[299 * 1000] = 0;
   const HostTensor tensor = HostTensor::of(DType::kU8, {300, 1000}, ones);
@@ -215,7 +215,7 @@ TEST_F(Data, LeftPaddingDeepInALargeFileStopsTheRun) {
   EXPECT_TRUE(throws_with<RunError>([&] { read(*data, 1, {299}); }, {"row 299 of", "padding"}));
 }
 
-TEST_F(Data, EveryTokenFormatGivesSamplesThatOverlapByOne) {
+TEST_F(DataFiles, EveryTokenFormatGivesSamplesThatOverlapByOne) {
   const auto check = [&](const std::string& name, const std::string& contents,
                          const std::string& format, int64_t first) {
     SCOPED_TRACE(name);
@@ -245,7 +245,7 @@ TEST_F(Data, EveryTokenFormatGivesSamplesThatOverlapByOne) {
   check("book.md", "abcdefghi", "text", 'a');
 }
 
-TEST_F(Data, TheWidthOfTokensIsFoundWhateverTheirVocabularyAndPadding) {
+TEST_F(DataFiles, TheWidthOfTokensIsFoundWhateverTheirVocabularyAndPadding) {
   const auto check = [&]<typename Id>(Id /*type*/, int64_t vocabulary, int64_t padding) {
     Ints ids(4001);
     for (int64_t i = 0; i < std::ssize(ids); ++i) {
@@ -266,7 +266,7 @@ TEST_F(Data, TheWidthOfTokensIsFoundWhateverTheirVocabularyAndPadding) {
   }
 }
 
-TEST_F(Data, AnArrayWithTwoAxesIsRows) {
+TEST_F(DataFiles, AnArrayWithTwoAxesIsRows) {
   const std::string path = folder_.write("a.npy", npy("<i4", "2, 3", raw(counting<int32_t>(6))));
   EXPECT_EQ(read(*open_dataset(for_model({path})), 1, {1, 0}), (Ints{4, 5, kNo, 1, 2, kNo}));
   const DataRequest::Column x{"x", {DType::kI64, {kBatch, 3}}};
@@ -274,14 +274,14 @@ TEST_F(Data, AnArrayWithTwoAxesIsRows) {
   EXPECT_TRUE(refused({.paths = {path}, .columns = {x, x}}, {"feeds one input"}));
 }
 
-TEST_F(Data, TextInAnyScriptMayBeCutAndHaveStrayBytes) {
+TEST_F(DataFiles, TextInAnyScriptMayBeCutAndHaveStrayBytes) {
   std::string text;
   while (text.size() < 100'000) text += "数据 données\r\n";
   text[5000] = '\0';
   EXPECT_TRUE(open_dataset(for_model({folder_.write("a.txt", text.substr(1))}, 4))->is_text());
 }
 
-TEST_F(Data, NoSampleSpansTwoFiles) {
+TEST_F(DataFiles, NoSampleSpansTwoFiles) {
   const TensorType type{DType::kI64, {kBatch, 2}};
   const auto data =
       open_dataset({.paths = {folder_.write("a.txt", "abcd"), folder_.write("b.txt", "vwxyz")},
@@ -292,7 +292,7 @@ TEST_F(Data, NoSampleSpansTwoFiles) {
   EXPECT_EQ(data->describe_row(2), "row 1 of " + folder_.path("b.txt") + " (bytes 2 to 4)");
 }
 
-TEST_F(Data, BadTokenFilesAreNamedWithTheirCause) {
+TEST_F(DataFiles, BadTokenFilesAreNamedWithTheirCause) {
   const std::string tokens = raw(counting<uint16_t>(9));
   const auto bad = [&](const std::string& name, const std::string& contents, std::string_view cause,
                        const std::string& format = "") {
@@ -337,7 +337,7 @@ TEST_F(Data, BadTokenFilesAreNamedWithTheirCause) {
   EXPECT_TRUE(bad("a.bin", llmc_header(20240520, 1, 9).substr(0, 6), "cut off"));
 }
 
-TEST_F(Data, RequestsThatTokensCannotMeetAreExplained) {
+TEST_F(DataFiles, RequestsThatTokensCannotMeetAreExplained) {
   const std::string path = folder_.write("a.txt", "some text");
   EXPECT_TRUE(refused(for_model({path}), {path, "set data.sequence_length"}));
   EXPECT_TRUE(refused(for_model({path}, 0), {"at least 1"}));
@@ -350,7 +350,7 @@ TEST_F(Data, RequestsThatTokensCannotMeetAreExplained) {
   EXPECT_TRUE(refused({{path}, "", 2, {ids, ids, ids}}, {"one or two inputs"}));
 }
 
-TEST_F(Data, RowsAreRightInAnyOrderAndBatchSize) {
+TEST_F(DataFiles, RowsAreRightInAnyOrderAndBatchSize) {
   constexpr int64_t kCount = 100'000;
   const std::vector<std::string> paths{
       folder_.write("a.bin", raw(counting<uint32_t>(kCount + 1))),
@@ -375,7 +375,7 @@ TEST_F(Data, RowsAreRightInAnyOrderAndBatchSize) {
   }
 }
 
-TEST_F(Data, HundredsOfFilesNeedFewDescriptorsAndAChangedOneIsNamed) {
+TEST_F(DataFiles, HundredsOfFilesNeedFewDescriptorsAndAChangedOneIsNamed) {
   std::vector<std::string> paths(300);
   for (int i = 0; i < 300; ++i) {
     paths[i] = folder_.write(std::to_string(i) + ".bin", raw(counting<uint16_t>(2, i)));

@@ -15,14 +15,15 @@ void* operator new(size_t bytes, const std::nothrow_t&) noexcept {
   }
   return std::malloc(bytes);
 }
-void* operator new(size_t bytes) {
+// Inlined, these would look to GCC like a mismatch of new and free.
+[[gnu::noinline]] void* operator new(size_t bytes) {
   if (void* memory = operator new(bytes, std::nothrow)) return memory;
   throw std::bad_alloc();
 }
-void operator delete(void* memory) noexcept {
+[[gnu::noinline]] void operator delete(void* memory) noexcept {
   std::free(memory);
 }
-void operator delete(void* memory, size_t) noexcept {
+[[gnu::noinline]] void operator delete(void* memory, size_t) noexcept {
   std::free(memory);
 }
 
