@@ -1,5 +1,5 @@
-# Finds the compiler and the libraries. All that are missing are named in one message, because under
-# pip each attempt starts anew and shows little else.
+# Finds the compiler and the libraries. All that are missing are named in one message, and all that
+# are too old in another, because under pip each attempt starts anew and shows little else.
 include(CheckLanguage)
 check_language(CXX)
 if(CMAKE_CXX_COMPILER)
@@ -11,13 +11,25 @@ else()
   set(missing_packages g++)
 endif()
 
-# sortie_find(DEBIAN_PACKAGE NAME [find_package's options])
-macro(sortie_find package name)
+# The least versions are those of Debian 12, on which the tests run.
+set(unsuitable)
+macro(sortie_check_version name found least)
+  if("${found}" VERSION_LESS ${least})
+    string(APPEND unsuitable "  ${name} is ${found}, and must be ${least} or later\n")
+  endif()
+endmacro()
+
+# sortie_find(DEBIAN_PACKAGE NAME LEAST_VERSION [find_package's options])
+macro(sortie_find package name least)
   if(CMAKE_CXX_COMPILER)
     find_package(${name} QUIET ${ARGN})
   endif()
   if(NOT ${name}_FOUND)
     list(APPEND missing_packages ${package})
+  elseif("${name}" STREQUAL "OpenSSL")
+    sortie_check_version(${name} "${OPENSSL_VERSION}" ${least})
+  else()
+    sortie_check_version(${name} "${${name}_VERSION}" ${least})
   endif()
 endmacro()
 
@@ -38,13 +50,13 @@ function(sortie_import package name header)
   target_link_libraries(${name} INTERFACE ${libraries})
 endfunction()
 
-sortie_find(libcli11-dev CLI11)
-sortie_find(libfmt-dev fmt)
-sortie_find(libgoogle-glog-dev glog)
-sortie_find(libhwy-dev hwy)
-sortie_find(libprotobuf-dev Protobuf)
-sortie_find(libssl-dev OpenSSL COMPONENTS Crypto)
-sortie_find(nlohmann-json3-dev nlohmann_json)
+sortie_find(libcli11-dev CLI11 2.1)
+sortie_find(libfmt-dev fmt 9.1)
+sortie_find(libgoogle-glog-dev glog 0.6)
+sortie_find(libhwy-dev hwy 1.0.3)
+sortie_find(libprotobuf-dev Protobuf 3.21)
+sortie_find(libssl-dev OpenSSL 3.0 COMPONENTS Crypto)
+sortie_find(nlohmann-json3-dev nlohmann_json 3.11)
 sortie_import(libcaf-dev CAF caf/all.hpp caf_io caf_core)
 sortie_import(libcsv-dev libcsv csv.h csv)
 sortie_import(libunistring-dev libunistring unistr.h unistring)
@@ -54,7 +66,17 @@ if(NOT TARGET protobuf::protoc)
   list(APPEND missing_packages protobuf-compiler)
 endif()
 if(SKBUILD)
-  sortie_find(python3-dev Python 3.10 COMPONENTS Interpreter Development.Module)
+  sortie_find(python3-dev Python 3.10 3.10 COMPONENTS Interpreter Development.Module)
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  sortie_check_version(GCC ${CMAKE_CXX_COMPILER_VERSION} 12)
+endif()
+if(TARGET CAF)
+  # Later ones have another scheduler and middleman.
+  file(STRINGS ${CAF_INCLUDE_DIR}/caf/config.hpp is_0_17 REGEX "^#define CAF_VERSION 17[0-9][0-9]$")
+  if(NOT is_0_17)
+    string(APPEND unsuitable "  CAF in ${CAF_INCLUDE_DIR} is not 0.17, the only version that fits\n")
+  endif()
 endif()
 
 if(missing_packages)
@@ -68,6 +90,11 @@ if(missing_packages)
   message(FATAL_ERROR "${problem} On Debian or Ubuntu, run this and try again:\n"
                       "  sudo apt-get install ${missing_packages}\n"
                       "Elsewhere, install your system's equivalents.")
+endif()
+if(unsuitable)
+  message(FATAL_ERROR "Sortie cannot be built with these versions:\n${unsuitable}"
+                      "Name newer ones in CMAKE_PREFIX_PATH, or build the wheel on Debian 12: it runs "
+                      "on Ubuntu 22.04 and later.")
 endif()
 
 # Loaded at run time, not linked: see runtime/cpu/blas.h.

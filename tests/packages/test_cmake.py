@@ -99,3 +99,13 @@ def test_all_missing_packages_are_named_at_once():
 
 def test_a_missing_compiler_is_named_with_them():
     assert {"g++", "libprotobuf-dev"} <= packages_asked_for(env={"CXX": "no-such-compiler"})
+
+
+def test_unsuitable_versions_are_named_with_the_right_ones(tmp_path):
+    (tmp_path / "hwy-config.cmake").write_text("set(hwy_VERSION 0.15.0)\n")
+    (tmp_path / "caf").mkdir()
+    (tmp_path / "caf/config.hpp").write_text("#define CAF_VERSION 1905\n")
+    options = [f"-Dhwy_DIR={tmp_path}", f"-DCAF_INCLUDE_DIR={tmp_path}", "-DSORTIE_CUDA=OFF"]
+    output = run("cmake", "-S", ROOT, "-B", "built", "-G", "Ninja", *options, succeeds=False)
+    assert "hwy is 0.15.0, and must be 1.0.3 or later" in output
+    assert f"CAF in {tmp_path} is not 0.17" in output

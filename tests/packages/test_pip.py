@@ -139,6 +139,10 @@ def test_the_wheel_says_what_it_is(wheel, site):
     assert (site / "sortie/py.typed").exists()
 
 
+def test_the_wheel_asks_for_no_newer_glibc_than_ubuntu_22_04_has(wheel):
+    assert min(map(int, re.findall(r"manylinux_2_(\d+)_", wheel.name))) <= 35
+
+
 def test_the_wheels_command_runs_two_ranks(venv):
     check_two_ranks(venv / "bin/sortie")
 
