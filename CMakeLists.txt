@@ -28,9 +28,10 @@ sortie_room(runtime USES proto
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)
 sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
 sortie_room(drivers USES carrier)
-sortie_room(launch USES drivers)
-sortie_room(tools USES launch)
+sortie_room(launch USES drivers PARTS . ssh run)
+sortie_room(tools USES launch PARTS doctor plan report simulate verify)
 sortie_room(cli USES tools LINKS CLI11::CLI11)
+sortie_layer(python USES tools)
 target_compile_definitions(sortie_base PUBLIC SORTIE_VERSION="${PROJECT_VERSION}")
 
 include(cmake/cuda.cmake)

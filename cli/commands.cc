@@ -1,4 +1,4 @@
-// sortie::main, and what each command does.
+// sortie::main: the table of commands, and what each does.
 #include "cli/commands.h"
 
 #include <fmt/core.h>
@@ -8,17 +8,19 @@
 #include <array>
 
 #include "base/text.h"
+#include "carrier/checkpoint/export.h"
 #include "carrier/memory/budget.h"
-#include "cli/carrier_command.h"
 #include "cli/command_line.h"
-#include "cli/export_command.h"
+#include "cli/completion.h"
 #include "cli/generate.h"
-#include "cli/run_command.h"
+#include "graph/passes/settings.h"
 #include "graph/print/print.h"
-#include "launch/exit_status.h"
-#include "launch/rank_environment.h"
+#include "launch/run/carrier.h"
+#include "launch/run/job.h"
+#include "launch/run/script.h"
 #include "launch/say.h"
 #include "launch/ssh/agent.h"
+#include "launch/standard_output.h"
 #include "proto/views.h"
 #include "sortie/sortie.h"
 #include "tools/doctor/doctor.h"
@@ -28,6 +30,17 @@
 #include "tools/verify/verify.h"
 
 namespace sortie {
+
+struct Call {
+  RunRequest request() const { return RunRequest::of(line.operand, line.flags); }
+
+  std::span<const Command> commands;
+  const CommandLine& line;
+  const Operators& operators;
+  const Launcher& launcher;
+  Farewell& farewell;
+};
+
 namespace {
 
 constexpr int kMostRanksExplained = 64;
@@ -40,17 +53,6 @@ struct GraphFormat {
 constexpr auto kGraphFormats = std::to_array<GraphFormat>(
     {{"text", plan_to_text}, {"dot", plan_to_dot}, {"json", plan_to_json}});
 
-void print(std::string text) {
-  if (!text.ends_with('\n')) text += '\n';
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
-  }
-}
-
-JobSource job_of(const Invocation& asked) {
-  return apply_flags(read_job(asked.job), asked.flags);
-}
-
 void explain_ranks(const plan::Plan& plan) {
   if (!VLOG_IS_ON(3)) return;
   const int ranks = ranks_of(plan);
@@ -61,8 +63,8 @@ void explain_ranks(const plan::Plan& plan) {
       << "only the first " << kMostRanksExplained << " of " << ranks << " ranks are shown";
 }
 
-PreparedJob prepare_and_explain(const Invocation& asked, const Operators& operators) {
-  PreparedJob prepared = prepare_job(job_of(asked), operators);
+PreparedJob prepare_and_explain(const Call& call) {
+  PreparedJob prepared = prepare_job(call.request().read(), call.operators);
   explain_ranks(prepared.plan);
   if (const auto warning = schedule_warning(prepared.plan, prepared.job.schedule().name())) {
     say("warning: " + *warning);
@@ -71,90 +73,137 @@ PreparedJob prepare_and_explain(const Invocation& asked, const Operators& operat
   return prepared;
 }
 
-void check(const Invocation& asked, const Operators& operators) {
-  const PreparedJob prepared = prepare_and_explain(asked, operators);
-  print(plan_summary(prepared.plan) + describe_memory(prepared, operators));
-  check_without_launch(asked, prepared, operators);
+void run_command(const Call& call) {
+  if (is_script(call.line.operand)) return run_script(call.request(), call.line.script_arguments);
+  run_job(call.request(), call.operators, call.launcher);
 }
 
-void graph(const Invocation& asked, const Operators& operators) {
-  std::vector<std::string> names(kGraphFormats.size());
-  std::ranges::transform(kGraphFormats, names.begin(), &GraphFormat::name);
-  const auto name = std::ranges::find(names, asked.format);
-  if (name == names.end()) {
-    throw InputError(fmt::format("--format: there is no format {}.{}", quote(asked.format),
-                                 suggest(asked.format, names)));
+void carrier_command(const Call& call) {
+  call.farewell.address_launcher(call.request().rank.value_or(0));
+  run_as_carrier(call.request(), call.operators, call.farewell);
+}
+
+void check_command(const Call& call) {
+  const PreparedJob prepared = prepare_and_explain(call);
+  print_result(plan_summary(prepared.plan) + describe_memory(prepared, call.operators));
+  check_without_launch(call.request(), prepared, call.operators);
+}
+
+void graph_command(const Call& call) {
+  FlagValues flags = call.line.flags;
+  const GraphFormat& format = take_format(flags, kGraphFormats);
+  print_result(format.print(prepare_and_explain(call).plan));
+}
+
+void verify_command(const Call& call) {
+  print_result(verify_job(call.request(), call.operators, call.launcher));
+}
+
+void generate_command(const Call& call) {
+  generate(call.request(), call.line, call.operators, call.launcher);
+}
+
+void export_command(const Call& call) {
+  const RunRequest request = call.request();
+  if (request.out.empty() && !request.to_stdout) {
+    throw InputError("export needs --out DIR, a new or empty folder for the model, or --stdout.");
   }
-  const PreparedJob prepared = prepare_and_explain(asked, operators);
-  print(kGraphFormats.at(name - names.begin()).print(prepared.plan));
+  std::optional<StandardOutput> output;
+  if (request.to_stdout) output.emplace().check();
+  JobSource settings = apply_flags({Job(), SourceMap()}, request.flags);
+  settings.job.mutable_optimizer();  // only a job that trains may say how to save
+  read_settings(settings.job, settings.map);
+  const std::string path =
+      export_checkpoint({request.job, request.out, request.overwrite, settings.job,
+                         output ? &output->stream() : nullptr},
+                        [](const std::string& text) { say("warning: " + text); });
+  if (request.quiet) return;
+  say(fmt::format("exported {} to {}", printable(path),
+                  request.out.empty() ? "standard output" : printable(request.out)));
 }
 
-void verify(const Invocation& asked, const Operators& operators, Launcher launcher) {
-  refuse_flags_of_run(asked);
-  print(verify_job(job_of(asked),
-                   {.tolerance = asked.tolerance,
-                    .all_steps = asked.flags.contains("--steps"),
-                    .carrier_flags = logging_flags(asked),
-                    .launcher = launcher},
-                   operators));
+void simulate_command(const Call& call) {
+  print_result(simulate_schedule(call.request(), call.operators));
 }
 
-void perform(const Invocation& asked, const Operators& operators, Launcher launcher,
-             Farewell& farewell, const HostMemoryObserver& on_host_memory) {
-  switch (asked.command) {
-    case Command::kPrint:
-      return print(asked.text);
-    case Command::kRun:
-      return run_job_command(asked, operators, launcher);
-    case Command::kCarrier:
-      return run_carrier_command(asked, operators, farewell, on_host_memory);
-    case Command::kCheck:
-      return check(asked, operators);
-    case Command::kGraph:
-      return graph(asked, operators);
-    case Command::kVerify:
-      return verify(asked, operators, launcher);
-    case Command::kGenerate:
-      refuse_flags_of_run(asked);
-      return generate(asked, logging_flags(asked), operators, launcher);
-    case Command::kExport:
-      return run_export_command(asked);
-    case Command::kSimulate:
-      return print(
-          simulate_schedule({asked.job, asked.flags, asked.costs, asked.format}, operators));
-    case Command::kPlan:
-      return print(plan_job(read_job(asked.job), asked.flags, asked.plan, operators, launcher));
-    case Command::kReport:
-      return print(printable(write_report(asked.job, asked.out, operators)));
-    case Command::kDoctor:
-      return run_doctor(print);
-  }
+void plan_command(const Call& call) {
+  print_result(plan_job(call.request(), call.operators, call.launcher));
+}
+
+void report_command(const Call& call) {
+  FlagValues flags = call.line.flags;
+  const std::string page = take_text(flags, "--out").value_or("");
+  print_result(printable(write_report(call.line.operand, page, call.operators)));
+}
+
+void doctor_command(const Call& /*call*/) {
+  run_doctor(print_result);
+}
+
+void completion_command(const Call& call) {
+  print_result(completion_script(call.line.operand, call.line.program, call.commands));
+}
+
+Flag operand(const char* name, const char* help) {
+  return {.name = name, .help = help, .required = true};
+}
+
+std::vector<Command> all_commands() {
+  const Flag job = operand("JOB", "A sortie.Job in text, JSON or binary form");
+  const Flags verbosity = request_flags({"--v"});
+  const Flags overrides = job_flags_but({"generation."});
+  return {
+      {"run", "Start one process per rank, here or on --hosts, and supervise them", run_command,
+       operand("JOB",
+               "A sortie.Job in text, JSON or binary form; or SCRIPT.py, with its own arguments "
+               "after it"),
+       "one job", run_flags(), overrides},
+      {"carrier", "Run one rank", carrier_command, job, "one job",
+       request_flags({"--rank", "--master"}) + run_flags(), overrides},
+      {"check", "Validate, plan and verify a job; run nothing", check_command, job, "one job",
+       verbosity, overrides},
+      {"graph", "Print the runtime graph", graph_command, job, "one job",
+       Flags{{"--format", "NAME", "text (the default), dot or json"}} + verbosity, overrides},
+      {"verify", "Run a job on its mesh and on one rank, and compare the results", verify_command,
+       job, "one job", verify_flags() + verbosity, overrides},
+      {"generate", "Continue prompts with a Hugging Face model", generate_command,
+       operand("FOLDER", "With the model's config.json and weights"), "one folder",
+       verbosity + generate_flags() + job_flags("generation."),
+       job_flags_but({"generation.", "steps", "save_", "trace", "checkpoint.", "cluster."}),
+       "Flags for the mesh and its ranks"},
+      {"export", "Turn a checkpoint into a whole model", export_command,
+       operand("CHECKPOINT", "Its folder, or a run's --out for the newest"), "one checkpoint",
+       request_flags({"--out", "--stdout", "--overwrite", "--quiet"}) + job_flags("save_")},
+      {"simulate", "Draw a schedule, and give its makespan, bubble and memory", simulate_command,
+       Flag{.name = job.name, .help = job.help}, "one job", simulate_flags() + verbosity,
+       overrides},
+      {"plan", "Find the fastest mesh, split and schedule for a number of ranks", plan_command, job,
+       "one job", plan_flags() + verbosity, overrides},
+      {"report", "Write a page about a run: its loss, and where the time went", report_command,
+       operand("OUT", "A run's output folder"), "no job",
+       Flags{{"--out", "PAGE.html", "Where the page goes; default: OUT/report.html"}}},
+      {"doctor", "Describe this host, and test its devices and transports", doctor_command},
+      {"completion", "Print a script with which a shell completes these commands",
+       completion_command, operand("SHELL", "bash, zsh or fish"), "one shell"},
+  };
 }
 
 }  // namespace
 
 int main(int argc, char** argv, const Operators& operators) {
-  return run_command_line(argc, argv, operators, launch);
+  return run_command_line(argc, argv, operators, process_launcher());
 }
 
-int run_command_line(int argc, char** argv, const Operators& operators, Launcher launcher,
-                     const HostMemoryObserver& on_host_memory) {
-  Farewell farewell;
-  try {
-    if (argc == 2 && argv[1] == kAgentWord) {
-      run_agent();
-      return kSuccess;
-    }
-    const Invocation asked = parse_command_line(argc, argv);
-    if (asked.command == Command::kCarrier) {
-      farewell.address_to(take_descriptor(kLastWordsVariable), asked.rank.value_or(0));
-    }
-    start_logging(asked);
-    perform(asked, operators, launcher, farewell, on_host_memory);
-    return kSuccess;
-  } catch (const std::exception&) {
-    return farewell.bid(std::current_exception());
-  }
+int run_command_line(int argc, char** argv, const Operators& operators, const Launcher& launcher) {
+  return Farewell::after([&](Farewell& farewell) {
+    if (argc == 2 && argv[1] == kAgentWord) return run_agent();
+    const std::vector<Command> commands = all_commands();
+    const CommandLine line = parse_command_line(commands, argc, argv);
+    if (line.command == nullptr) return print_result(line.text);
+    FlagValues flags = line.flags;
+    start_logging(take_number<int>(flags, "--v"));
+    line.command->perform({commands, line, operators, launcher, farewell});
+  });
 }
 
 }  // namespace sortie

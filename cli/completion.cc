@@ -13,7 +13,12 @@
 namespace sortie {
 namespace {
 
-using Commands = std::vector<CommandSynopsis>;
+using Commands = std::span<const Command>;
+
+Flags flags_of(const Command& command) {
+  return Flags{{"--help", "", "Print this help message and exit"}} + command.options +
+         command.overrides;
+}
 
 // What may stand as a value. With neither words nor files, nothing is offered.
 struct Values {
@@ -22,15 +27,17 @@ struct Values {
 };
 
 // A value called NAME has its choices in the help: "Of products: fp32, tf32 (the default) or bf16".
-Values values_of(const FlagSynopsis& flag) {
-  if (flag.value_name != "NAME") {
-    const auto starts = [&](const char* name) { return flag.value_name.starts_with(name); };
+Values values_of(const Flag& flag) {
+  const std::string_view value_name = flag.value_name;
+  const std::string help = flag.help;
+  if (value_name != "NAME") {
+    const auto starts = [&](const char* name) { return value_name.starts_with(name); };
     return {.files = starts("FILE") || starts("DIR") || starts("PAGE")};
   }
   Values values;
-  if (flag.help.find(" or ") == std::string::npos) return values;
-  const size_t colon = flag.help.find(':');
-  std::istringstream words(flag.help.substr(colon == std::string::npos ? 0 : colon + 1));
+  if (help.find(" or ") == std::string::npos) return values;
+  const size_t colon = help.find(':');
+  std::istringstream words(help.substr(colon == std::string::npos ? 0 : colon + 1));
   bool is_choice = true;
   for (std::string word; words >> word;) {
     const bool choice_follows = word == "or" || word.ends_with(',');
@@ -46,9 +53,10 @@ Values values_of(const FlagSynopsis& flag) {
 }
 
 // An operand is a path, unless it has choices.
-Values operand_values(const CommandSynopsis& command) {
-  if (command.operand.name.empty()) return {};
-  if (command.operand.name != "SHELL") return {.files = true};
+Values operand_values(const Command& command) {
+  const std::string_view name = command.operand.name;
+  if (name.empty()) return {};
+  if (name != "SHELL") return {.files = true};
   return values_of({.value_name = "NAME", .help = command.operand.help});
 }
 
@@ -72,20 +80,17 @@ std::string bash_offer(const Values& values) {
   return fmt::format("words='{}' files={}", join(values.words, " "), values.files ? "yes" : "");
 }
 
-std::string bash_script(const std::string& program, const Commands& commands) {
+std::string bash_script(const std::string& program, Commands commands) {
   std::string cases;
-  std::string names;
-  for (const CommandSynopsis& command : commands) {
-    std::vector<std::string> flags;
-    for (const FlagSynopsis& flag : command.flags) {
-      flags.push_back(flag.name);
-      if (flag.value_name.empty()) continue;
+  for (const Command& command : commands) {
+    for (const Flag& flag : flags_of(command)) {
+      if (flag.is_switch()) continue;
       cases +=
           fmt::format("    {}:{}:*) {} ;;\n", command.name, flag.name, bash_offer(values_of(flag)));
     }
-    cases += fmt::format("    {0}:*:-*) words='{1}' ;;\n    {0}:*) {2} ;;\n", command.name,
-                         join(flags, " "), bash_offer(operand_values(command)));
-    names += command.name + ' ';
+    cases +=
+        fmt::format("    {0}:*:-*) words='{1}' ;;\n    {0}:*) {2} ;;\n", command.name,
+                    join(names_in(flags_of(command)), " "), bash_offer(operand_values(command)));
   }
   return fmt::format(R"script(_{0}() {{
   local word=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD - 1]}} words= files=
@@ -94,7 +99,7 @@ std::string bash_script(const std::string& program, const Commands& commands) {
   local command=${{COMP_WORDS[1]}}
   ((COMP_CWORD > 1)) || command=
   case $command:$before:$word in
-    :*) words='{1}--help --version' ;;
+    :*) words='{1} --help --version' ;;
 {2}  esac
   mapfile -t COMPREPLY < <(compgen -W "$words" -- "$word")
   # With no word to offer, readline completes a path, and quotes it.
@@ -103,7 +108,7 @@ std::string bash_script(const std::string& program, const Commands& commands) {
 }}
 complete -F _{0} {0}
 )script",
-                     program, names, cases);
+                     program, join(names_in(commands), " "), cases);
 }
 
 std::string zsh_action(const Values& values) {
@@ -112,22 +117,22 @@ std::string zsh_action(const Values& values) {
   return values.files ? fmt::format("{{compadd {}; _files}}", words) : fmt::format("({})", words);
 }
 
-std::string zsh_script(const std::string& program, const Commands& commands) {
+std::string zsh_script(const std::string& program, Commands commands) {
   std::string names;
   std::string cases;
-  for (const CommandSynopsis& command : commands) {
-    names += fmt::format("    {}\n", single_quoted(command.name + ':' + command.help));
+  for (const Command& command : commands) {
+    names +=
+        fmt::format("    {}\n", single_quoted(fmt::format("{}:{}", command.name, command.help)));
     cases += fmt::format("    {}) _arguments", command.name);
-    for (const FlagSynopsis& flag : command.flags) {
+    for (const Flag& flag : flags_of(command)) {
       const std::string help = escaped(flag.help, "[]:\\");
-      const std::string spec =
-          flag.value_name.empty()
-              ? fmt::format("{}[{}]", flag.name, help)
-              : fmt::format("*{}=[{}]:{}:{}", flag.name, help, escaped(flag.value_name, ":"),
-                            zsh_action(values_of(flag)));
+      const std::string spec = flag.is_switch() ? fmt::format("{}[{}]", flag.name, help)
+                                                : fmt::format("*{}=[{}]:{}:{}", flag.name, help,
+                                                              escaped(flag.value_name, ":"),
+                                                              zsh_action(values_of(flag)));
       cases += fmt::format(" \\\n      {}", single_quoted(spec));
     }
-    if (!command.operand.name.empty()) {
+    if (*command.operand.name != '\0') {
       cases += fmt::format(" \\\n      '*:{}:{}'", command.operand.name,
                            zsh_action(operand_values(command)));
     }
@@ -158,13 +163,13 @@ std::string fish_offer(const Values& values) {
   return offer;
 }
 
-std::string fish_script(const std::string& program, const Commands& commands) {
+std::string fish_script(const std::string& program, Commands commands) {
   const auto described = [](const std::string& help) {
     return fmt::format(" -d '{}'\n", escaped(help, "'\\"));
   };
   const std::string first = fmt::format("complete -c {} -n __fish_use_subcommand -f", program);
   std::string script = first + " -l help\n" + first + " -l version\n";
-  for (const CommandSynopsis& command : commands) {
+  for (const Command& command : commands) {
     script += fmt::format("{} -a {}{}", first, command.name, described(command.help));
     const std::string within = fmt::format(
         R"(complete -c {} -n 'contains -- {} (commandline -opc)[2]')", program, command.name);
@@ -172,9 +177,9 @@ std::string fish_script(const std::string& program, const Commands& commands) {
     if (const Values operands = operand_values(command); !operands.files) {
       script += within + fish_offer(operands) + '\n';
     }
-    for (const FlagSynopsis& flag : command.flags) {
-      script += fmt::format("{} -l {}{}{}", within, flag.name.substr(2),
-                            flag.value_name.empty() ? "" : " -r" + fish_offer(values_of(flag)),
+    for (const Flag& flag : flags_of(command)) {
+      script += fmt::format("{} -l {}{}{}", within, flag.name + 2,
+                            flag.is_switch() ? "" : " -r" + fish_offer(values_of(flag)),
                             described(flag.help));
     }
   }
@@ -184,7 +189,7 @@ std::string fish_script(const std::string& program, const Commands& commands) {
 }  // namespace
 
 std::string completion_script(const std::string& shell, const std::string& program,
-                              const Commands& commands) {
+                              Commands commands) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
   };

@@ -14,6 +14,8 @@ Ending Ending::of(const std::exception_ptr& error) {
     return {Reason::kFollowed, failure.what()};
   } catch (const Stopped& stop) {
     return {Reason::kStopped, stop.what()};
+  } catch (const RankFailure& failure) {
+    return {Reason::kFailed, failure.what(), failure.rank};
   } catch (const std::bad_alloc&) {
     return {Reason::kFailed, "out of memory."};
   } catch (const std::exception& failure) {
@@ -25,6 +27,7 @@ void Ending::raise() const {
   if (reason == Reason::kBadInput) throw InputError(text);
   if (reason == Reason::kFollowed) throw PeerFailure(text);
   if (reason == Reason::kStopped) throw Stopped(text);
+  if (rank >= 0) throw RankFailure(rank, text);
   throw RunError(text);
 }
 

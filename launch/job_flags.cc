@@ -23,86 +23,69 @@ namespace {
 using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 
-constexpr auto kJobFlags = std::to_array<JobFlag>({
-    {"--max-new-tokens", "generation.max_new_tokens", "N", "For each prompt; default 32"},
-    {"--temperature", "generation.temperature", "X", "Draw tokens; default: take the likeliest"},
-    {"--top-k", "generation.top_k", "N", "Draw among the N likeliest tokens"},
-    {"--top-p", "generation.top_p", "X", "Draw among the likeliest that add up to X"},
-    {"--repetition-penalty", "generation.repetition_penalty", "X",
-     "Make tokens that have appeared less likely"},
-    {"--ignore-model-settings", "generation.ignore_model_settings", "",
-     "Leave out the generation settings in the model's folder"},
-    {"--max-sequences", "generation.max_sequences", "N", "In flight on each replica; default 32"},
-    {"--chunk-tokens", "generation.chunk_tokens", "N", "The most in one micro-batch; default 128"},
-    {"--dp", "mesh.dp", "N", "Data-parallel replicas"},
-    {"--pp", "mesh.pp", "N", "Pipeline stages"},
-    {"--mp", "mesh.mp", "N", "Tensor-parallel ranks in each stage"},
-    {"--sharding", "mesh.sharding", "N", "Further replicas, which share out the optimizer"},
-    {"--order", "mesh.order", "AXES", "As in dp,pp,sharding,mp; the last varies fastest"},
-    {"--schedule", "schedule.name", "NAME",
-     "1f1b, gpipe, interleaved, zb-h1, zb-h2, zb-v, auto or FILE.csv"},
-    {"--micro-batches", "schedule.micro_batches", "N", "Micro-batches per replica and step"},
-    {"--chunks", "schedule.chunks", "N", "Virtual stages per rank"},
-    {"--max-in-flight", "schedule.max_in_flight", "N", "Micro-batches that a rank may hold"},
-    {"--fill-bubbles", "schedule.fill_bubbles", "", "Run weight gradients while a task is late"},
-    {"--cuts", "schedule.cuts", "TASKS", "The first task of each stage after the first"},
-    {"--recompute", "recompute", "", "Keep only each task's inputs for backward"},
-    {"--updater", "updater", "NAME", "local or remote"},
-    {"--servers", "servers", "N", "Dedicated ranks for the remote updater; default 0"},
-    {"--staleness", "staleness", "STEPS", "Let remote updates overlap this many later steps"},
-    {"--memory", "memory", "BYTES", "What a rank may use, as in 16G"},
-    {"--steps", "steps", "N", "Steps to run"},
-    {"--seed", "seed", "N", "Seed of fresh weights, shuffling, dropout and sampling"},
-    {"--device", "device", "NAME", "auto, cpu or cuda"},
-    {"--precision", "precision", "NAME", "Of products on a GPU: fp32, tf32 or bf16"},
-    {"--cpu-stages", "cpu_stages", "STAGES", "As in 0,3: stages that stay on the CPU"},
-    {"--transport", "transport", "NAME", "auto, or tcp for the between-hosts path on one host"},
-    {"--threads", "threads", "N", "Compute threads per rank"},
-    {"--stall-timeout", "stall_timeout", "SECONDS", "Fail when no rank makes progress this long"},
-    {"--heartbeat-timeout", "heartbeat_timeout", "SECONDS", "Fail when a rank is silent this long"},
-    {"--save-dtype", "save_dtype", "NAME", "Of the saved weights: f32, bf16 or f16"},
-    {"--save-shard-bytes", "save_shard_bytes", "BYTES", "Save a larger model in several files"},
-    {"--trace", "trace", "", "Write a timeline of all ranks for Perfetto"},
-    {"--checkpoint-every", "checkpoint.every", "STEPS", "Save a checkpoint this often"},
-    {"--checkpoint-minutes", "checkpoint.minutes", "MINUTES",
-     "Save a checkpoint after this long; default 15"},
-    {"--checkpoint-keep", "checkpoint.keep", "N", "How many checkpoints to keep"},
-    {"--hosts", "cluster.hosts", "HOSTS", "As in a,b: start the ranks there over ssh"},
-    {"--nic", "cluster.nic", "NAME", "The network interface between hosts"},
-    {"--rendezvous-timeout", "cluster.rendezvous_timeout", "SECONDS",
-     "How long ranks may take to join"},
-    {"--max-restarts", "cluster.max_restarts", "N",
-     "Restart a failed job from its last checkpoint"},
+constexpr auto kJobFlags = std::to_array<Flag>({
+    {"--max-new-tokens", "N", "For each prompt; default 32", "generation.max_new_tokens"},
+    {"--temperature", "X", "Draw tokens; default: take the likeliest", "generation.temperature"},
+    {"--top-k", "N", "Draw among the N likeliest tokens", "generation.top_k"},
+    {"--top-p", "X", "Draw among the likeliest that add up to X", "generation.top_p"},
+    {"--repetition-penalty", "X", "Make tokens that have appeared less likely",
+     "generation.repetition_penalty"},
+    {"--ignore-model-settings", "", "Leave out the generation settings in the model's folder",
+     "generation.ignore_model_settings"},
+    {"--max-sequences", "N", "In flight on each replica; default 32", "generation.max_sequences"},
+    {"--chunk-tokens", "N", "The most in one micro-batch; default 128", "generation.chunk_tokens"},
+    {"--dp", "N", "Data-parallel replicas", "mesh.dp"},
+    {"--pp", "N", "Pipeline stages", "mesh.pp"},
+    {"--mp", "N", "Tensor-parallel ranks in each stage", "mesh.mp"},
+    {"--sharding", "N", "Further replicas, which share out the optimizer", "mesh.sharding"},
+    {"--order", "AXES", "As in dp,pp,sharding,mp; the last varies fastest", "mesh.order"},
+    {"--schedule", "NAME", "1f1b, gpipe, interleaved, zb-h1, zb-h2, zb-v, auto or FILE.csv",
+     "schedule.name"},
+    {"--micro-batches", "N", "Micro-batches per replica and step", "schedule.micro_batches"},
+    {"--chunks", "N", "Virtual stages per rank", "schedule.chunks"},
+    {"--max-in-flight", "N", "Micro-batches that a rank may hold", "schedule.max_in_flight"},
+    {"--fill-bubbles", "", "Run weight gradients while a task is late", "schedule.fill_bubbles"},
+    {"--cuts", "TASKS", "The first task of each stage after the first", "schedule.cuts"},
+    {"--recompute", "", "Keep only each task's inputs for backward", "recompute"},
+    {"--updater", "NAME", "local or remote", "updater"},
+    {"--servers", "N", "Dedicated ranks for the remote updater; default 0", "servers"},
+    {"--staleness", "STEPS", "Let remote updates overlap this many later steps", "staleness"},
+    {"--memory", "BYTES", "What a rank may use, as in 16G", "memory"},
+    {"--steps", "N", "Steps to run", "steps"},
+    {"--seed", "N", "Seed of fresh weights, shuffling, dropout and sampling", "seed"},
+    {"--device", "NAME", "auto, cpu or cuda", "device"},
+    {"--precision", "NAME", "Of products on a GPU: fp32, tf32 or bf16", "precision"},
+    {"--cpu-stages", "STAGES", "As in 0,3: stages that stay on the CPU", "cpu_stages"},
+    {"--transport", "NAME", "auto, or tcp for the between-hosts path on one host", "transport"},
+    {"--threads", "N", "Compute threads per rank", "threads"},
+    {"--stall-timeout", "SECONDS", "Fail when no rank makes progress this long", "stall_timeout"},
+    {"--heartbeat-timeout", "SECONDS", "Fail when a rank is silent this long", "heartbeat_timeout"},
+    {"--save-dtype", "NAME", "Of the saved weights: f32, bf16 or f16", "save_dtype"},
+    {"--save-shard-bytes", "BYTES", "Save a larger model in several files", "save_shard_bytes"},
+    {"--trace", "", "Write a timeline of all ranks for Perfetto", "trace"},
+    {"--checkpoint-every", "STEPS", "Save a checkpoint this often", "checkpoint.every"},
+    {"--checkpoint-minutes", "MINUTES", "Save a checkpoint after this long; default 15",
+     "checkpoint.minutes"},
+    {"--checkpoint-keep", "N", "How many checkpoints to keep", "checkpoint.keep"},
+    {"--hosts", "HOSTS", "As in a,b: start the ranks there over ssh", "cluster.hosts"},
+    {"--nic", "NAME", "The network interface between hosts", "cluster.nic"},
+    {"--rendezvous-timeout", "SECONDS", "How long ranks may take to join",
+     "cluster.rendezvous_timeout"},
+    {"--max-restarts", "N", "Restart a failed job from its last checkpoint",
+     "cluster.max_restarts"},
 });
 
-std::vector<std::string> split(const std::string& text, char separator) {
-  std::vector<std::string> parts(1);
-  for (const char letter : text) {
-    if (letter == separator) {
-      parts.emplace_back();
-    } else {
-      parts.back() += letter;
-    }
-  }
-  return parts;
-}
-
-bool parse_switch(std::string_view flag, const std::string& text) {
-  if (text == "true" || text == "false") return text == "true";
-  throw InputError(fmt::format("{}: expected true or false, found {}.", flag, quote(text)));
-}
-
-void set_field(Job& job, const JobFlag& flag, const std::string& text) {
+void set_field(Job& job, const Flag& flag, const std::string& text) {
   Message* owner = &job;
   const FieldDescriptor* field = nullptr;
-  for (const std::string& name : split(flag.field, '.')) {
+  for (const std::string& name : split_at('.', flag.field)) {
     if (field != nullptr) owner = owner->GetReflection()->MutableMessage(owner, field);
     field = owner->GetDescriptor()->FindFieldByName(name);
   }
   const google::protobuf::Reflection& fields = *owner->GetReflection();
   if (field->is_repeated()) {
     fields.ClearField(owner, field);
-    for (const std::string& part : split(text, ',')) {
+    for (const std::string& part : split_at(',', text)) {
       if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
         fields.AddString(owner, field, part);
       } else {
@@ -233,26 +216,19 @@ int64_t follow_file(JobSource& source, const FlagValues& values) {
 
 }  // namespace
 
-std::span<const JobFlag> job_flags() {
-  return kJobFlags;
+Flags job_flags(std::string_view prefix) {
+  Flags flags;
+  std::ranges::copy_if(kJobFlags, std::back_inserter(flags),
+                       [&](const Flag& flag) { return flag.field.starts_with(prefix); });
+  return flags;
 }
 
-std::vector<std::string> arguments_of(const FlagValues& flags) {
-  std::vector<std::string> arguments;
-  for (const JobFlag& flag : job_flags()) {
-    const auto found = flags.find(flag.name);
-    if (found == flags.end()) continue;
-    const auto& [name, value] = *found;
-    const bool is_switch = *flag.value_name == '\0';
-    if (is_switch && value == "true") {
-      arguments.push_back(name);
-    } else if (is_switch || value.starts_with('-')) {
-      arguments.push_back(fmt::format("{}={}", name, value));
-    } else {
-      arguments.insert(arguments.end(), {name, value});
-    }
+Flags job_flags_but(std::initializer_list<std::string_view> prefixes) {
+  Flags flags = job_flags();
+  for (const std::string_view prefix : prefixes) {
+    std::erase_if(flags, [&](const Flag& flag) { return flag.field.starts_with(prefix); });
   }
-  return arguments;
+  return flags;
 }
 
 JobSource apply_flags(JobSource source, const FlagValues& values) {
@@ -261,11 +237,11 @@ JobSource apply_flags(JobSource source, const FlagValues& values) {
   const std::optional<int64_t> from_stages = own_stages(job);
   if (from_stages) check_pins(source, *from_stages);
 
-  for (const JobFlag& flag : kJobFlags) {
+  for (const Flag& flag : kJobFlags) {
     const auto value = values.find(flag.name);
     if (value == values.end()) continue;
     set_field(source.job, flag, value->second);
-    source.map.set_origin(flag.field, flag.name);
+    source.map.set_origin(std::string(flag.field), flag.name);
   }
 
   change_updater(source, values);

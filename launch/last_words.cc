@@ -73,6 +73,7 @@ void LastWords::throw_verdict() const {
     if (cause.starts_with(repeated)) cause.remove_prefix(repeated.size());
     ending.text = fmt::format("rank {} failed first, with exit status {}: {}", rank,
                               ending.exit_status(), cause);
+    ending.rank = rank;
   }
   ending.raise();
 }

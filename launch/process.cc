@@ -45,6 +45,10 @@ ChildCommand ChildCommand::of(std::vector<std::string> arguments) {
   return command;
 }
 
+void ChildCommand::add(const std::vector<std::string>& more_arguments) {
+  arguments.insert(arguments.end(), more_arguments.begin(), more_arguments.end());
+}
+
 void ChildCommand::set_variable(const std::string& name, const std::string& value) {
   std::erase_if(environment,
                 [&](const std::string& entry) { return entry.starts_with(name + '='); });

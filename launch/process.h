@@ -19,6 +19,7 @@ struct ChildCommand {
   // With this process's environment.
   static ChildCommand of(std::vector<std::string> arguments);
 
+  void add(const std::vector<std::string>& more_arguments);
   void set_variable(const std::string& name, const std::string& value);
   void hand_down(const std::string& variable, int descriptor);
 };

@@ -2,9 +2,11 @@
 
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
 #include <string>
+#include <system_error>
 
 #include "base/printable_lines.h"
 
@@ -20,6 +22,14 @@ inline void say(const std::string& message) {
   const std::string line =
       (erases ? "\r\x1b[Ksortie: " : "sortie: ") + printable_lines(message) + '\n';
   std::fwrite(line.data(), 1, line.size(), stderr);
+}
+
+// A command's answer, on standard output.
+inline void print_result(std::string text) {
+  if (!text.ends_with('\n')) text += '\n';
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot write to standard output");
+  }
 }
 
 }  // namespace sortie

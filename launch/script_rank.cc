@@ -7,12 +7,10 @@
 #include <sstream>
 #include <utility>
 
-#include "base/number.h"
 #include "base/text.h"
 #include "carrier/control/network.h"
 #include "graph/passes/settings.h"
 #include "graph/schedules/csv.h"
-#include "launch/invocation.h"
 #include "launch/rank_environment.h"
 #include "launch/say.h"
 
@@ -20,6 +18,16 @@ namespace sortie {
 namespace {
 
 constexpr char kSeparator = '\x1f';
+
+// The flags that mean something to a Pipeline.
+std::vector<std::string> pipeline_flags() {
+  return split_at(
+      ' ',
+      "--dp --pp --order --schedule --micro-batches --chunks --max-in-flight "
+      "--fill-bubbles --cuts --device --transport --nic --stall-timeout "
+      "--heartbeat-timeout --rendezvous-timeout --trace --out --overwrite --resume "
+      "--no-save --checkpoint-every --checkpoint-minutes --checkpoint-keep --quiet --v");
+}
 
 int launched_ranks() {
   JobSource replicas;
@@ -35,8 +43,8 @@ std::string keyword_of(const std::string& flag) {
 }
 
 void check_known(const FlagValues& stated) {
-  std::vector<std::string> keywords(pipeline_flags().size());
-  std::ranges::transform(pipeline_flags(), keywords.begin(), keyword_of);
+  std::vector<std::string> keywords = pipeline_flags();
+  std::ranges::transform(keywords, keywords.begin(), keyword_of);
   for (const auto& entry : stated) {
     const std::string keyword = keyword_of(entry.first);
     if (std::ranges::count(keywords, keyword) > 0) continue;
@@ -65,35 +73,6 @@ void fill_mesh(Mesh& mesh, int ranks) {
 }
 
 }  // namespace
-
-const std::vector<std::string>& pipeline_flags() {
-  static const std::vector<std::string> flags{"--dp",
-                                              "--pp",
-                                              "--order",
-                                              "--schedule",
-                                              "--micro-batches",
-                                              "--chunks",
-                                              "--max-in-flight",
-                                              "--fill-bubbles",
-                                              "--cuts",
-                                              "--device",
-                                              "--transport",
-                                              "--nic",
-                                              "--stall-timeout",
-                                              "--heartbeat-timeout",
-                                              "--rendezvous-timeout",
-                                              "--trace",
-                                              "--out",
-                                              "--overwrite",
-                                              "--resume",
-                                              "--no-save",
-                                              "--checkpoint-every",
-                                              "--checkpoint-minutes",
-                                              "--checkpoint-keep",
-                                              "--quiet",
-                                              "--v"};
-  return flags;
-}
 
 std::string encode_script_flags(const FlagValues& flags) {
   std::string text;
@@ -125,9 +104,8 @@ Checkpoint take_checkpoint_settings(JobSource& source) {
 ScriptRank::ScriptRank()
     : world_size_(launched_ranks()),
       rank_(rank_among_several().value_or(0)),
-      listener_(take_descriptor(kListenerVariable)),
-      last_words_(take_descriptor(kLastWordsVariable)) {
-  farewell_.address_to(last_words_, rank_);
+      listener_(take_descriptor(kListenerVariable)) {
+  farewell_.address_launcher(rank_);
 }
 
 ScriptJob ScriptRank::job_for(FlagValues stated) const {
@@ -155,14 +133,18 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
   const FlagValues launched = flags;
   flags.insert(stated.begin(), stated.end());
 
+  const bool no_save = take_switch(flags, "--no-save");  // the folder may still take a trace
+  RunRequest request = RunRequest::of("", flags);
+  request.no_save = no_save;
   ScriptJob job{.source = apply_flags({Job(), SourceMap("Pipeline")}, flags),
-                .out = flags["--out"],
-                .overwrite = flags["--overwrite"] == "true",
-                .resume = flags["--resume"] == "true",
-                .saves = flags["--no-save"] != "true",
-                .quiet = flags["--quiet"] == "true"};
-  for (const JobFlag& flag : job_flags()) {
-    if (!launched.contains(flag.name)) job.source.map.set_origin(flag.field, "Pipeline");
+                .out = request.out,
+                .overwrite = request.overwrite,
+                .resume = request.resume,
+                .saves = !no_save,
+                .quiet = request.quiet};
+  for (const Flag& flag : job_flags()) {
+    if (!launched.contains(flag.name))
+      job.source.map.set_origin(std::string(flag.field), "Pipeline");
   }
   job.checkpoint = take_checkpoint_settings(job.source);
   fill_mesh(*job.source.job.mutable_mesh(), world_size_);
@@ -172,10 +154,8 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
   if (job.resume && job.out.empty()) {
     throw InputError("--resume needs --out, the folder that has the checkpoints.");
   }
-  if (!job.saves && job.checkpoint.ByteSizeLong() > 0) {
-    throw InputError("--no-save contradicts the settings for checkpoints. Leave one of them out.");
-  }
-  if (flags.contains("--v")) start_logging({.verbosity = parse_number<int>("--v", flags["--v"])});
+  request.refuse_unsaved_work();
+  if (request.verbosity) start_logging(request.verbosity);
   return job;
 }
 
@@ -204,8 +184,7 @@ ControlOptions ScriptRank::control_options(const Job& job) {
 
 bool ScriptRank::send_last_words(Ending::Reason reason, const std::string& text,
                                  const std::string& traceback) const {
-  if (last_words_ >= 0) LastWords(rank_, {reason, text}, traceback).send(last_words_);
-  return last_words_ >= 0;
+  return farewell_.tell_launcher({reason, text}, traceback);
 }
 
 }  // namespace sortie

@@ -7,15 +7,11 @@
 
 #include "carrier/session/carrier.h"
 #include "launch/farewell.h"
-#include "launch/job_flags.h"
-#include "launch/last_words.h"
+#include "launch/request.h"
 
 namespace sortie {
 
 inline constexpr const char* kScriptFlagsVariable = "SORTIE_SCRIPT_FLAGS";
-
-// The flags that mean something to a Pipeline. Beside job flags, they are those of `run` itself.
-const std::vector<std::string>& pipeline_flags();
 
 std::string encode_script_flags(const FlagValues& flags);
 // Set if `sortie run` started this script.
@@ -58,7 +54,6 @@ class ScriptRank {
   int world_size_;
   int rank_;
   int listener_;
-  int last_words_;
   Farewell farewell_;
 };
 

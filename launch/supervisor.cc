@@ -7,7 +7,10 @@
 #include <cstdio>
 
 #include "base/printable_lines.h"
+#include "carrier/control/token.h"
 #include "launch/exit_status.h"
+#include "launch/last_words.h"
+#include "launch/rank_environment.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -20,30 +23,61 @@ constexpr auto kGrace = std::chrono::milliseconds(500);
 // Once one rank has succeeded, the others have only their devices and checkpoints to tidy up.
 constexpr auto kTimeToLeave = std::chrono::minutes(10);
 
-bool succeeded(int status) {
-  return WIFEXITED(status) && WEXITSTATUS(status) == kSuccess;
-}
+class Supervisor {
+ public:
+  Supervisor(SignalWatch& signals, std::chrono::milliseconds heartbeat_timeout, int first_rank)
+      : signals_(signals), heartbeat_timeout_(heartbeat_timeout), first_rank_(first_rank) {}
+  ~Supervisor() { kill_all(); }
 
-}  // namespace
+  void start_next(ChildCommand command) {
+    command.hand_down(kLastWordsVariable, last_words_.writer());
+    ranks_.push_back({.pid = start_child(command)});
+  }
 
-Supervisor::Supervisor(SignalWatch& signals, std::chrono::duration<double> heartbeat_timeout,
-                       int first_rank)
-    : signals_(signals),
-      heartbeat_timeout_(std::chrono::ceil<Clock::duration>(heartbeat_timeout)),
-      first_rank_(first_rank) {}
+  void wait();
 
-Supervisor::~Supervisor() {
-  kill_all();
-}
+ private:
+  using Clock = SignalWatch::Clock;
 
-void Supervisor::start(const ChildCommand& command) {
-  ranks_.push_back({.pid = start_child(command)});
-}
+  struct Rank {
+    pid_t pid = 0;
+    bool stopped = false;
+    std::optional<int> status;  // from waitpid, once it has ended
+    std::optional<LastWords> words;
+
+    bool alive() const { return !status; }
+    bool running() const { return !status && !stopped; }
+    bool succeeded() const {
+      return status && WIFEXITED(*status) && WEXITSTATUS(*status) == kSuccess;
+    }
+  };
+
+  // Returns at the first failure or interrupt, or when all ranks have ended.
+  void watch();
+  void pass_on_requests();
+  void await_ends(Clock::time_point deadline);
+  void take_news();
+  void signal_all(int signal) const;
+  void kill_all();
+  bool any(bool (Rank::*is)() const) const { return std::ranges::any_of(ranks_, is); }
+  [[noreturn]] void throw_verdict() const;
+
+  SignalWatch& signals_;
+  std::chrono::milliseconds heartbeat_timeout_;
+  int first_rank_;
+  Pipe last_words_;
+  LastWordsReader words_reader_;
+  std::vector<Rank> ranks_;
+  bool stopping_ = false;
+  std::optional<int> first_failed_;  // these three are indices of ranks_
+  std::optional<int> first_stopped_;
+  std::optional<int> first_follower_;
+};
 
 void Supervisor::wait() {
   watch();
   if (!signals_.interrupted()) await_ends(Clock::now() + kGrace);
-  if (!any_alive() && !first_failed_ && !first_follower_ && !first_stopped_) return;
+  if (!any(&Rank::alive) && !first_failed_ && !first_follower_ && !first_stopped_) return;
   kill_all();
   signals_.throw_if_interrupted();
   throw_verdict();
@@ -54,27 +88,26 @@ void Supervisor::watch() {
   std::optional<Clock::time_point> overdue_at;
   while (!signals_.interrupted()) {
     take_news();
-    if (!any_alive() || first_failed_ || first_follower_) return;
+    if (!any(&Rank::alive) || first_failed_ || first_follower_) return;
     // Once one rank has succeeded, the job is over, and there is nothing to ask of the others.
-    if (!any_succeeded()) {
+    if (!any(&Rank::succeeded)) {
       pass_on_requests();
     } else if (!overdue_at) {
       overdue_at = Clock::now() + kTimeToLeave;
     } else if (Clock::now() >= *overdue_at) {
-      const auto alive =
-          std::ranges::find_if(ranks_, [](const Rank& rank) { return !rank.status; });
+      const auto alive = std::ranges::find_if(ranks_, &Rank::alive);
       throw RunError(fmt::format("the job has finished, but rank {} has not exited in {} minutes.",
                                  first_rank_ + (alive - ranks_.begin()), kTimeToLeave.count()));
     }
     // Ranks notice a frozen peer themselves, unless none runs, or their heartbeats have ended.
     const auto stopped = std::ranges::find_if(ranks_, &Rank::stopped);
-    if (stopped == ranks_.end() || (any_running() && !any_succeeded())) {
+    if (stopped == ranks_.end() || (any(&Rank::running) && !any(&Rank::succeeded))) {
       frozen_at.reset();
     } else if (!frozen_at) {
       frozen_at = Clock::now() + heartbeat_timeout_;
     } else if (Clock::now() >= *frozen_at) {
       throw RunError(fmt::format("{}rank {} is frozen: a signal stopped it {:g} s ago.",
-                                 any_succeeded() ? "the job has finished, but " : "",
+                                 any(&Rank::succeeded) ? "the job has finished, but " : "",
                                  first_rank_ + (stopped - ranks_.begin()),
                                  std::chrono::duration<double>(heartbeat_timeout_).count()));
     }
@@ -92,7 +125,7 @@ void Supervisor::pass_on_requests() {
 }
 
 void Supervisor::await_ends(Clock::time_point deadline) {
-  for (take_news(); any_alive() && Clock::now() < deadline; take_news()) {
+  for (take_news(); any(&Rank::alive) && Clock::now() < deadline; take_news()) {
     signals_.wait(last_words_.reader(), deadline);
   }
 }
@@ -106,7 +139,7 @@ void Supervisor::take_news() {
       rank.stopped = WIFSTOPPED(status);
       if (WIFSTOPPED(status) || WIFCONTINUED(status)) continue;
       rank.status = status;
-      if (!succeeded(status)) failed.push_back(static_cast<int>(index));
+      if (!rank.succeeded()) failed.push_back(static_cast<int>(index));
     }
   }
 
@@ -142,20 +175,6 @@ void Supervisor::kill_all() {
   }
 }
 
-bool Supervisor::any_alive() const {
-  return std::ranges::any_of(ranks_, [](const Rank& rank) { return !rank.status; });
-}
-
-bool Supervisor::any_running() const {
-  return std::ranges::any_of(ranks_,
-                             [](const Rank& rank) { return !rank.status && !rank.stopped; });
-}
-
-bool Supervisor::any_succeeded() const {
-  return std::ranges::any_of(
-      ranks_, [](const Rank& rank) { return rank.status && succeeded(*rank.status); });
-}
-
 void Supervisor::throw_verdict() const {
   // A rank that was still joining takes a master that has stopped for dead.
   const int first = first_failed_.value_or(first_stopped_.value_or(first_follower_.value_or(0)));
@@ -164,8 +183,36 @@ void Supervisor::throw_verdict() const {
     std::fputs(printable_lines(rank.words->traceback).c_str(), stderr);
     rank.words->throw_verdict();
   }
-  throw RunError(
-      fmt::format("rank {} failed first: it {}", first_rank_ + first, describe_end(*rank.status)));
+  const int number = first_rank_ + first;
+  throw RankFailure(number,
+                    fmt::format("rank {} failed first: it {}", number, describe_end(*rank.status)));
+}
+
+}  // namespace
+
+LocalRanks LocalRanks::all(int count) {
+  LocalRanks ranks{.count = count, .token = fresh_token()};
+  if (count > 1) {
+    // Listening before any rank starts: no other job can take the port, and no rank has to retry.
+    ranks.listener = listen_on_loopback();
+    ranks.master = ranks.listener.local_endpoint().text();
+  }
+  return ranks;
+}
+
+void supervise(LocalRanks ranks, const std::function<ChildCommand(int rank)>& command_of,
+               std::chrono::milliseconds heartbeat_timeout, SignalWatch& signals) {
+  Supervisor supervisor(signals, heartbeat_timeout, ranks.first);
+  for (int rank = ranks.first; rank < ranks.first + ranks.count && !signals.interrupted(); ++rank) {
+    ChildCommand command = command_of(rank);
+    // Never an argument, which any user of the host can read.
+    command.set_variable(kTokenVariable, ranks.token);
+    if (ranks.listener) command.hand_down(kListenerVariable, ranks.listener.fd());
+    supervisor.start_next(std::move(command));
+    ranks.listener = Socket();  // rank 0 has it now
+  }
+  supervisor.wait();
+  signals.throw_if_interrupted();
 }
 
 }  // namespace sortie

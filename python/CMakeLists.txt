@@ -17,7 +17,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/sortie)
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 sortie_join(sources)
 nanobind_add_module(sortie_python NB_STATIC NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN sortie ${sources})
-target_link_libraries(sortie_python PRIVATE sortie::sortie)
+target_link_libraries(sortie_python PRIVATE sortie_tools sortie_gpu)
 # Only the entry point is exported, so nothing here can stand in for a symbol of PyTorch's.
 target_link_options(sortie_python PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(sortie_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})

@@ -1,7 +1,8 @@
-// Checking and running. A job and its options arrive as a command line, which has one meaning.
+// Checking and running: in the caller's process, as a launched rank, or in a worker.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 
@@ -9,19 +10,17 @@
 #include <csignal>
 
 #include "carrier/memory/budget.h"
-#include "cli/carrier_command.h"
-#include "cli/commands.h"
-#include "cli/run_command.h"
 #include "drivers/run_rank.h"
 #include "graph/print/print.h"
-#include "launch/ending.h"
 #include "launch/last_words.h"
-#include "launch/process.h"
 #include "launch/rank_environment.h"
+#include "launch/run/carrier.h"
+#include "launch/run/job.h"
 #include "launch/say.h"
 #include "launch/script_rank.h"
 #include "proto/views.h"
 #include "python/operators.h"
+#include "tools/verify/verify.h"
 
 namespace sortie::python {
 namespace {
@@ -29,42 +28,47 @@ namespace {
 // Bytes, as a path need not be UTF-8.
 using Words = std::vector<nb::bytes>;
 
+std::string string_of(const nb::bytes& word) {
+  return {word.c_str(), word.size()};
+}
+
 std::vector<std::string> strings_of(const Words& words) {
-  std::vector<std::string> strings;
-  strings.reserve(words.size());
-  for (const nb::bytes& word : words) strings.emplace_back(word.c_str(), word.size());
+  std::vector<std::string> strings(words.size());
+  std::ranges::transform(words, strings.begin(), string_of);
   return strings;
 }
 
-// A command line and its Python tasks, ready for use without the GIL.
-class Request {
- public:
-  Request(const Words& words, nb::handle tasks)
-      : words_(strings_of(words)), operators_(operators_of(tasks, blocks_)) {
-    words_.insert(words_.begin(), "sortie");
-    for (std::string& word : words_) argv_.push_back(word.data());
+// `command` is the one whose flags the options may be.
+RunRequest request_of(const std::string& command, const nb::bytes& job,
+                      const std::map<std::string, nb::bytes>& options) {
+  const std::vector<std::string> known =
+      names_in((command == "verify" ? verify_flags() + request_flags({"--v"}) : run_flags()) +
+               job_flags_but({"generation."}));
+  FlagValues flags;
+  for (const auto& [name, value] : options) {
+    if (std::ranges::count(known, name) == 0) {
+      std::vector<std::string> owners;
+      if (std::ranges::count(names_in(job_flags()), name) > 0) owners.emplace_back("generate");
+      refuse_flag(command, name, known, owners);
+    }
+    flags[name] = string_of(value);
+  }
+  RunRequest request = RunRequest::of(string_of(job), std::move(flags));
+  start_logging(request.verbosity);
+  return request;
+}
+
+// A job's Python tasks as operators. While it lives, the GIL is free.
+struct UnlockedTasks {
+  explicit UnlockedTasks(nb::handle tasks) : operators(operators_of(tasks, blocks)) {}
+
+  PreparedJob prepare(const RunRequest& request) const {
+    return prepare_request(request.read(), request, operators);
   }
 
-  int argc() const { return static_cast<int>(argv_.size()); }
-  char** argv() { return argv_.data(); }
-  const Operators& operators() const { return operators_; }
-  HostMemoryObserver observer() { return blocks_.observer(); }
-
-  Invocation parse() {
-    Invocation asked = parse_command_line(argc(), argv());
-    start_logging(asked);
-    return asked;
-  }
-
-  PreparedJob prepare(const Invocation& asked) const {
-    return prepare_invocation(apply_flags(read_job(asked.job), asked.flags), asked, operators_);
-  }
-
- private:
-  std::vector<std::string> words_;
-  std::vector<char*> argv_;
-  HostBlocks blocks_;
-  Operators operators_;
+  HostBlocks blocks;
+  Operators operators;
+  nb::gil_scoped_release unlocked;
 };
 
 struct Needs {
@@ -73,21 +77,18 @@ struct Needs {
   bool restarts = false;
 };
 
-Needs plan_job(const Words& words, nb::handle tasks) {
-  Request request(words, tasks);
-  const nb::gil_scoped_release unlocked;
-  const PreparedJob prepared = request.prepare(request.parse());
+Needs needs_of(const RunRequest& request, nb::handle python_tasks) {
+  const UnlockedTasks tasks(python_tasks);
+  const PreparedJob prepared = tasks.prepare(request);
   const Cluster& cluster = prepared.job.cluster();
   return {ranks_of(prepared.plan), !cluster.hosts().empty(), cluster.max_restarts() > 0};
 }
 
-std::string check_job(const Words& words, nb::handle tasks) {
-  Request request(words, tasks);
-  const nb::gil_scoped_release unlocked;
-  const Invocation asked = request.parse();
-  const PreparedJob prepared = request.prepare(asked);
-  check_without_launch(asked, prepared, request.operators());
-  return plan_summary(prepared.plan) + describe_memory(prepared, request.operators());
+std::string check_request(const RunRequest& request, nb::handle python_tasks) {
+  const UnlockedTasks tasks(python_tasks);
+  const PreparedJob prepared = tasks.prepare(request);
+  check_without_launch(request, prepared, tasks.operators);
+  return plan_summary(prepared.plan) + describe_memory(prepared, tasks.operators);
 }
 
 // Between a rank that runs in its caller's process, and the handler that Python has for SIGINT.
@@ -97,16 +98,14 @@ struct Interrupts {
   std::atomic<bool> abandoned = false;
 };
 
-void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts) {
-  Request request(words, tasks);
-  const nb::gil_scoped_release unlocked;
-  const Invocation asked = request.parse();
-  const PreparedJob prepared = request.prepare(asked);
-  check_launch(asked, prepared, request.operators());
+void run_only_rank(const RunRequest& request, nb::handle python_tasks, Interrupts& interrupts) {
+  UnlockedTasks tasks(python_tasks);
+  const PreparedJob prepared = tasks.prepare(request);
+  check_launch(request, prepared, tasks.operators);
   CarrierSetup setup{
-      .options = {.out = asked.out, .overwrite = asked.overwrite, .resume = asked.resume},
-      .quiet = asked.quiet,
-      .on_host_memory = request.observer(),
+      .options = {.out = request.out, .overwrite = request.overwrite, .resume = request.resume},
+      .quiet = request.quiet,
+      .on_host_memory = tasks.blocks.observer(),
       .requests = &interrupts.requests};
   // The process is the user's, so a task that is stuck gets an exception instead of an exit.
   setup.abandon = [&interrupts, thread = pthread_self()](const std::exception_ptr& error) {
@@ -118,58 +117,73 @@ void run_only_rank(const Words& words, nb::handle tasks, Interrupts& interrupts)
       say(Ending::of(error).text + "\nThe run will raise this once its task returns.");
     }
   };
-  run_rank(prepared, setup, request.operators());
+  run_rank(prepared, setup, tasks.operators);
 }
 
-void run_launched_rank(const Words& words, nb::handle tasks) {
-  Request request(words, tasks);
-  const nb::gil_scoped_release unlocked;
+void run_launched_rank(const RunRequest& request, nb::handle python_tasks) {
+  UnlockedTasks tasks(python_tasks);
   Farewell farewell;
-  run_carrier_command(request.parse(), request.operators(), farewell, request.observer());
+  run_as_carrier(request, tasks.operators, farewell, tasks.blocks.observer());
 }
 
-// `exception` is the name of one of Sortie's. False if `run` did not start this process.
-bool send_last_words(int rank, const std::string& exception, const std::string& text,
+// False if `run` did not start this process.
+bool send_last_words(int rank, Ending::Reason reason, const std::string& text,
                      const std::string& traceback) {
-  using Reason = LastWords::Reason;
-  const Reason reason = exception == "InputError"    ? Reason::kBadInput
-                        : exception == "PeerFailure" ? Reason::kFollowed
-                        : exception == "Stopped"     ? Reason::kStopped
-                                                     : Reason::kFailed;
-  const int pipe = take_descriptor(kLastWordsVariable);
-  if (pipe >= 0) LastWords(rank, {reason, text}, traceback).send(pipe);
-  return pipe >= 0;
+  Farewell farewell;
+  farewell.address_launcher(rank);
+  return farewell.tell_launcher({reason, text}, traceback);
 }
 
-// Ranks start as this process did: from the same interpreter and script.
-void launch_workers(const PreparedJob& prepared, const std::string& job_path,
-                    const std::vector<std::string>& flags, SignalWatch& signals) {
-  std::vector<std::string> program;
-  {
-    const nb::gil_scoped_acquire locked;
-    program = strings_of(nb::cast<Words>(nb::module_::import_("sortie._worker").attr("program")()));
-  }
-  launch_program(std::move(program), prepared, job_path, flags, signals);
+// Starts `PROGRAM... COMMAND JOB FLAGS...`, which writes to the file `ending` if it fails.
+int spawn(const Words& program, const std::string& command, const RunRequest& request,
+          const Words& environment, int output, int errors, int ending) {
+  ChildCommand child{.arguments = strings_of(program),
+                     .environment = strings_of(environment),
+                     .input_and_output = output,
+                     .errors = errors};
+  child.add({command, request.job});
+  child.add(arguments_of(request.all_flags()));
+  child.hand_down(kEndingVariable, ending);
+  return start_child(child);
 }
 
-int run_worker(const Words& words, nb::handle tasks) {
-  Request request(words, tasks);
-  const nb::gil_scoped_release unlocked;
-  return run_command_line(request.argc(), request.argv(), request.operators(), launch_workers,
-                          request.observer());
+// What such a file holds: the reason, the text, and the rank that failed first or -1.
+std::optional<std::tuple<Ending::Reason, std::string, int>> read_ending(int file) {
+  LastWordsReader reader;
+  std::optional<LastWords> words;
+  while (std::optional<LastWords> more = reader.receive(file)) words = std::move(more);
+  if (!words) return std::nullopt;
+  return std::tuple(words->reason, printable_lines(words->text), words->rank);
 }
 
-int spawn(const Words& arguments, const Words& environment, int output, int errors) {
-  return start_child({.arguments = strings_of(arguments),
-                      .environment = strings_of(environment),
-                      .input_and_output = output,
-                      .errors = errors});
+// The far end of spawn(), for `program`. As a launcher, it starts that again for each rank.
+int run_worker(const Words& program, const Words& words, nb::handle python_tasks) {
+  const Launcher launcher = process_launcher(strings_of(program));
+  const std::vector<std::string> arguments = strings_of(words);
+  UnlockedTasks tasks(python_tasks);
+  return Farewell::after([&](Farewell& farewell) {
+    const RunRequest request =
+        RunRequest::of(arguments.at(1), flags_in(std::span(arguments).subspan(2)));
+    start_logging(request.verbosity);
+    if (arguments[0] == "run") return run_job(request, tasks.operators, launcher);
+    if (arguments[0] == "verify") {
+      return print_result(verify_job(request, tasks.operators, launcher));
+    }
+    farewell.address_launcher(request.rank.value_or(0));
+    run_as_carrier(request, tasks.operators, farewell, tasks.blocks.observer());
+  });
 }
 
 }  // namespace
 
 void bind_runs(nb::module_& module) {
   nb::set_leak_warnings(false);  // a script may well end while it holds a result
+  nb::class_<RunRequest>(module, "Request")
+      .def(nb::new_(&request_of))
+      .def("needs", needs_of)
+      .def("check", check_request)
+      .def("run_only_rank", run_only_rank)
+      .def("run_launched_rank", run_launched_rank);
   nb::class_<Needs>(module, "Needs")
       .def_ro("ranks", &Needs::ranks)
       .def_ro("hosts", &Needs::hosts)
@@ -179,15 +193,12 @@ void bind_runs(nb::module_& module) {
       .def_rw("handled", &Interrupts::handled)
       .def("abandoned", [](const Interrupts& self) { return self.abandoned.load(); })
       .def("request_stop", [](Interrupts& self) { return !self.requests.stop.exchange(true); });
-  module.def("plan_job", plan_job);
-  module.def("check_job", check_job);
   module.def("rank_among_several", rank_among_several);
   module.def("script_flags", script_flags);
   module.def("send_last_words", send_last_words);
-  module.def("run_only_rank", run_only_rank);
-  module.def("run_launched_rank", run_launched_rank);
-  module.def("run_worker", run_worker);
   module.def("spawn", spawn);
+  module.def("read_ending", read_ending);
+  module.def("run_worker", run_worker);
   module.def("make_fresh_folder", make_fresh_folder);
 }
 

@@ -93,11 +93,7 @@ class Agent {
     }
     std::error_code ignored;  // the job's own paths are absolute
     fs::current_path(offer_.working_folder(), ignored);
-    ranks_ = {.first = offer_.first_rank(),
-              .count = offer_.ranks(),
-              .flags = {offer_.flags().begin(), offer_.flags().end()},
-              .token = offer_.token(),
-              .heartbeat_timeout = heartbeat_timeout(job_)};
+    ranks_ = {.first = offer_.first_rank(), .count = offer_.ranks(), .token = offer_.token()};
 
     HostFrame frame;
     wire::HostNeeds& needs = *frame.mutable_needs();
@@ -107,13 +103,11 @@ class Agent {
       needs.add_inputs(i);
       *paths[i].path = copies() + *paths[i].path;
     }
-    ranks_.job_path = folder_.write(kJobFile, job_to_text(job_));
+    request_ = RunRequest::of(folder_.write(kJobFile, job_to_text(job_)),
+                              {offer_.flags().begin(), offer_.flags().end()});
     needs.set_shares_out(offer_.out().empty() || fs::exists(offer_.probe(), ignored));
     if (!needs.shares_out()) mirror_.emplace(folder_.path("out"));
-    if (!offer_.out().empty()) {
-      ranks_.flags.insert(ranks_.flags.end(),
-                          {"--out", mirror_ ? folder_.path("out") : offer_.out()});
-    }
+    request_.out = mirror_ ? folder_.path("out") : offer_.out();
     const Cluster& cluster = job_.cluster();
     const std::string address =
         cluster.has_nic() ? address_of_interface(cluster.nic()) : address_reached();
@@ -155,7 +149,7 @@ class Agent {
     listener_ = std::jthread([this] { pass_on_signals(); });
     std::exception_ptr error;
     try {
-      supervise(std::move(ranks_), signals_);
+      supervise_carriers(std::move(ranks_), job_, request_, signals_);
     } catch (const std::exception&) {
       error = std::current_exception();
     }
@@ -248,6 +242,7 @@ class Agent {
   HostLine line_;
   wire::HostOffer offer_;
   Job job_;
+  RunRequest request_;
   LocalRanks ranks_;
   std::optional<FolderSender> mirror_;  // unless the launcher shares this host's --out
   bool has_sent_output_ = false;

@@ -9,6 +9,7 @@
 #include <list>
 
 #include "base/text.h"
+#include "carrier/control/token.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/staged_result.h"
 #include "carrier/job/job_files.h"
@@ -50,8 +51,7 @@ class Probe {
   std::string path_;
 };
 
-wire::HostOffer offer_of(const PreparedJob& prepared, const std::string& out,
-                         const std::vector<std::string>& flags) {
+wire::HostOffer offer_of(const PreparedJob& prepared, RunRequest request) {
   wire::HostOffer offer;
   Job job = prepared.job;
   for (const JobPath& path : paths_in(job)) {
@@ -62,7 +62,9 @@ wire::HostOffer offer_of(const PreparedJob& prepared, const std::string& out,
     input.set_digest(digest_of_files(files));
   }
   offer.set_job(job.SerializeAsString());
-  offer.mutable_flags()->Assign(flags.begin(), flags.end());
+  if (!request.out.empty()) offer.set_out(fs::absolute(std::exchange(request.out, "")));
+  request.flags.clear();  // the job has them
+  for (const auto& [name, value] : request.all_flags()) (*offer.mutable_flags())[name] = value;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string variable = *entry;
     const auto is_this = [&](std::string_view start) { return variable.starts_with(start); };
@@ -73,7 +75,6 @@ wire::HostOffer offer_of(const PreparedJob& prepared, const std::string& out,
   offer.set_token(fresh_token());
   offer.set_world_size(ranks_of(prepared.plan));
   offer.set_working_folder(fs::current_path());
-  if (!out.empty()) offer.set_out(fs::absolute(out));
   return offer;
 }
 
@@ -212,19 +213,18 @@ void check_hosts(const Cluster& cluster, int ranks) {
                   counted(ranks, "rank"), counted(hosts, "host"), kMostLocalRanks));
 }
 
-void launch_on_hosts(const PreparedJob& prepared, const Invocation& asked,
-                     const std::vector<std::string>& flags, SignalWatch& signals) {
+void launch_on_hosts(const PreparedJob& prepared, const RunRequest& request, SignalWatch& signals) {
   // A host that does not share the folder cannot complete a save that a kill has cut short.
-  if (!asked.out.empty() && has_committed_stage(asked.out)) {
-    const OutputFolder completed(asked.out, /*overwrite=*/true);
+  if (!request.out.empty() && has_committed_stage(request.out)) {
+    const OutputFolder completed(request.out, /*overwrite=*/true);
   }
   HostsLaunch(prepared.job.cluster(),
               {.program = ProgramFiles::of_this_process(),
-               .offer = offer_of(prepared, asked.out, flags),
+               .offer = offer_of(prepared, request),
                .heartbeat_timeout = heartbeat_timeout(prepared.job),
                .rendezvous_timeout = rendezvous_timeout(prepared.job),
-               .resumes = asked.resume,
-               .quiet = asked.quiet},
+               .resumes = request.resume,
+               .quiet = request.quiet},
               signals)
       .run();
 }

@@ -1,10 +1,7 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "carrier/job/prepare.h"
-#include "launch/invocation.h"
+#include "launch/request.h"
 #include "launch/signal_watch.h"
 
 namespace sortie {
@@ -13,8 +10,7 @@ namespace sortie {
 void check_hosts(const Cluster& cluster, int ranks);
 
 // Runs the job's ranks on its cluster.hosts, through ssh, and brings their results to --out.
-// `flags` are for the carriers, without --out and those of the job. Throws as launch() does.
-void launch_on_hosts(const PreparedJob& prepared, const Invocation& asked,
-                     const std::vector<std::string>& flags, SignalWatch& signals);
+// It is a Launcher.
+void launch_on_hosts(const PreparedJob& prepared, const RunRequest& request, SignalWatch& signals);
 
 }  // namespace sortie

@@ -5,9 +5,11 @@ import os
 import select
 import signal
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sortie import _native
 from sortie._errors import Error, InputError, RunError, Stopped
@@ -15,23 +17,24 @@ from sortie._errors import Error, InputError, RunError, Stopped
 # From the extension, which an editable install keeps apart from this file.
 COMMAND = Path(_native.__file__).parent / "bin" / "sortie"
 
-_ERRORS: dict[int, type[Error]] = {2: InputError, 75: Stopped}
-_PREFIX = "sortie: "
-_KEPT_LETTERS = 16384
+_ERRORS = {_native.Ending.BAD_INPUT: InputError, _native.Ending.STOPPED: Stopped}
 _POLL_S = 0.1
 _TIME_TO_LEAVE_S = 5
 _OUTER_DESCRIPTORS = ("SORTIE_LISTENER_FD", "SORTIE_LAST_WORDS_FD")
 
 
+class Failure(NamedTuple):
+    error: Error
+    rank: int  # that failed first, or -1
+
+
 class _Child:
     """Its standard error passes through sys.stderr, where a notebook or pytest expects it."""
 
-    def __init__(self, arguments: Sequence[bytes], variables: Mapping[str, str], output: int):
-        environment = {**variables, **os.environ}
-        entries = [f"{k}={v}" for k, v in environment.items() if k not in _OUTER_DESCRIPTORS]
+    def __init__(self, spawn: Callable[[int], int]):
         self._reader, writer = os.pipe()
         try:
-            self._pid = _native.spawn(arguments, list(map(os.fsencode, entries)), output, writer)
+            self._pid = spawn(writer)
         except BaseException:
             os.close(self._reader)
             raise
@@ -42,7 +45,6 @@ class _Child:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._open = True
         self.status: int | None = None
-        self.tail = "\n"
 
     def wait(self, seconds: float = float("inf")) -> None:
         # A task's own child may hold the pipe open, so its end is no sure sign.
@@ -63,7 +65,6 @@ class _Child:
         chunk = os.read(self._reader, 1 << 20)
         self._open = bool(chunk)
         text = self._decoder.decode(chunk)
-        self.tail = (self.tail + text)[-_KEPT_LETTERS:]
         if text and sys.stderr is not None:
             sys.stderr.write(text)
             sys.stderr.flush()
@@ -84,33 +85,43 @@ class _Child:
 
 
 def run_child(
-    arguments: Sequence[bytes],
+    program: Sequence[bytes],
+    command: str,
+    request: _native.Request,
     *,
     variables: Mapping[str, str],
     output: int = -1,
     saves: bool = False,
-) -> None:
-    """Raises what the command said last, if it fails. If it `saves`, Ctrl-C lets it do that first.
+) -> Failure | None:
+    """If the command `saves`, Ctrl-C lets it do that first.
 
     `variables` are defaults for its environment, and `output` replaces its standard output.
     """
-    child = _Child(arguments, variables, output)
-    try:
-        child.wait()
-    except KeyboardInterrupt:
-        if saves:
-            child.send(signal.SIGUSR1)
+    environment = [
+        os.fsencode(f"{name}={value}")
+        for name, value in {**variables, **os.environ}.items()
+        if name not in _OUTER_DESCRIPTORS
+    ]
+    with tempfile.TemporaryFile(buffering=0) as report:
+        child = _Child(
+            lambda errors: _native.spawn(
+                program, command, request, environment, output, errors, report.fileno()
+            )
+        )
+        try:
             child.wait()
-        raise
-    finally:
-        child.close()
-    if child.status == 0:
-        return
-    # A task's own message may hold the prefix, and its output may lack a last line end.
-    prefix = f"\n{_PREFIX}" if f"\n{_PREFIX}" in child.tail else _PREFIX
-    _, found, words = child.tail.rpartition(prefix)
-    if child.status is None or child.status < 0:
-        raise RunError(f"the launcher was killed by signal {-(child.status or 0)}.")
-    if not found:
-        words = f"the launcher exited with status {child.status}.\n{words}"
-    raise _ERRORS.get(child.status, RunError)(words.strip())
+        except KeyboardInterrupt:
+            if saves:
+                child.send(signal.SIGUSR1)
+                child.wait()
+            raise
+        finally:
+            child.close()
+        report.seek(0)
+        if ending := _native.read_ending(report.fileno()):
+            reason, text, rank = ending
+            return Failure(_ERRORS.get(reason, RunError)(text.strip()), rank)
+    if not child.status:
+        return None
+    how = "was killed by signal" if child.status < 0 else "exited with status"
+    return Failure(RunError(f"the launcher {how} {abs(child.status)}."), -1)

@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any
 
 from sortie import _native
-from sortie._errors import Error, PeerFailure
+from sortie._errors import Error, InputError, PeerFailure, Stopped
 from sortie._staging import Staged
 
 
@@ -16,6 +16,14 @@ def script_options() -> dict[str, Any]:
     """The flags of `sortie run SCRIPT.py`, which override the script's own options."""
     flags = _native.script_flags() or {}
     return {flag.removeprefix("--").replace("-", "_"): value for flag, value in flags.items()}
+
+
+def ending_of(error: BaseException) -> _native.Ending:
+    if isinstance(error, PeerFailure):
+        return _native.Ending.FOLLOWED
+    if isinstance(error, Stopped):
+        return _native.Ending.STOPPED
+    return _native.Ending.BAD_INPUT if isinstance(error, InputError) else _native.Ending.FAILED
 
 
 def show_once(
@@ -37,7 +45,7 @@ def run_rank(staged: Staged, options: dict[str, Any], rank: int) -> dict[str, li
     # A launcher may end this rank before it has printed, so every rank gets the traceback.
     staged.tasks.shares_traceback = True
     try:
-        _native.run_launched_rank(staged.words("carrier", options), staged.tasks)
+        staged.request("run", options).run_launched_rank(staged.tasks)
     except Error as error:
         _tell_launcher_if_uncaught(rank, error)
         raise
@@ -55,7 +63,7 @@ def _tell_launcher_if_uncaught(rank: int, failure: Error) -> None:
         show_once(
             error,
             lambda: show(kind, error, where),
-            lambda shown: _native.send_last_words(rank, kind.__name__, str(error), shown),
+            lambda shown: _native.send_last_words(rank, ending_of(error), str(error), shown),
         )
 
     sys.excepthook = hook

@@ -36,7 +36,7 @@ def check(
 ) -> str:
     """Validates, plans and verifies a job, and returns a summary. Raises InputError."""
     with stage(job, data=data, validation=validation, weights=weights) as staged:
-        return _native.check_job(staged.words("run", options), staged.tasks)
+        return staged.request("run", options).check(staged.tasks)
 
 
 def run(
@@ -130,17 +130,17 @@ def _fresh_folder(job: Job | PathLike, quiet: bool) -> Iterator[str]:
 
 
 def _run_all_ranks(staged: Staged, options: dict[str, Any], saves: bool) -> dict[str, list[Any]]:
-    words = staged.words("run", options)
-    needs = _native.plan_job(words, staged.tasks)
+    request = staged.request("run", options)
+    needs = request.needs(staged.tasks)
     if staged.tasks and needs.hosts:
         raise InputError(
             "Python tasks cannot be sent to other hosts. Start this script on each of them, with "
             "torchrun, srun or mpirun."
         )
     if staged.tasks and needs.ranks == 1 and not needs.restarts:
-        _run_here(staged, words, saves)
+        _run_here(staged, request, saves)
         return staged.tasks.finish()
-    _launch(staged, words, options, saves=saves)
+    _launch(staged, "run", options, saves=saves)
     return _worker.finished(staged.folder, needs.ranks) if staged.tasks else {}
 
 
@@ -153,7 +153,7 @@ def _pass_on(handler: object, number: int, frame: FrameType | None) -> None:
         signal.raise_signal(number)
 
 
-def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
+def _run_here(staged: Staged, request: _native.Request, saves: bool) -> None:
     interrupts = _native.Interrupts()
     interrupted = False
     own_handler = signal.getsignal(signal.SIGINT)
@@ -178,7 +178,7 @@ def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
     if interrupts.handled:
         signal.signal(signal.SIGINT, on_interrupt)
     try:
-        _native.run_only_rank(words, staged.tasks, interrupts)
+        request.run_only_rank(staged.tasks, interrupts)
     except Stopped as stop:
         print(f"sortie: {stop}", file=sys.stderr)
         raise KeyboardInterrupt from None
@@ -189,23 +189,22 @@ def _run_here(staged: Staged, words: list[bytes], saves: bool) -> None:
         raise KeyboardInterrupt
 
 
-def _launch(staged: Staged, words: list[bytes], options: dict[str, Any], **how: Any) -> None:
+def _launch(staged: Staged, command: str, options: dict[str, Any], **how: Any) -> None:
     program = _worker.prepare(staged.folder, staged.tasks) if staged.tasks else [bytes(COMMAND)]
     # For each rank's NumPy or PyTorch. Without it, the launcher gives them their share of cores.
     threads = options.get("threads") or staged.fields.get("threads")
     variables = {"OMP_NUM_THREADS": str(threads)} if staged.tasks and threads else {}
-    try:
-        run_child([*program, *words], variables=variables, **how)
-    except RunError as error:
-        staged.tasks.traceback = _worker.traceback_for(staged.folder, str(error))
-        raise
+    request = staged.request(command, options)
+    if failure := run_child(program, command, request, variables=variables, **how):
+        if isinstance(failure.error, RunError):
+            staged.tasks.traceback = _worker.traceback_of(staged.folder, failure.rank)
+        raise failure.error
 
 
 def _output_of(staged: Staged, command: str, options: dict[str, Any]) -> str:
-    words = staged.words(command, options)
-    _native.plan_job(words, staged.tasks)
+    staged.request(command, options).needs(staged.tasks)  # which refuses a bad job
     with tempfile.TemporaryFile() as file:
-        _launch(staged, words, options, output=file.fileno())
+        _launch(staged, command, options, output=file.fileno())
         file.seek(0)
         return file.read().decode(errors="replace")
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from sortie import _native
 from sortie._arrays import DTYPES, Array, convert, view_of, write_arrays
 from sortie._errors import Error, InputError
 from sortie._files import PathLike
@@ -17,7 +18,7 @@ from sortie._job import Job, encode, load, operators_of
 from sortie._message import suggest
 from sortie._tasks import Tasks
 
-_SWITCHES = ("overwrite", "resume", "quiet", "no_save")  # unlike the job's, without a value
+_SWITCHES = ("overwrite", "resume", "quiet", "no_save")  # which take any truth value
 _TOKEN_FILE = ".tokens"
 _BARE_FORMATS = ("uint8", "uint16", "uint32", "int32", "int64")
 _MODEL_COLUMNS = (
@@ -37,22 +38,23 @@ class Staged:
     fields: dict[str, Any]
     tasks: Tasks
 
-    def words(self, command: str, options: Mapping[str, Any]) -> list[bytes]:
-        flags = [flag for name, value in options.items() for flag in _flag(name, value)]
-        return [os.fsencode(word) for word in (command, str(self.path), *flags)]
+    def request(self, command: str, options: Mapping[str, Any]) -> _native.Request:
+        """`options` are the flags of that command, as keywords."""
+        flags = {
+            "--" + name.replace("_", "-"): os.fsencode(text)
+            for name, value in options.items()
+            if (text := _as_flag(name, value))
+        }
+        return _native.Request(command, bytes(self.path), flags)
 
 
-def _flag(name: str, value: Any) -> list[str]:
-    flag = "--" + name.replace("_", "-")
-    if value is None:
-        return []
-    if name in _SWITCHES:
-        return [flag] if value else []
-    if isinstance(value, bool | np.bool_):
-        return [f"{flag}={str(value).lower()}"]
+def _as_flag(name: str, value: Any) -> str:
+    """Empty for a flag that is not given."""
+    if name in _SWITCHES or isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
     if isinstance(value, Iterable) and not isinstance(value, str):
-        value = ",".join(map(str, value))
-    return [f"{flag}={value}"] if value != "" else []
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)
 
 
 @contextlib.contextmanager

@@ -3,9 +3,9 @@
 The user's script does not run again, so it needs no main guard, and may be a notebook.
 """
 
+import functools
 import os
 import pickle
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,6 @@ def _program(script: str | Path) -> list[bytes]:
     return [os.fsencode(word) for word in (sys.executable, "-u", script)]
 
 
-def program() -> list[bytes]:
-    """What starts another like this process."""
-    return _program(_own_script)
-
-
 def prepare(folder: Path, tasks: Tasks) -> list[bytes]:
     """Returns what starts a worker. Only its user can read or write `folder`."""
     outlines, operators = tasks.pack()
@@ -43,11 +38,10 @@ def prepare(folder: Path, tasks: Tasks) -> list[bytes]:
     return _program(script)
 
 
-def traceback_for(folder: Path, message: str) -> str:
-    """Of the rank that the message blames, if a Python task failed there."""
-    blamed = re.search(r"\brank (\d+) failed", message)
-    file = folder / f"traceback-{blamed[1] if blamed else ''}"
-    return file.read_text(encoding="utf-8") if file.exists() else ""
+def traceback_of(folder: Path, rank: int) -> str:
+    """If a Python task failed there. Where the launcher could blame no rank, any will do."""
+    files = sorted(folder.glob(f"traceback-{rank if rank >= 0 else '*'}"))
+    return files[0].read_text(encoding="utf-8") if files else ""
 
 
 def finished(folder: Path, ranks: int) -> dict[str, list[Any]]:
@@ -58,24 +52,24 @@ def finished(folder: Path, ranks: int) -> dict[str, list[Any]]:
     return gathered
 
 
-_own_script = sys.argv[0] if sys.argv else ""
-
-
 def main() -> int:
-    words = sys.argv[1:]
-    folder = Path(_own_script).parent
+    script, *words = sys.argv
+    folder = Path(script).parent
     tasks = Tasks(
         pickle.loads((folder / "outlines.pickle").read_bytes()),
         lambda: pickle.loads((folder / "operators.pickle").read_bytes()),
     )
+    work = functools.partial(
+        _native.run_worker, _program(script), list(map(os.fsencode, words)), tasks
+    )
     if words[0] != "carrier":
-        return _native.run_worker(list(map(os.fsencode, words)), tasks)
+        return work()
 
     tasks.rank = int(words[words.index("--rank") + 1])
     trace = folder / f"traceback-{tasks.rank}"
     trace.unlink(missing_ok=True)  # of the attempt before a restart
     tasks.on_failure = lambda: trace.write_text(tasks.traceback, encoding="utf-8")
-    if status := _native.run_worker(list(map(os.fsencode, words)), tasks):
+    if status := work():
         return status
     try:
         values = tasks.finish()

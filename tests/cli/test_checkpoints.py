@@ -219,7 +219,8 @@ def test_bad_uses_are_refused(job, out):
     sortie("run", job.path, "--checkpoint-every", 0).expect(2, "--checkpoint-every: ")
     sortie("run", job.path, "--checkpoint-keep", 0).expect(2, "--checkpoint-keep: ")
     sortie("run", case_job("forward"), "--checkpoint-every", 1).expect(2, "optimizer")
-    sortie("run", job.path, "--checkpoint-every", 1, "--no-save").expect(2, "needs a folder")
+    for flag in ("--checkpoint-every", "--checkpoint-minutes"):
+        sortie("run", job.path, flag, 1, "--no-save").expect(2, f"{flag} needs a folder")
     out.mkdir()
     (out / "model.safetensors").write_text("somebody's own")
     train(job.path, out, 1, "--resume").expect(2, "not empty")

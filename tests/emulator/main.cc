@@ -10,7 +10,6 @@
 #include "base/text.h"
 #include "carrier/control/control.h"
 #include "carrier/control/socket.h"
-#include "cli/command_line.h"
 #include "cli/commands.h"
 #include "drivers/run_rank.h"
 #include "launch/exit_status.h"
@@ -73,21 +72,12 @@ class RankThreads {
     const int rank = setup.options.rank;
     try {
       run_rank(prepare_job({job, SourceMap()}, {}), setup, {});
-    } catch (const InputError& error) {
-      note(rank, Reason::kBadInput, error);
-    } catch (const Stopped& stop) {
-      note(rank, Reason::kStopped, stop);
-    } catch (const PeerFailure& error) {
-      note(rank, Reason::kFollowed, error);
-    } catch (const std::exception& error) {
-      note(rank, Reason::kFailed, error);
-    }
-  }
-
-  void note(int rank, Reason reason, const std::exception& error) {
-    const std::scoped_lock lock(mutex_);
-    if (!first_ || (first_->reason == Reason::kFollowed && reason != Reason::kFollowed)) {
-      first_.emplace(rank, Ending{reason, error.what()});
+    } catch (const std::exception&) {
+      const Ending ending = Ending::of(std::current_exception());
+      const std::scoped_lock lock(mutex_);
+      if (!first_ || (first_->reason == Reason::kFollowed && ending.reason != Reason::kFollowed)) {
+        first_.emplace(rank, ending);
+      }
     }
   }
 
@@ -121,26 +111,17 @@ class RankThreads {
   std::vector<std::jthread> threads_;
 };
 
-void launch_threads(const PreparedJob& prepared, const std::string& /*job_path*/,
-                    const std::vector<std::string>& flags, SignalWatch& signals) {
-  // Only for the flags that are not already part of the prepared job.
-  std::vector<const char*> arguments{"sortie", "carrier", "job"};
-  for (const std::string& flag : flags) arguments.push_back(flag.c_str());
-  const Invocation asked = parse_command_line(static_cast<int>(arguments.size()), arguments.data());
-
-  const int world_size = ranks_of(prepared.plan);
-  Socket listener = world_size > 1 ? listen_on_loopback() : Socket();
-  const std::string master = listener ? listener.local_endpoint().text() : "";
-  const std::string token = fresh_token();
+void launch_threads(const PreparedJob& prepared, const RunRequest& request, SignalWatch& signals) {
+  LocalRanks local = LocalRanks::all(ranks_of(prepared.plan));
   static std::optional<StandardOutput> output;  // a restart could not claim it again
-  if (asked.to_stdout && !output) output.emplace();
+  if (request.to_stdout && !output) output.emplace();
   RankThreads ranks;
-  for (int rank = 0; rank < world_size; ++rank) {
-    ranks.start(prepared.job, {.options = {rank, master, asked.out, asked.overwrite, asked.resume,
-                                           output ? &output->stream() : nullptr},
-                               .listener = listener ? listener.release() : -1,
-                               .token = token,
-                               .quiet = asked.quiet});
+  for (int rank = 0; rank < local.count; ++rank) {
+    ranks.start(prepared.job, {.options = {rank, local.master, request.out, request.overwrite,
+                                           request.resume, output ? &output->stream() : nullptr},
+                               .listener = local.listener ? local.listener.release() : -1,
+                               .token = local.token,
+                               .quiet = request.quiet});
   }
   ranks.wait(signals);
 }

@@ -110,7 +110,7 @@ def a_resume_loses_nothing():
     pipe.close()
     assert files_in(out) == files
 
-    with refused("--no-save contradicts"):
+    with refused("--checkpoint-every needs a folder"):
         make(None, no_save=True, checkpoint_every=1)
     with refused("--resume needs --out"):
         make(None, resume=True)

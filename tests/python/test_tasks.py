@@ -181,6 +181,15 @@ def test_an_exception_names_its_rank_and_shows_its_traceback(pp):
     assert traceback.count("File ") == 1
 
 
+def test_an_error_does_not_depend_on_what_the_launcher_prints(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, os\natexit.register(os.write, 2, b'sortie: rank 0 failed\\n')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(sortie.RunError, match=r"(?s)^giving up after 1 restart: rank 1.*raise Key"):
+        run(through(fail_in_step_two), pp=2, max_restarts=1)
+
+
 def test_a_traceback_shows_the_lines_of_a_notebook(monkeypatch):
     source = "def task(x):\n    return x.no_such_thing\n"
     monkeypatch.setitem(linecache.cache, "<cell 7>", (0, None, source.splitlines(True), "<cell 7>"))

@@ -46,7 +46,7 @@ int ranks_at_hand(const Job& job) {
 class Measurer {
  public:
   Measurer(const JobSource& source, const JobOutline& outline, const SearchRequest& request,
-           const Operators& operators, Launcher launcher)
+           const Operators& operators, const Launcher& launcher)
       : source_(source),
         outline_(outline),
         request_(request),
@@ -111,8 +111,11 @@ class Measurer {
     check_local_memory(prepared, operators_);
     check_local_devices(prepared.job, prepared.plan);
     const TemporaryFolder folder;
-    launcher_(prepared, folder.write("trial.pbtxt", job_to_text(prepared.job)),
-              {"--quiet", "--out", folder.path("out")}, signals_);
+    launcher_(prepared,
+              {.job = folder.write("trial.pbtxt", job_to_text(prepared.job)),
+               .out = folder.path("out"),
+               .quiet = true},
+              signals_);
     Trial result;
     read_json_file(folder.path(fmt::format("out/{}", kTimingsFile)), result.timings, true);
     for (const plan::Stage& stage : prepared.plan.stages()) {
@@ -220,7 +223,7 @@ class Measurer {
   const JobOutline& outline_;
   const SearchRequest& request_;
   const Operators& operators_;
-  Launcher launcher_;
+  const Launcher& launcher_;
   SignalWatch signals_;  // before CUDA starts its threads, so that they leave signals to it
   int at_hand_;
   Costs costs_;  // of this round
@@ -229,8 +232,8 @@ class Measurer {
 }  // namespace
 
 Costs measure_costs(const JobSource& source, const JobOutline& outline,
-                    const SearchRequest& request, const Operators& operators, Launcher launcher,
-                    int rounds) {
+                    const SearchRequest& request, const Operators& operators,
+                    const Launcher& launcher, int rounds) {
   return Measurer(source, outline, request, operators, launcher).measure(rounds);
 }
 

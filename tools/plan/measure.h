@@ -10,6 +10,6 @@ namespace sortie {
 // and each cost is its median.
 timing::Costs measure_costs(const JobSource& source, const JobOutline& outline,
                             const SearchRequest& request, const Operators& operators,
-                            Launcher launcher, int rounds);
+                            const Launcher& launcher, int rounds);
 
 }  // namespace sortie

@@ -23,6 +23,22 @@ namespace {
 
 constexpr int kMostRanks = 1 << 20;
 
+struct PlanOptions {
+  int ranks;
+  int top;
+  int rounds;              // of measuring
+  std::string costs;       // a file to read instead of measuring
+  std::string save_costs;  // a file to write
+  bool json;
+};
+
+PlanOptions take_options(FlagValues& flags) {
+  return {
+      take_number<int>(flags, "--ranks").value_or(0),  take_number<int>(flags, "--top").value_or(5),
+      take_number<int>(flags, "--rounds").value_or(3), take_path(flags, "--costs", "file"),
+      take_path(flags, "--save-costs", "file"),        take_switch(flags, "--json")};
+}
+
 void check_options(const PlanOptions& options) {
   if (options.ranks < 1 || options.ranks > kMostRanks) {
     throw InputError(
@@ -132,8 +148,23 @@ std::string as_json(const SearchResult& result, const Arguments& arguments) {
 
 }  // namespace
 
-std::string plan_job(const JobSource& source, const FlagValues& flags, const PlanOptions& options,
-                     const Operators& operators, Launcher launcher) {
+Flags plan_flags() {
+  return {{.name = "--ranks",
+           .value_name = "N",
+           .help = "How many ranks the job gets",
+           .required = true},
+          {"--top", "K", "How many layouts to print; default 5"},
+          {"--rounds", "N", "How often to measure; default 3"},
+          {"--costs", "FILE", "Read the costs of tasks and links instead of measuring them"},
+          {"--save-costs", "FILE", "Write them to a new file"},
+          {"--json", "", "Print JSON"}};
+}
+
+std::string plan_job(const RunRequest& asked, const Operators& operators,
+                     const Launcher& launcher) {
+  FlagValues flags = asked.flags;
+  const PlanOptions options = take_options(flags);
+  const JobSource source = read_job(asked.job);
   check_options(options);
   // The search holds each layout against the memory itself.
   const auto prepare_with = [&](const FlagValues& values) {

@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdlib>
 
+#include "base/csv.h"
 #include "base/number.h"
 #include "base/text.h"
 #include "carrier/job/prepare.h"
@@ -34,23 +35,17 @@ constexpr std::array kFlagsWithoutJob{"--schedule", "--pp", "--micro-batches", "
 // F, I and W of a rank's whole share, and the link's latency.
 std::array<double, 4> parse_costs(const std::string& text) {
   std::array<double, 4> costs{};
-  const auto commas = std::ranges::count(text, ',');
-  if (commas != 2 && commas != 3) {
+  const std::vector<std::string> given = split_at(',', text);
+  if (given.size() != 3 && given.size() != 4) {
     throw InputError(
         fmt::format("--costs: expected F,I,W,LINK, as in 2,2,1,0.1, found {}.", quote(text)));
   }
-  size_t begin = 0;
-  for (int i = 0; i <= commas; ++i) {
-    begin = std::min(text.find_first_not_of(' ', begin), text.size());
-    const size_t end = std::min(text.find(',', begin), text.size());
-    std::string number = text.substr(begin, end - begin);
-    number.erase(number.find_last_not_of(' ') + 1);
-    costs.at(i) = parse_number<double>("--costs", number);
+  for (size_t i = 0; i < given.size(); ++i) {
+    costs.at(i) = parse_number<double>("--costs", trimmed(given[i]));
     if (costs.at(i) < 0 || costs.at(i) > kMostCost) {
       throw InputError(fmt::format("--costs: each must be 0 or more, and at most {:g}, not {}.",
                                    kMostCost, costs.at(i)));
     }
-    begin = end + 1;
   }
   const double longest_task = std::max({costs[0], costs[1], costs[2]});
   if (longest_task < kLeastCost) {
@@ -82,8 +77,8 @@ void set_costs(SchedulePicture& picture, const std::array<double, 4>& costs) {
   pipeline.link = ticks(costs[3]);
 }
 
-SchedulePicture from_flags(const Simulation& asked) {
-  for (const auto& [flag, value] : asked.flags) {
+SchedulePicture from_flags(const FlagValues& flags, const std::string& costs) {
+  for (const auto& [flag, value] : flags) {
     if (std::ranges::count(kFlagsWithoutJob, flag) > 0) continue;
     throw InputError(
         fmt::format("{}: without a job, this flag changes nothing. Leave it out, or "
@@ -92,7 +87,7 @@ SchedulePicture from_flags(const Simulation& asked) {
   }
   JobSource source{.map = SourceMap("simulate")};
   source.job.mutable_mesh()->set_pp(kUsualStages);
-  source = apply_flags(std::move(source), asked.flags);
+  source = apply_flags(std::move(source), flags);
   const int stages = source.job.mesh().pp();
   if (stages < 1 || stages > kMostStages) {
     source.map.fail("mesh.pp",
@@ -103,14 +98,14 @@ SchedulePicture from_flags(const Simulation& asked) {
   const ScheduleChoice choice = read_schedule(given, stages, source.map);
   SchedulePicture picture{choice.name, {stages, choice.stage_of_chunk, given.micro_batches()}};
   check_in_flight(choice, picture.pipeline, source.map);
-  set_costs(picture, parse_costs(asked.costs.value_or("1,1,1,0")));
+  set_costs(picture, parse_costs(costs));
   picture.actions = actions_for(choice, picture.pipeline);
   return picture;
 }
 
 // The job's own costs are estimates from its operators. Their unit is the mean F of a rank.
-SchedulePicture from_job(const Simulation& asked, const Operators& operators) {
-  const JobSource source = apply_flags(read_job(asked.job), asked.flags);
+SchedulePicture from_job(const JobSource& source, const std::optional<std::string>& costs,
+                         const Operators& operators) {
   const plan::Plan plan = prepare_job(source, operators).plan;
   if (!plan.has_optimizer()) {
     source.map.fail("",
@@ -126,7 +121,7 @@ SchedulePicture from_job(const Simulation& asked, const Operators& operators) {
     forward += static_cast<double>(pipeline.cost(chunk).forward);
   }
   picture.ticks_per_unit = std::max(forward / pipeline.stages, 1.0);
-  if (asked.costs) set_costs(picture, parse_costs(*asked.costs));
+  if (costs) set_costs(picture, parse_costs(*costs));
   picture.actions = actions_for(choice, pipeline);
   return picture;
 }
@@ -153,17 +148,21 @@ constexpr auto kFormats = std::to_array<Format>(
 
 }  // namespace
 
-std::string simulate_schedule(const Simulation& asked, const Operators& operators) {
-  std::vector<std::string> names(kFormats.size());
-  std::ranges::transform(kFormats, names.begin(), &Format::name);
-  const auto name = std::ranges::find(names, asked.format);
-  if (name == names.end()) {
-    throw InputError(fmt::format("--format: there is no format {}.{}", quote(asked.format),
-                                 suggest(asked.format, names)));
-  }
-  SchedulePicture picture = asked.job.empty() ? from_flags(asked) : from_job(asked, operators);
+Flags simulate_flags() {
+  return {{"--costs", "F,I,W,LINK", "Of a rank's whole share; default: the job's, or 1,1,1,0"},
+          {"--format", "NAME", "text (the default), svg, csv or json"},
+          {"--json", "", "The same as --format json"}};
+}
+
+std::string simulate_schedule(RunRequest request, const Operators& operators) {
+  if (take_switch(request.flags, "--json")) request.flags["--format"] = "json";
+  const Format& format = take_format(request.flags, kFormats);
+  const std::optional<std::string> costs = take_text(request.flags, "--costs");
+  SchedulePicture picture = request.job.empty()
+                                ? from_flags(request.flags, costs.value_or("1,1,1,0"))
+                                : from_job(request.read(), costs, operators);
   picture.playback = play(picture.pipeline, picture.actions);
-  return kFormats.at(name - names.begin()).print(picture);
+  return format.print(picture);
 }
 
 }  // namespace sortie

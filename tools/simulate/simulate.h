@@ -1,22 +1,16 @@
 // The command `sortie simulate`.
 #pragma once
 
-#include <optional>
 #include <string>
 
-#include "launch/job_flags.h"
+#include "launch/request.h"
 #include "sortie/operator.h"
 
 namespace sortie {
 
-struct Simulation {
-  std::string job;  // may be empty
-  FlagValues flags;
-  std::optional<std::string> costs;
-  std::string format;
-};
+Flags simulate_flags();
 
-// What to print. Throws InputError.
-std::string simulate_schedule(const Simulation& asked, const Operators& operators);
+// What to print. The request need not name a job. Throws InputError.
+std::string simulate_schedule(RunRequest request, const Operators& operators);
 
 }  // namespace sortie

@@ -24,6 +24,12 @@ constexpr double kLeastEps = 1e-6;
 // Even so they magnify rounding in the smallest gradients, by about this much.
 constexpr double kAdaptiveGain = 10;
 
+struct VerifyOptions {
+  double tolerance;
+  std::optional<int> verbosity;
+  const Launcher& launcher;
+};
+
 bool is_adaptive(const plan::Plan& plan) {
   return plan.has_optimizer() && plan.optimizer().name() != "sgd";
 }
@@ -161,9 +167,11 @@ class RunPair {
 
   void run(const PreparedJob& prepared, const std::string& name, const VerifyOptions& options,
            SignalWatch& signals) const {
-    std::vector<std::string> flags = options.carrier_flags;
-    flags.insert(flags.end(), {"--quiet", "--out", folder_.path(name)});
-    options.launcher(prepared, folder_.write(name + ".pbtxt", job_to_text(prepared.job)), flags,
+    options.launcher(prepared,
+                     {.job = folder_.write(name + ".pbtxt", job_to_text(prepared.job)),
+                      .out = folder_.path(name),
+                      .quiet = true,
+                      .verbosity = options.verbosity},
                      signals);
   }
 
@@ -197,7 +205,18 @@ std::string find_origin(const JobSource& source, const PreparedJob& prepared,
 
 }  // namespace
 
-std::string verify_job(JobSource source, const VerifyOptions& options, const Operators& operators) {
+Flags verify_flags() {
+  return {{"--tolerance", "X", "The relative difference that counts as rounding; default 0.001"}};
+}
+
+std::string verify_job(RunRequest request, const Operators& operators, const Launcher& launcher) {
+  const VerifyOptions options{take_number<double>(request.flags, "--tolerance").value_or(0.001),
+                              request.verbosity, launcher};
+  if (options.tolerance < 0) {
+    throw InputError(fmt::format("--tolerance: must be 0 or more, not {}.", options.tolerance));
+  }
+  request.refuse_flags_of_run();
+  JobSource source = request.read();
   const PreparedJob full = prepare_job(source, operators);
   source.job.clear_checkpoint();
   source.job.clear_memory();  // one rank needs more than each of many
@@ -208,7 +227,7 @@ std::string verify_job(JobSource source, const VerifyOptions& options, const Ope
         "the job has no optimizer, loss or fetch, so there is nothing to compare. Fetch "
         "the tensors that matter.");
   }
-  if (!options.all_steps) shorten(source.job, full);
+  if (!request.flags.contains("--steps")) shorten(source.job, full);
   damp_noise(source.job, full.plan);
 
   SignalWatch signals;

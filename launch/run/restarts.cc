@@ -1,4 +1,4 @@
-#include "launch/restarts.h"
+#include "launch/run/restarts.h"
 
 #include <fmt/core.h>
 
@@ -13,6 +13,7 @@
 #include "carrier/control/control.h"
 #include "carrier/folder/checkpoint_folder.h"
 #include "carrier/folder/output_folder.h"
+#include "launch/ending.h"
 #include "launch/say.h"
 #include "launch/standard_output.h"
 
@@ -42,44 +43,45 @@ bool is_partial(const std::string& checkpoint) try {
 
 }  // namespace
 
-void run_with_restarts(Invocation asked, int most, SignalWatch& signals, const OutputRelay* relay,
-                       const std::function<void(const Invocation&)>& attempt) {
-  const std::filesystem::file_time_type earlier_claim = claim_time(asked.out);
-  const bool began_fresh = !asked.resume || checkpoints_in(asked.out).empty();
-  const bool may_overwrite = asked.overwrite;
+void run_with_restarts(RunRequest request, int most, SignalWatch& signals, const OutputRelay* relay,
+                       const std::function<void(const RunRequest&)>& attempt) {
+  const std::filesystem::file_time_type earlier_claim = claim_time(request.out);
+  const bool began_fresh = !request.resume || checkpoints_in(request.out).empty();
+  const bool may_overwrite = request.overwrite;
   // A restart belongs in the folder that the run began in, also if that has been moved.
   std::optional<PinnedFolder> folder;
-  if (most > 0 && !asked.out.empty()) folder.emplace(asked.out);
+  if (most > 0 && !request.out.empty()) folder.emplace(request.out);
   for (int restarts = 0;; ++restarts) {
     try {
-      return attempt(asked);
+      return attempt(request);
     } catch (const Stopped&) {
       throw;
     } catch (const RunError& failure) {
       if (most == 0 || signals.interrupted() || signals.stop_requested()) throw;
+      const auto give_up = [&](const std::string& why) {
+        Ending{.text = why + ": " + failure.what(),
+               .rank = Ending::of(std::current_exception()).rank}
+            .raise();
+      };
       if (relay != nullptr && relay->has_begun()) {
-        throw RunError(fmt::format(
-            "no restart, as weights have already gone to standard output: {}", failure.what()));
+        give_up("no restart, as weights have already gone to standard output");
       }
-      if (restarts == most) {
-        throw RunError(
-            fmt::format("giving up after {}: {}", counted(most, "restart"), failure.what()));
-      }
+      if (restarts == most) give_up("giving up after " + counted(most, "restart"));
       say(failure.what());
     }
     if (folder) {
       folder->check_exists();
-      asked.out = folder->name();
+      request.out = folder->name();
     }
     // Until this run has claimed the folder, the checkpoints in it are those of the one it
     // replaces.
-    if (!asked.out.empty() && (!asked.overwrite || claim_time(asked.out) != earlier_claim)) {
-      const std::vector<std::string> saved = checkpoints_in(asked.out);
-      asked.resume = !began_fresh || saved.empty() || !std::ranges::all_of(saved, is_partial);
-      asked.overwrite = may_overwrite || !asked.resume;
+    if (!request.out.empty() && (!request.overwrite || claim_time(request.out) != earlier_claim)) {
+      const std::vector<std::string> saved = checkpoints_in(request.out);
+      request.resume = !began_fresh || saved.empty() || !std::ranges::all_of(saved, is_partial);
+      request.overwrite = may_overwrite || !request.resume;
     }
     say(fmt::format("restart {} of {}, from {}.", restarts + 1, most,
-                    asked.resume ? "the last checkpoint" : "the beginning"));
+                    request.resume ? "the last checkpoint" : "the beginning"));
   }
 }
 

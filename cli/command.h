@@ -1,0 +1,21 @@
+#pragma once
+
+#include "launch/flags.h"
+
+namespace sortie {
+
+struct Call;
+
+// One row of the table from which the parser, the help and the shells' completion are made.
+struct Command {
+  const char* name;
+  const char* help;
+  void (*perform)(const Call&);
+  Flag operand = {};             // its name is empty if the command takes none
+  const char* takes = "no job";  // for the error about one more
+  Flags options = {};
+  Flags overrides = {};
+  const char* heading = "Flags that override the job";  // of the overrides
+};
+
+}  // namespace sortie
