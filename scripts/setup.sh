@@ -3,6 +3,7 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/build/venv
+models_venv=$root/build/models-venv
 cores=$(nproc)
 
 build_packages=(
@@ -99,6 +100,16 @@ need_python_tools() {
   say "Installing the Python tools into build/venv/"
   python3 -m venv --clear "$venv"
   "$venv/bin/pip" install --quiet --disable-pip-version-check --requirement "$wanted"
+  cp "$wanted" "$installed"
+}
+
+need_pytorch() {
+  local wanted=$root/tests/models/requirements.txt installed=$models_venv/requirements.txt
+  if [[ -n ${SORTIE_PEER_PYTHON-} ]] || cmp -s "$wanted" "$installed"; then return; fi
+  say "Installing PyTorch and transformers into build/models-venv/"
+  python3 -m venv --clear "$models_venv"
+  "$models_venv/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$wanted" ||
+    refuse 1 "cannot install the packages of tests/models/requirements.txt."
   cp "$wanted" "$installed"
 }
 

@@ -4,10 +4,15 @@ file(GLOB runtimes /usr/lib*/llvm-*/lib/clang/*/lib/linux /usr/lib*/clang/*/lib/
 find_library(LIBFUZZER clang_rt.fuzzer-${CMAKE_SYSTEM_PROCESSOR} PATHS ${runtimes} REQUIRED)
 
 # Whole folders, as each is compiled as one.
-set(readers base graph/load graph/models graph/ops graph/passes graph/passes/loops graph/planner
-    graph/schedules runtime/io carrier/checkpoint carrier/control launch tools/report)
-list(TRANSFORM readers REPLACE ".+" "${PROJECT_SOURCE_DIR}/\\0/*.cc")
-file(GLOB readers CONFIGURE_DEPENDS ${readers})
+set(readers)
+foreach(folder base graph/load graph/models graph/ops graph/passes graph/planner graph/schedules
+               runtime/io carrier/checkpoint carrier/control launch tools/report)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${folder}/*.cc)
+  if(NOT sources)
+    message(SEND_ERROR "${folder} has no readers to fuzz. Have they moved?")
+  endif()
+  list(APPEND readers ${sources})
+endforeach()
 sortie_join(readers)
 set_property(SOURCE ${readers} DIRECTORY ${PROJECT_SOURCE_DIR}
              APPEND PROPERTY COMPILE_OPTIONS -fsanitize-coverage=trace-pc)
