@@ -26,8 +26,10 @@ sortie_room(runtime USES proto
             PARTS . comm cpu cuda io tables state exec
             LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy xxHash)
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)
-sortie_room(carrier USES interceptors graph LINKS OpenSSL::Crypto)
-sortie_room(drivers USES carrier)
+sortie_room(carrier USES interceptors graph
+            PARTS control bus host job folder checkpoint timing session
+            LINKS OpenSSL::Crypto)
+sortie_room(drivers USES carrier PARTS train server generate torch .)
 sortie_room(launch USES drivers PARTS . ssh run)
 sortie_room(tools USES launch PARTS doctor plan report simulate verify)
 sortie_room(cli USES tools LINKS CLI11::CLI11)

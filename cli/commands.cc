@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/export.h"
-#include "carrier/memory/budget.h"
+#include "carrier/job/memory_budget.h"
 #include "cli/command_line.h"
 #include "cli/completion.h"
 #include "cli/generate.h"

@@ -8,7 +8,7 @@
 #include "base/temporary_folder.h"
 #include "base/text.h"
 #include "carrier/host/devices.h"
-#include "carrier/memory/budget.h"
+#include "carrier/job/memory_budget.h"
 #include "graph/load/text_file.h"
 
 namespace sortie {

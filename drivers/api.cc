@@ -1,8 +1,7 @@
 // The public API, other than main().
 #include <cstdlib>
 
-#include "carrier/output/reporter.h"
-#include "carrier/session/check_run.h"
+#include "carrier/folder/output_folder.h"
 #include "drivers/run_rank.h"
 #include "sortie/sortie.h"
 

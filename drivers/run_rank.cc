@@ -1,80 +1,47 @@
 #include "drivers/run_rank.h"
 
-#include <glog/logging.h>
+#include <fmt/core.h>
 
-#include "carrier/output/weight_collection.h"
-#include "carrier/session/check_run.h"
+#include "carrier/job/memory_budget.h"
 #include "drivers/generate/job_prompts.h"
 #include "drivers/server/server.h"
+#include "drivers/train/finished_run.h"
 #include "drivers/train/steps.h"
-#include "graph/print/print.h"
+#include "proto/views.h"
 
 namespace sortie {
 
+PreparedJob prepare_run(JobSource source, const CarrierOptions& options,
+                        const Operators& operators) {
+  const bool resumes = options.resume && !options.out.empty();
+  return prepare_job(std::move(source), operators,
+                     resumes ? saved_parameters(options.out) : std::vector<std::string>());
+}
+
+void check_streamable(const PreparedJob& prepared) {
+  if (prepared.plan.has_optimizer()) return;
+  throw InputError(
+      "only trained weights can go to a stream, and the job has no optimizer. Its outputs need a "
+      "folder: name one with --out.");
+}
+
+void check_run(const PreparedJob& prepared, const CarrierOptions& options,
+               const Operators& operators) {
+  if (options.rank < 0 || options.rank >= ranks_of(prepared.plan)) {
+    throw InputError(fmt::format("there is no rank {}: the {} has ranks 0 to {}.", options.rank,
+                                 prepared.plan.tables().servers() > 0 ? "job" : "mesh",
+                                 ranks_of(prepared.plan) - 1));
+  }
+  if (options.weights_out != nullptr) check_streamable(prepared);
+  if (options.rank == 0 && !prepared.job.has_generation()) check_result(prepared);
+  check_stated_memory(prepared, operators);
+}
+
 void run_rank(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators) {
-  ControlOptions options = control_options(prepared, setup);
-  const int rank = options.rank;
   check_run(prepared, setup.options, operators);
-  if (VLOG_IS_ON(3)) {
-    for (const std::string& line : explain_rank(prepared.plan, rank)) {
-      VLOG(3) << "[rank " << rank << "] " << line;
-    }
-  }
   if (prepared.job.has_generation()) return answer_prompts(prepared, setup);
-  const bool serves = is_server(prepared.plan, rank);
-  const Hardware hardware = serves ? Hardware() : survey_hardware(prepared.job, rank);
-  Doorbell doorbell;
-  options.wake = [&doorbell] { doorbell.ring(); };
-  std::optional<Reporter> reporter;
-  if (rank == 0) {
-    const CarrierOptions& given = setup.options;
-    reporter.emplace(prepared, given.out,
-                     may_reuse_folder(given.out, given.overwrite, given.resume), setup.quiet,
-                     given.weights_out);
-    options.on_result = [&reporter](const std::string& result) { reporter->take_result(result); };
-  }
-  const std::unique_ptr<Control> control = join_job(std::move(options));
-  // Outside the try, so that peers hear why this rank failed before its links close.
-  std::optional<Engine> engine;
-  std::optional<Server> server;
-  std::optional<Checkpoints> checkpoints;
-  std::optional<std::string> stopped;
-  try {
-    Reporter* const own_reporter = reporter ? &*reporter : nullptr;
-    checkpoints.emplace(prepared, setup.options, *control, own_reporter);
-    if (checkpoints->is_finished()) {
-      control->finish([&reporter] { reporter->finish_again(); });
-      return checkpoints->conclude();
-    }
-    if (serves) {
-      stopped = server.emplace(prepared, setup, *control, doorbell).run(*checkpoints);
-    } else {
-      engine.emplace(prepared, setup, operators, hardware, *control, doorbell);
-      if (reporter) reporter->note(engine->describe_devices());
-      stopped = run_steps(prepared, *engine, *control, *checkpoints, own_reporter);
-      engine->finish_timing();
-    }
-    if (stopped) {
-      control->finish([] {});
-    } else {
-      if (engine && setup.after_last_step) setup.after_last_step(engine->state().parameters);
-      if (prepared.plan.has_optimizer()) {
-        finish_with_weights(*control, prepared.plan, rank, ranks_of(prepared.plan),
-                            serves ? server->weight_parts() : engine->weight_parts(), own_reporter);
-      } else {
-        control->finish([&reporter] { reporter->finish(); });
-      }
-      checkpoints->conclude();
-    }
-  } catch (const InputError& error) {
-    control->fail(error.what());
-    throw;
-  } catch (const std::exception& error) {
-    control->fail(error.what());
-    control->check();
-    throw;
-  }
-  if (stopped) throw Stopped(*stopped);
+  run_stepwise(prepared, setup, operators,
+               is_server(prepared.plan, setup.options.rank) ? serve_tables : run_steps);
 }
 
 }  // namespace sortie

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "carrier/host/cores.h"
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "launch/rank_environment.h"
 #include "launch/rank_signals.h"
 #include "proto/views.h"

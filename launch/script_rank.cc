@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/text.h"
-#include "carrier/control/network.h"
 #include "graph/passes/settings.h"
 #include "graph/schedules/csv.h"
 #include "launch/rank_environment.h"
@@ -161,24 +160,19 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
 
 ControlOptions ScriptRank::control_options(const Job& job) {
   const RankPlace place = locate_rank(std::nullopt, "", job, world_size_);
-  if (job.cluster().has_nic()) address_of_interface(job.cluster().nic());
-  ControlOptions options{
-      .rank = rank_,
-      .world_size = world_size_,
-      .master = place.master,
+  CarrierSetup setup{
+      .options = {rank_, place.master},
       .listener = std::exchange(listener_, -1),
       .token = job_token(),
+      .launch = place.launch,
       .spans_hosts = place.spans_hosts.value_or(job.cluster().has_nic() && !job_token().empty()),
-      .name_may_be_late = place.name_may_be_late,
-      .fingerprint = {{"version", SORTIE_VERSION}, {"launcher's run id", place.launch}},
-      .rendezvous_timeout = rendezvous_timeout(job),
-      .heartbeat_timeout = heartbeat_timeout(job),
-      .stall_timeout = stall_timeout(job),
-      .on_report = say};
+      .name_may_be_late = place.name_may_be_late};
   // Alone, it holds nobody up, and may be sitting in a debugger.
   if (world_size_ > 1) {
-    options.abandon = [this](const std::exception_ptr& error) { std::_Exit(farewell_.bid(error)); };
+    setup.abandon = [this](const std::exception_ptr& error) { std::_Exit(farewell_.bid(error)); };
   }
+  ControlOptions options = sortie::control_options(job, world_size_, setup);
+  options.on_report = say;
   return options;
 }
 

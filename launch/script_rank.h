@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "launch/farewell.h"
 #include "launch/request.h"
 

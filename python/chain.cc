@@ -14,7 +14,6 @@
 
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/room.h"
-#include "carrier/output/reporter.h"
 #include "drivers/torch/chain_rank.h"
 #include "launch/exit_status.h"
 #include "launch/rank_environment.h"

@@ -9,7 +9,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "carrier/memory/budget.h"
+#include "carrier/job/memory_budget.h"
 #include "drivers/run_rank.h"
 #include "graph/print/print.h"
 #include "launch/last_words.h"

@@ -7,13 +7,11 @@
 
 #include "base/temporary_folder.h"
 #include "base/text.h"
-#include "carrier/checkpoint/job_record.h"
 #include "carrier/checkpoint/stored_checkpoint.h"
 #include "carrier/folder/checkpoint_folder.h"
+#include "carrier/folder/model_folder.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/room.h"
-#include "carrier/output/model_folder.h"
-#include "carrier/output/reporter.h"
 #include "graph/load/text_file.h"
 
 namespace sortie {
@@ -50,15 +48,6 @@ bool is_still_there(const checkpoint::ModelFolder& model) try {
   return false;
 }
 
-void for_each_piece(const ParameterList& parameters, const std::function<void(int, Range)>& visit) {
-  for (int index = 0; index < std::ssize(parameters); ++index) {
-    const int64_t elements = parameters[index].shape.elements();
-    for (int64_t first = 0; first < elements; first += kWeightPieceElements) {
-      visit(index, {first, std::min(kWeightPieceElements, elements - first)});
-    }
-  }
-}
-
 void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList& parameters,
                       const WeightSource& weights, const ExportRequest& request, const Warn& warn) {
   Job job = request.settings;
@@ -83,6 +72,9 @@ void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList&
 
 void export_one(const std::string& path, const ExportRequest& request, const Warn& warn) {
   StoredCheckpoint stored(path);
+  if (stored.manifest().of_script()) {
+    throw InputError(about_file(path, "this is a script's checkpoint. Load it in the script."));
+  }
   stored.verify(1, 0, [] {});
   const bool has_state = !state_slots(stored.manifest().optimizer()).empty();
   ParameterList parameters;
@@ -91,20 +83,17 @@ void export_one(const std::string& path, const ExportRequest& request, const War
     parameters.push_back({parameter.name(), shape_from(parameter.shape()),
                           has_state && parameter.slots_size() == 1});
   }
-  const auto read = [&](int index, Range piece, float* out) {
+  const auto read = [&](int index, const Region& region, float* out) {
     const std::string& name = parameters[index].name;
-    stored.read(name, stored.has(name, kAverageSlot) ? kAverageSlot : kWeightSlot,
-                Placement::of(piece), out);
+    stored.read(name, stored.has(name, kAverageSlot) ? kAverageSlot : kWeightSlot, region,
+                DType::kF32, out);
   };
   // A stream cannot start over with an earlier checkpoint, so whatever is missing must show now.
-  for_each_piece(parameters, [&](int index, Range piece) { read(index, piece, nullptr); });
-  const WeightSource weights = [&](const WeightSink& sink) {
-    std::vector<float> buffer(kWeightPieceElements);
-    for_each_piece(parameters, [&](int index, Range piece) {
-      read(index, piece, buffer.data());
-      sink(index, piece.begin, std::as_bytes(std::span(buffer).first(piece.size)));
-    });
-  };
+  for (int index = 0; index < std::ssize(parameters); ++index) {
+    for_each_piece(parameters[index].shape.elements(),
+                   [&](Range piece) { read(index, Region::of(piece), nullptr); });
+  }
+  const WeightSource weights = read_in_pieces(parameters, read);
   if (!request.out.empty()) export_to_folder(stored.manifest(), parameters, weights, request, warn);
   if (request.weights_out == nullptr) return;
   try {

@@ -24,9 +24,7 @@ std::string text_of(const std::string& path) try {
   if (file.size() > kMostManifestBytes) {
     throw InputError(about_file(path, "this is too large to be a manifest."));
   }
-  std::string text(file.size(), '\0');
-  file.read(0, std::as_writable_bytes(std::span(text)));
-  return text;
+  return file.read_all();
 } catch (const std::runtime_error& error) {
   throw DamagedCheckpoint(error.what());
 }
@@ -78,7 +76,8 @@ std::string fault_of(const checkpoint::Manifest& manifest) {
       auto& sizes = piece.slot() == kDelayedSlot   ? delayed
                     : piece.slot() == kOpStateSlot ? kept
                                                    : elements;
-      if (placement_of(piece).fits(sizes[piece.parameter()])) continue;
+      const int64_t whole = manifest.of_script() ? kMostElements : sizes[piece.parameter()];
+      if (region_of(piece).fits(whole)) continue;
       return fmt::format("a piece does not fit parameter {}", quote(piece.parameter()));
     }
   }
@@ -141,16 +140,22 @@ int64_t words_of(const checkpoint::OpState& state) {
   return (state.bytes() + kWord - 1) / kWord;
 }
 
-Placement placement_of(const checkpoint::Piece& piece) {
+Region region_of(const checkpoint::Piece& piece) {
   return {piece.elements(), piece.start(), piece.run(), piece.stride(), piece.skip()};
 }
 
-void set_placement(checkpoint::Piece& piece, const Placement& placement) {
-  piece.set_elements(placement.elements);
-  piece.set_start(placement.start);
-  piece.set_run(placement.run);
-  piece.set_stride(placement.stride);
-  piece.set_skip(placement.skip);
+checkpoint::Piece piece_of(const StateItem& item, const std::string& checksum) {
+  checkpoint::Piece piece;
+  piece.set_parameter(item.name);
+  piece.set_slot(item.slot);
+  piece.set_elements(item.region.elements);
+  piece.set_start(item.region.start);
+  piece.set_run(item.region.run);
+  piece.set_stride(item.region.stride);
+  piece.set_skip(item.region.skip);
+  piece.set_checksum(checksum);
+  if (item.dtype != DType::kF32) piece.set_dtype(std::string(name_of(item.dtype)));
+  return piece;
 }
 
 }  // namespace sortie

@@ -3,18 +3,14 @@
 #include <string>
 #include <string_view>
 
-#include "carrier/state/placement.h"
+#include "carrier/folder/checkpoint_folder.h"
+#include "runtime/state/inventory.h"
 #include "sortie/checkpoint.pb.h"
 #include "sortie/errors.h"
 
 namespace sortie {
 
 inline constexpr int kCheckpointVersion = 1;
-inline constexpr std::string_view kManifestFile = "manifest.json";
-inline constexpr const char* kWeightSlot = "weight";
-inline constexpr const char* kDelayedSlot = "delayed";  // of a delay line, not of a parameter
-inline constexpr const char* kAverageSlot = "average";
-inline constexpr const char* kOpStateSlot = "operator";  // of an op on one rank
 inline constexpr int64_t kMostOpStateBytes = int64_t{1} << 30;
 
 // A checkpoint is not as it was written. An earlier one may still serve.
@@ -34,7 +30,7 @@ std::string tensor_name(const std::string& parameter, const std::string& slot);
 // What stands for the parameter in the state's pieces, and their elements.
 std::string piece_name(const checkpoint::OpState& state);
 int64_t words_of(const checkpoint::OpState& state);
-Placement placement_of(const checkpoint::Piece& piece);
-void set_placement(checkpoint::Piece& piece, const Placement& placement);
+Region region_of(const checkpoint::Piece& piece);
+checkpoint::Piece piece_of(const StateItem& item, const std::string& checksum);
 
 }  // namespace sortie

@@ -11,8 +11,6 @@
 namespace sortie {
 namespace {
 
-constexpr int64_t kChunkElements = 1 << 18;
-
 bool cover(std::vector<Range> ranges, int64_t elements) {
   std::ranges::sort(ranges, {}, &Range::begin);
   int64_t end = 0;
@@ -55,18 +53,19 @@ bool StoredCheckpoint::has_all_files() const {
 }
 
 void StoredCheckpoint::verify(int readers, int reader, const std::function<void()>& working) {
-  std::vector<float> buffer(kChunkElements);
+  std::vector<std::byte> buffer;
   int number = 0;
   for (const checkpoint::File& file : manifest_.files()) {
     if (is_elsewhere(file) || number++ % readers != reader) continue;
     for (const checkpoint::Piece& piece : file.pieces()) {
       Checksum checksum;
-      for (int64_t first = 0; first < piece.elements(); first += kChunkElements) {
+      const DType dtype = dtype_named(piece.dtype()).value_or(DType::kF32);
+      for_each_piece(piece.elements(), [&](Range part) {
         working();
-        const std::span chunk(buffer.data(), std::min(kChunkElements, piece.elements() - first));
-        copy({&file, &piece, false}, first, chunk);
-        checksum.add(std::as_bytes(chunk));
-      }
+        buffer.resize(part.size * size_of(dtype));
+        copy({&file, &piece, false}, part, dtype, buffer.data());
+        checksum.add(buffer);
+      });
       if (checksum.digits() == piece.checksum()) continue;
       throw DamagedCheckpoint(about_file(
           path_of(file), fmt::format("tensor {} does not match its checksum.",
@@ -76,16 +75,19 @@ void StoredCheckpoint::verify(int readers, int reader, const std::function<void(
 }
 
 void StoredCheckpoint::read(const std::string& parameter, const std::string& slot,
-                            const Placement& wanted, float* out) {
+                            const Region& wanted, DType dtype, void* out) {
   std::vector<Range> filled;
   const checkpoint::File* lacking = nullptr;
-  for (const Source& source : sources_.at(tensor_name(parameter, slot))) {
-    for_each_stretch(placement_of(*source.piece), wanted, [&](const Stretch& stretch) {
+  for (const Source& source : sources_of(parameter, slot)) {
+    for_each_stretch(region_of(*source.piece), wanted, [&](const Stretch& stretch) {
       if (source.elsewhere) {
         lacking = source.file;
         return;
       }
-      if (out != nullptr) copy(source, stretch.from, std::span(out + stretch.to, stretch.elements));
+      if (out != nullptr) {
+        copy(source, {stretch.from, stretch.elements}, dtype,
+             static_cast<std::byte*>(out) + stretch.to * size_of(dtype));
+      }
       filled.push_back({stretch.to, stretch.elements});
     });
   }
@@ -98,6 +100,25 @@ void StoredCheckpoint::read(const std::string& parameter, const std::string& slo
   }
   throw DamagedCheckpoint(about_file(
       folder_, fmt::format("no file has all of {}.", quote(tensor_name(parameter, slot)))));
+}
+
+std::string StoredCheckpoint::read_bytes(const std::string& name, const std::string& slot) {
+  int64_t size = 0;
+  for (const Source& source : sources_of(name, slot)) {
+    size = std::max(size, region_of(*source.piece).run_at(source.piece->elements() - 1).end());
+  }
+  const Region all = Region::of(Range{0, size});
+  read(name, slot, all, DType::kU8, nullptr);  // before the manifest's word costs memory
+  std::string bytes(size, '\0');
+  read(name, slot, all, DType::kU8, bytes.data());
+  return bytes;
+}
+
+const std::vector<StoredCheckpoint::Source>& StoredCheckpoint::sources_of(
+    const std::string& name, const std::string& slot) const {
+  if (has(name, slot)) return sources_.at(tensor_name(name, slot));
+  throw DamagedCheckpoint(
+      about_file(folder_, fmt::format("it has no {}.", quote(tensor_name(name, slot)))));
 }
 
 std::string StoredCheckpoint::path_of(const checkpoint::File& file) const {
@@ -115,16 +136,17 @@ const SafetensorsReader& StoredCheckpoint::open(const checkpoint::File& file) {
   return open_.try_emplace(file.name(), path_of(file)).first->second;
 }
 
-void StoredCheckpoint::copy(const Source& source, int64_t first, std::span<float> out) try {
+void StoredCheckpoint::copy(const Source& source, Range elements, DType dtype, std::byte* out) try {
   const SafetensorsReader& reader = open(*source.file);
   const StoredTensor& tensor =
       reader.at(tensor_name(source.piece->parameter(), source.piece->slot()));
-  if (tensor.type() != TensorType{DType::kF32, {source.piece->elements()}}) {
+  if (tensor.type() != TensorType{dtype, {source.piece->elements()}}) {
     throw InputError(about_file(reader.file().path(),
                                 fmt::format("tensor {} is {}, which is not what the manifest says.",
                                             quote(tensor.name), tensor.describe())));
   }
-  reader.read(tensor, first * static_cast<int64_t>(sizeof(float)), std::as_writable_bytes(out));
+  const size_t width = size_of(dtype);
+  reader.read(tensor, static_cast<int64_t>(elements.begin * width), {out, elements.size * width});
 } catch (const std::runtime_error& error) {
   throw DamagedCheckpoint(error.what());
 }

@@ -30,8 +30,10 @@ class StoredCheckpoint {
   void verify(int readers, int reader, const std::function<void()>& working);
 
   // With a null `out`, it only checks that all is there.
-  void read(const std::string& parameter, const std::string& slot, const Placement& wanted,
-            float* out);
+  void read(const std::string& parameter, const std::string& slot, const Region& wanted,
+            DType dtype, void* out);
+  // All of a tensor that was saved as U8, whatever its size.
+  std::string read_bytes(const std::string& name, const std::string& slot);
 
  private:
   struct Source {
@@ -40,10 +42,11 @@ class StoredCheckpoint {
     bool elsewhere;  // on another host
   };
 
+  const std::vector<Source>& sources_of(const std::string& name, const std::string& slot) const;
   std::string path_of(const checkpoint::File& file) const;
   bool is_elsewhere(const checkpoint::File& file) const;
   const SafetensorsReader& open(const checkpoint::File& file);
-  void copy(const Source& source, int64_t first, std::span<float> out);
+  void copy(const Source& source, Range elements, DType dtype, std::byte* out);
 
   std::string folder_;
   checkpoint::Manifest manifest_;

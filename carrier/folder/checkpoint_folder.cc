@@ -10,9 +10,9 @@
 #include <cstdio>
 #include <filesystem>
 
-#include "carrier/checkpoint/manifest.h"
-#include "carrier/folder/folder_files.h"
-#include "runtime/io/file.h"
+#include <random>
+#include "runtime/io/folder.h"
+#include "sortie/errors.h"
 
 namespace sortie {
 namespace {
@@ -75,13 +75,17 @@ std::string checkpoint_path(const std::string& folder, int64_t step) {
   return fs::path(folder) / name_of(step);
 }
 
+std::string CheckpointFolder::fresh_word() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
+}
+
 void CheckpointFolder::stand_for_keeper(int rank) const {
   make_folder(path_);
   const std::string path = hidden_path("keeper");
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor < 0 && errno == EEXIST) return;
-  if (descriptor < 0) check_step({errno, std::generic_category()}, "write in", path_);
-  File(descriptor, path).write(0, std::as_bytes(std::span(&rank, 1)));
+  opened(descriptor, "write in", path_).write(0, std::as_bytes(std::span(&rank, 1)));
 }
 
 int CheckpointFolder::keeper() const {
@@ -98,9 +102,7 @@ std::string CheckpointFolder::stage(int64_t step) const {
 
 void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
   const std::string staged = stage(step);
-  StagedFile file(fs::path(staged) / kManifestFile);
-  file.file().write(0, std::as_bytes(std::span(manifest)));
-  file.publish();
+  write_whole_file(fs::path(staged) / kManifestFile, manifest);
   const std::string path = checkpoint_path(path_, step);
   if (is_somebody_elses(path)) {
     throw RunError(about_file(path, "Sortie did not write this. Move it away."));
@@ -132,11 +134,10 @@ void CheckpointFolder::prune(int keep) const {
   }
 }
 
-void CheckpointFolder::set_aside_after(int64_t step, Reason reason) const {
+void CheckpointFolder::set_aside_after(int64_t step) const {
   for (const Entry& entry : entries_in(path_)) {
     if (entry.step <= step || !entry.suffix.empty()) continue;
-    rename_path(entry.path,
-                free_path(entry.path, reason == Reason::kDamaged ? kDamaged : kSetAside));
+    rename_path(entry.path, free_path(entry.path, step > 0 ? kDamaged : kSetAside));
   }
 }
 
@@ -160,11 +161,6 @@ void CheckpointFolder::remove(const std::string& path) const {
   std::error_code error;
   fs::rename(path, hidden, error);
   if (!error) fs::remove_all(hidden, error);
-}
-
-void sync_path(const std::string& path) {
-  const File file(open(path.c_str(), O_RDONLY | O_CLOEXEC), path);
-  if (file.is_open()) file.sync();
 }
 
 }  // namespace sortie

@@ -7,6 +7,8 @@
 
 namespace sortie {
 
+inline constexpr std::string_view kManifestFile = "manifest.json";
+
 // The steps of the checkpoints in a folder of them, newest first.
 std::vector<int64_t> checkpoint_steps(const std::string& folder);
 std::string checkpoint_path(const std::string& folder, int64_t step);
@@ -16,8 +18,11 @@ std::string checkpoint_path(const std::string& folder, int64_t step);
 // Throws RunError.
 class CheckpointFolder {
  public:
-  // `run` is a word that all ranks of this run share, and no other run. Touches nothing.
-  CheckpointFolder(std::string path, std::string run)
+  // A word that no other run has.
+  static std::string fresh_word();
+
+  // Ranks that write to the folder together must have the same `run`. Touches nothing.
+  explicit CheckpointFolder(std::string path, std::string run = fresh_word())
       : path_(std::move(path)), run_(std::move(run)) {}
 
   const std::string& path() const { return path_; }
@@ -36,9 +41,9 @@ class CheckpointFolder {
   // Removes all but the newest `keep`, and damaged ones that are older than those.
   void prune(int keep) const;
 
-  // Renames the checkpoints after `step`, so that none is resumed or counted as kept.
-  enum class Reason { kDamaged, kReplaced };
-  void set_aside_after(int64_t step, Reason reason) const;
+  // Renames the checkpoints after `step`, so that none is resumed or counted as kept. After step 0
+  // they are replaced, and after any other damaged.
+  void set_aside_after(int64_t step) const;
   void remove_replaced() const;
 
  private:
@@ -48,8 +53,5 @@ class CheckpointFolder {
   std::string path_;
   std::string run_;
 };
-
-// Waits until a file's contents, or a folder's names, are on the disk.
-void sync_path(const std::string& path);
 
 }  // namespace sortie

@@ -5,12 +5,12 @@
 #include <algorithm>
 #include <filesystem>
 
-#include "carrier/folder/folder_files.h"
 #include "carrier/folder/json_file.h"
+#include "carrier/folder/model_folder.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/job/job_files.h"
-#include "carrier/output/model_folder.h"
 #include "graph/load/job_loader.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {

@@ -7,16 +7,10 @@
 #include "base/text.h"
 #include "graph/load/json_text.h"
 #include "graph/load/text_file.h"
-#include "runtime/io/file.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {
-
-void write_whole_file(const std::string& path, std::string_view text) {
-  StagedFile file(path);
-  file.file().write(0, std::as_bytes(std::span(text)));
-  file.publish();
-}
 
 void write_json_file(const std::string& path, const google::protobuf::Message& message) {
   google::protobuf::util::JsonPrintOptions options;

@@ -4,7 +4,6 @@
 #include <google/protobuf/message.h>
 
 #include <string>
-#include <string_view>
 
 namespace sortie {
 
@@ -12,7 +11,6 @@ namespace sortie {
 inline constexpr int kTimingsVersion = 1;
 
 // The file appears whole or not at all. Throws RunError.
-void write_whole_file(const std::string& path, std::string_view text);
 void write_json_file(const std::string& path, const google::protobuf::Message& message);
 
 // Throws InputError, also for a field that the message lacks unless `ignore_unknown` is set.

@@ -11,12 +11,11 @@
 
 #include "base/text.h"
 #include "carrier/folder/checkpoint_folder.h"
-#include "carrier/folder/folder_files.h"
 #include "carrier/folder/folder_record.h"
+#include "carrier/folder/metrics.h"
+#include "carrier/folder/model_folder.h"
 #include "carrier/folder/staged_result.h"
-#include "carrier/output/metrics.h"
-#include "carrier/output/model_folder.h"
-#include "carrier/output/reporter.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {

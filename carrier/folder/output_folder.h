@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/io/pinned_folder.h"
+#include "runtime/io/folder.h"
 
 namespace sortie {
 
@@ -21,6 +21,14 @@ inline constexpr std::string_view kTimingsFile = "timings.json";
 inline constexpr std::string_view kTraceFile = "trace.json";
 inline constexpr std::string_view kReportFile = "report.html";
 inline constexpr std::string_view kCheckpointsFolder = "checkpoints";
+
+// Throws InputError unless a run may write to `folder`: it is new or empty, or `overwrite` is set.
+// Changes nothing.
+void check_output_folder(const std::string& folder, bool overwrite);
+
+// What `overwrite` is for that check and for an OutputFolder: resuming takes a folder that a run
+// has written to, and no other. Throws InputError if there is no folder to resume.
+bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume);
 
 // Throws InputError if another run has the lock.
 void lock_output_folder(PinnedFolder& folder);

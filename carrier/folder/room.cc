@@ -5,14 +5,11 @@
 #include <sys/resource.h>
 #include <sys/stat.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <filesystem>
 #include <vector>
 
 #include "base/text.h"
-#include "carrier/job/prepare.h"
-#include "proto/views.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
 
@@ -22,19 +19,6 @@ namespace {
 // For a checkpoint, a file of the model, the timings and the trace at once, each with its folder.
 constexpr int kSpareDescriptors = 8;
 constexpr int64_t kHuge = int64_t{1} << 60;
-
-bool runs_own_ops(const plan::Graph& graph) {
-  return std::ranges::any_of(graph.nodes(), [](const plan::Node& node) {
-    return std::ranges::count(node.instructions(), plan::Instruction::OPERATOR,
-                              &plan::Instruction::kind) > 0;
-  });
-}
-
-// Only amplifiers and users' operators can drop some.
-bool keeps_all_rows(const PreparedJob& prepared) {
-  return prepared.data && std::ranges::none_of(prepared.plan.graphs(), runs_own_ops) &&
-         std::ranges::count(prepared.program.task(), Task::AMPLIFIER, &Task::type) == 0;
-}
 
 }  // namespace
 
@@ -64,18 +48,6 @@ void check_room(const std::string& path, int64_t bytes, const std::string& what,
 
 void check_room_for_model(const std::string& path, int64_t bytes) {
   check_room(path, bytes, "the model", "use a narrower --save-dtype");
-}
-
-void check_room_for_outputs(const std::string& path, const PreparedJob& prepared) {
-  const plan::Plan& plan = prepared.plan;
-  if (!keeps_all_rows(prepared)) return;
-  const int64_t rows = std::min(prepared.data->rows(), *prepared.steps * plan.batch_size());
-  int64_t bytes = 0;
-  for (const plan::Fetch& fetch : plan.fetches()) {
-    bytes += with_rows(shape_from(fetch.shape()), rows).elements() *
-             static_cast<int64_t>(size_of(dtype_of(fetch.dtype())));
-  }
-  check_room(path, 2 * bytes, "the outputs, and a copy while they are put in order", "fetch less");
 }
 
 void check_open_files() {

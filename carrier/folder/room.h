@@ -6,8 +6,6 @@
 
 namespace sortie {
 
-struct PreparedJob;
-
 // What this user may still write to the disk of `path`. Huge if the file system does not say.
 int64_t free_bytes_at(const std::string& path);
 
@@ -17,8 +15,6 @@ bool is_on_same_disk(const std::string& one, const std::string& other);
 void check_room(const std::string& path, int64_t bytes, const std::string& what,
                 const std::string& advice);
 void check_room_for_model(const std::string& path, int64_t bytes);
-// Of a job without an optimizer, if its number of rows is known before it runs.
-void check_room_for_outputs(const std::string& path, const PreparedJob& prepared);
 
 // Throws InputError unless this process may open the few files that a save needs.
 void check_open_files();

@@ -6,13 +6,10 @@
 #include <filesystem>
 #include <set>
 
-#include "carrier/folder/checkpoint_folder.h"
-#include "carrier/folder/folder_files.h"
 #include "carrier/folder/folder_record.h"
-#include "carrier/folder/json_file.h"
-#include "carrier/output/model_folder.h"
+#include "carrier/folder/model_folder.h"
 #include "graph/models/model_config.h"
-#include "runtime/io/pinned_folder.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -109,9 +106,7 @@ class Installer {
   void bridge_shards() const {
     const auto is_taken = [&](const std::string& shard) { return is_there(folder_ / shard); };
     if (!is_there(stage_ / kWeightsIndexFile) || std::ranges::none_of(shards_, is_taken)) return;
-    const InputFile file(stage_ / kWeightsIndexFile);
-    std::string index(file.size(), ' ');
-    file.read(0, std::as_writable_bytes(std::span(index)));
+    std::string index = InputFile(stage_ / kWeightsIndexFile).read_all();
     for (const std::string& shard : shards_) {
       const std::string interim = interim_name(shard);
       const fs::path& home = is_there(stage_ / shard) ? stage_ : folder_;

@@ -8,8 +8,8 @@
 #include <optional>
 #include <set>
 
+#include "base/paths.h"
 #include "base/text.h"
-#include "carrier/folder/folder_files.h"
 #include "graph/models/generation_settings.h"
 #include "graph/models/tokenizer_files.h"
 #include "runtime/io/safetensors.h"

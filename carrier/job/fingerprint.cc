@@ -58,8 +58,7 @@ void add_files(const Job& job, Fingerprint& print) {
 }  // namespace
 
 Fingerprint fingerprint(const PreparedJob& prepared, bool read_files) {
-  Fingerprint print{{"version", SORTIE_VERSION},
-                    {"mesh", to_string(mesh_of(prepared.plan).degrees())},
+  Fingerprint print{{"mesh", to_string(mesh_of(prepared.plan).degrees())},
                     {"plan", digest(prepared.plan.SerializeAsString())}};
   Job job = prepared.job;
   if (read_files) add_files(job, print);

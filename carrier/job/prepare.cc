@@ -5,10 +5,8 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "carrier/checkpoint/finished_run.h"
 #include "carrier/job/companions.h"
 #include "carrier/job/data_watch.h"
-#include "carrier/session/check_run.h"
 #include "graph/builder.h"
 #include "graph/models/generation.h"
 #include "graph/models/model.h"
@@ -33,7 +31,7 @@ auto blaming(const SourceMap& map, const std::string& field, Open open) {
 
 class Preparer {
  public:
-  Preparer(JobSource source, const Operators& operators, std::vector<std::string> saved = {})
+  Preparer(JobSource source, const Operators& operators, std::vector<std::string> saved)
       : job_(source.job),
         map_(std::move(source.map)),
         operators_(operators),
@@ -236,20 +234,8 @@ class Preparer {
 
 }  // namespace
 
-std::chrono::milliseconds stall_timeout(const Job& job) {
-  constexpr double kUsualSeconds = 600;
-  return std::chrono::duration_cast<std::chrono::milliseconds>(
-      std::chrono::duration<double>(job.has_stall_timeout() ? job.stall_timeout() : kUsualSeconds));
-}
-
-PreparedJob prepare_job(JobSource source, const Operators& operators) {
-  return Preparer(std::move(source), operators).prepare();
-}
-
-PreparedJob prepare_run(JobSource source, const CarrierOptions& options,
-                        const Operators& operators) {
-  std::vector<std::string> saved;
-  if (options.resume && !options.out.empty()) saved = saved_parameters(options.out);
+PreparedJob prepare_job(JobSource source, const Operators& operators,
+                        std::vector<std::string> saved) {
   return Preparer(std::move(source), operators, std::move(saved)).prepare();
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <memory>
 
 #include "graph/load/job_loader.h"
@@ -26,9 +25,9 @@ struct PreparedJob {
   std::string chat_format;           // of `data`: see chat_format_of()
 };
 
-std::chrono::milliseconds stall_timeout(const Job& job);
-
-// Finds all that can be wrong before a rank starts. Throws InputError.
-PreparedJob prepare_job(JobSource source, const Operators& operators);
+// Finds all that can be wrong before a rank starts. Throws InputError. Given the names of the
+// parameters that a run has `saved`, it does without first weights that can no longer be read.
+PreparedJob prepare_job(JobSource source, const Operators& operators,
+                        std::vector<std::string> saved = {});
 
 }  // namespace sortie

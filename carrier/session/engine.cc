@@ -4,14 +4,13 @@
 #include <glog/logging.h>
 
 #include "base/text.h"
-#include "carrier/control/results.h"
 #include "carrier/job/data_watch.h"
-#include "carrier/session/rank_tables.h"
-#include "carrier/state/table_parts.h"
+#include "carrier/session/rank_inventory.h"
+#include "carrier/session/results.h"
+#include "graph/print/print.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/exec/graph_worker.h"
 #include "runtime/exec/opaque_work.h"
-#include "runtime/tables/table_store.h"
 
 namespace sortie {
 namespace {
@@ -33,7 +32,8 @@ int64_t* layout_told_by(const Message& message, const RankState& rank) {
 
 Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
                const Hardware& hardware, Control& control, Doorbell& doorbell)
-    : control_(control),
+    : prepared_(prepared),
+      control_(control),
       doorbell_(doorbell),
       rank_(setup.options.rank),
       watch_(prepared.watch.get()),
@@ -42,78 +42,76 @@ Engine::Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Ope
       whereabouts_(prepared.plan, control, doorbell),
       links_(prepared, setup, hardware, control, doorbell),
       spin_(links_.spin()),
-      device_(open_device(prepared, setup)),
-      state_(prepared.plan, rank_, *device_, links_.connect_rings(*device_), operators,
-             hooks(setup)),
+      device_(open_device(setup)),
+      state_(sortie::is_server(prepared.plan, rank_)
+                 ? nullptr
+                 : std::make_unique<RankState>(prepared.plan, rank_, *device_,
+                                               links_.connect_rings(*device_), operators,
+                                               hooks(setup))),
       host_([&doorbell] { doorbell.ring(); }, links_.networked()) {
-  VLOG(1) << fmt::format("[rank {}] computes on {}", rank_, device_->description());
-  const bool on_gpus = std::ranges::any_of(links_.devices().gpus,
-                                           [](std::optional<int> gpu) { return gpu.has_value(); });
+  if (VLOG_IS_ON(3)) {
+    for (const std::string& line : explain_rank(prepared.plan, rank_)) {
+      VLOG(3) << "[rank " << rank_ << "] " << line;
+    }
+  }
   if (prepared.plan.has_tables()) {
     tables_ = std::make_unique<RankTables>(
-        prepared, rank_, &state_,
+        prepared, rank_, state_.get(),
         RankTables::Carrier{control, doorbell, whereabouts_, links_, host_, buses_});
   }
-  timer_ = make_step_timer(prepared.job, state_, control, on_gpus, links_.threads().most);
-  for (int graph = 0; graph < prepared.plan.graphs_size(); ++graph) {
-    workers_.push_back(make_graph_worker(state_, graph));
-    if (timer_ && graph == 0) workers_.back() = timer_->watch(std::move(workers_.back()));
-    sequencers_.push_back(std::make_unique<Sequencer>(
-        prepared.plan, graph, rank_, host_, *workers_.back(),
-        [this](int rank, const Message& message) { route(rank, message); }));
-  }
+  if (state_) prepare_graphs();
   buses_ = links_.connect_buses(
       host_,
       [this](const Message& message) {
-        if (int64_t* layout = layout_told_by(message, state_)) *layout = message.layout;
+        if (int64_t* layout = layout_told_by(message, *state_)) *layout = message.layout;
         route(rank_, message);
       },
       tables_ ? tables_->parcel_options() : ParcelOptions());
-  state_.totals.watch_stop_request([&control] { return control.stop_requested(); });
-  if (watch_ != nullptr) {
-    watch_->read_small_files();
-    state_.totals.watch_data([this] { return watch_->glance(); });
+  if (state_) list_state(*state_, inventory_);
+  if (tables_ && tables_->store() != nullptr)
+    list_state(prepared.plan, *tables_->store(), inventory_);
+}
+
+void Engine::prepare_graphs() {
+  VLOG(1) << fmt::format("[rank {}] computes on {}", rank_, device_->description());
+  const bool on_gpus = std::ranges::any_of(links_.devices().gpus,
+                                           [](std::optional<int> gpu) { return gpu.has_value(); });
+  timer_ = make_step_timer(prepared_.job, *state_, control_, on_gpus, links_.threads().most);
+  for (int graph = 0; graph < prepared_.plan.graphs_size(); ++graph) {
+    workers_.push_back(make_graph_worker(*state_, graph));
+    if (timer_ && graph == 0) workers_.back() = timer_->watch(std::move(workers_.back()));
+    sequencers_.push_back(std::make_unique<Sequencer>(
+        prepared_.plan, graph, rank_, host_, *workers_.back(),
+        [this](int rank, const Message& message) { route(rank, message); }));
   }
-  if (!setup.options.resume) load_weights(prepared);
+  state_->totals.watch_stop_request([this] { return control_.stop_requested(); });
+  if (watch_ == nullptr) return;
+  watch_->read_small_files();
+  state_->totals.watch_data([this] { return watch_->glance(); });
 }
 
-void Engine::load_weights(const PreparedJob& prepared) {
-  state_.parameters.load(prepared.weights.get());
-  if (tables_ && tables_->store() != nullptr) tables_->store()->load(prepared.weights.get());
+void Engine::load_weights() const {
+  sortie::load_weights(inventory_, prepared_.plan, prepared_.weights.get());
 }
 
-Holder Engine::holder(const PreparedJob& prepared) {
-  return {.plan = prepared.plan,
-          .device = *device_,
-          .trainer = &state_,
-          .table = tables_ ? tables_->store() : nullptr,
-          .load_weights = [this, &prepared] { load_weights(prepared); },
-          .allocate_staging =
-              [this](size_t bytes) {
-                return staging_.emplace_back(device_->allocate_staging(bytes)).get();
-              }};
-}
-
-std::vector<WeightPart> Engine::weight_parts() const {
-  std::vector<WeightPart> parts = sortie::weight_parts(state_);
-  if (!tables_ || tables_->store() == nullptr) return parts;
-  std::ranges::move(table_weight_parts(state_.plan, *tables_->store()), std::back_inserter(parts));
-  return parts;
+std::byte* Engine::allocate_staging(size_t bytes) {
+  return staging_.emplace_back(device_->allocate_staging(bytes)).get();
 }
 
 // Freeing GPU memory waits for the GPU, which may be waiting for a peer that is gone.
 Engine::~Engine() {
-  state_.communicator.close();
+  if (state_) state_->communicator.close();
 }
 
-std::unique_ptr<Device> Engine::open_device(const PreparedJob& prepared,
-                                            const CarrierSetup& setup) const {
-  std::unique_ptr<Device> device = links_.gpu()
-                                       ? make_cuda_device(*links_.gpu(), precision_of(prepared.job))
-                                       : make_cpu_device(links_.threads().own);
+std::unique_ptr<Device> Engine::open_device(const CarrierSetup& setup) const {
+  // Its table computes on threads of its own.
+  if (sortie::is_server(prepared_.plan, rank_)) return make_cpu_device(1);
+  std::unique_ptr<Device> device =
+      links_.gpu() ? make_cuda_device(*links_.gpu(), precision_of(prepared_.job))
+                   : make_cpu_device(links_.threads().own);
   device->observe_host_memory(setup.on_host_memory);
   if (!links_.gpu()) return device;
-  check_fit(prepared.plan, mesh_of(prepared.plan).coordinates_of(rank_).pp,
+  check_fit(prepared_.plan, mesh_of(prepared_.plan).coordinates_of(rank_).pp,
             "the free memory of " + device->description(), device->free_bytes().value());
   return device;
 }
@@ -133,14 +131,14 @@ RankHooks Engine::hooks(const CarrierSetup& setup) {
   return {
       .fetched =
           [this](int fetch, const Tensor& tensor) {
-            send_rows(control_, fetch, replica_of(state_.plan, state_.at), state_.round.step,
+            send_rows(control_, fetch, replica_of(state_->plan, state_->at), state_->round.step,
                       tensor);
           },
       // Polling between kernels is what lets a reduction overlap backward.
       .working =
           [this] {
             control_.check();
-            transfers_moved_ |= state_.communicator.poll();
+            transfers_moved_ |= state_->communicator.poll();
             if (tables_) transfers_moved_ |= buses_.poll();
           },
       .awaiting_input = [this](bool awaiting) { control_.set_awaiting_input(awaiting); },
@@ -156,12 +154,12 @@ void Engine::route(int rank, const Message& message) {
   worked_ = true;
   if (rank == rank_) return sequencers_.at(message.graph)->deliver(message);
   Message leaving = message;
-  if (const int64_t* layout = layout_told_by(message, state_)) leaving.layout = *layout;
+  if (const int64_t* layout = layout_told_by(message, *state_)) leaving.layout = *layout;
   links_.bus_to(rank, buses_).send(rank, leaving);
 }
 
 bool Engine::poll_peers(Sequencer& sequencer) {
-  bool moved = state_.communicator.poll() || transfers_moved_;
+  bool moved = state_->communicator.poll() || transfers_moved_;
   transfers_moved_ = false;
   const bool heard = buses_.poll();
   // An instruction may be waiting for a parcel, which no interceptor hears of.
@@ -171,26 +169,26 @@ bool Engine::poll_peers(Sequencer& sequencer) {
 }
 
 bool Engine::waits_for_gpu(const Sequencer& sequencer) const {
-  return links_.gpu() && (sequencer.launch_waits() || state_.communicator.must_be_polled());
+  return links_.gpu() && (sequencer.launch_waits() || state_->communicator.must_be_polled());
 }
 
 const RoundTotals& Engine::run_round(int graph, const Round& round) try {
   // Only now, as a checkpoint that was resumed may have known them.
   if (std::exchange(awaits_checksums_, false)) watch_->read_in_background();
   if (!data_has_changed()) fire_round(graph, round);
-  return state_.totals.result();
+  return state_->totals.result();
 } catch (const PeerFailure&) {
   throw;
 } catch (const Stopped&) {
   throw;
 } catch (const RunError& error) {
-  if (!state_.hooks.data_has_changed()) throw;
+  if (!state_->hooks.data_has_changed()) throw;
   throw RunError(fmt::format("{} What failed: {}", watch_->change(), error.what()));
 }
 
 std::string Engine::describe_changed_data() {
   const std::string key = "changed data";
-  const int witness = state_.totals.result().data_changed_on.value();
+  const int witness = state_->totals.result().data_changed_on.value();
   if (witness == 0) return watch_->change();
   if (witness == rank_) control_.set(key, watch_->change());
   return rank_ == 0 ? fmt::format("on rank {}, {}", witness, control_.get(key)) : "";
@@ -198,8 +196,8 @@ std::string Engine::describe_changed_data() {
 
 void Engine::fire_round(int graph, const Round& round) {
   Sequencer& sequencer = *sequencers_[graph];
-  state_.begin_round(round);
-  if (tables_) tables_->begin_round(state_.plan.graphs(graph).training());
+  state_->begin_round(round);
+  if (tables_) tables_->begin_round(state_->plan.graphs(graph).training());
   const bool timed = timer_ && graph == 0;
   if (timed) timer_->begin_step();
   sequencer.begin_round(round.step);
@@ -234,11 +232,11 @@ void Engine::finish_timing() {
 
 std::string Engine::describe_wait(const Sequencer& sequencer) const {
   std::string unfinished;
-  for (int id = 0; id < state_.plan.rings_size(); ++id) {
-    if (!state_.communicator.is_busy(id)) continue;
-    const plan::Ring& ring = state_.plan.rings(id);
+  for (int id = 0; id < state_->plan.rings_size(); ++id) {
+    if (!state_->communicator.is_busy(id)) continue;
+    const plan::Ring& ring = state_->plan.rings(id);
     std::vector<std::string> ranks;
-    for (const int rank : ring_members(ring, mesh_of(state_.plan), rank_))
+    for (const int rank : ring_members(ring, mesh_of(state_->plan), rank_))
       ranks.push_back(std::to_string(rank));
     unfinished += fmt::format(", and ring {} (ranks {}) has unfinished work", quote(ring.name()),
                               join(ranks));

@@ -3,10 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include "carrier/control/whereabouts.h"
 #include "carrier/session/links.h"
-#include "carrier/state/holdings.h"
-#include "carrier/state/weight_parts.h"
+#include "carrier/session/rank_tables.h"
+#include "carrier/session/whereabouts.h"
 #include "carrier/timing/step_timer.h"
 #include "interceptors/sequencer.h"
 #include "runtime/exec/rank_state.h"
@@ -14,39 +13,45 @@
 namespace sortie {
 
 class DataWatch;
-class RankTables;
 
-// One connected rank of the mesh, and the loop of its issuing thread.
+// One rank, connected for a Plan, and the loop of its issuing thread. A server has a table and no
+// graphs, so it has no state() and runs no rounds.
 class Engine {
  public:
-  // Connects to the other ranks and loads the weights, unless it is to resume.
+  // Connects to the other ranks. The inventory is still to be filled.
   Engine(const PreparedJob& prepared, const CarrierSetup& setup, const Operators& operators,
          const Hardware& hardware, Control& control, Doorbell& doorbell);
   ~Engine();
 
+  const Inventory& inventory() const { return inventory_; }
+  // Fills it with the job's first weights.
+  void load_weights() const;
+
   // Returns once all ranks have done their part of the round. Throws if one fails or all stall.
   const RoundTotals& run_round(int graph, const Round& round);
   // All ranks learn that in the same round, which updates nothing. Later rounds do not run.
-  bool data_has_changed() const { return state_.totals.result().data_changed_on.has_value(); }
+  bool data_has_changed() const { return state_->totals.result().data_changed_on.has_value(); }
   // Then all call this, and rank 0 gets a message that names the file.
   std::string describe_changed_data();
   // `requested` is asked as each round ends, and all ranks' totals have its answer.
   void watch_save_request(std::function<bool()> requested) {
-    state_.totals.watch_save_request(std::move(requested));
+    state_->totals.watch_save_request(std::move(requested));
   }
   // Sends rank 0 the timings that it lacks.
   void finish_timing();
 
-  Holder holder(const PreparedJob& prepared);
-  std::vector<WeightPart> weight_parts() const;
+  Device& device() const { return *device_; }
+  // Host memory for the device's copies, which lasts as long as the engine.
+  std::byte* allocate_staging(size_t bytes);
   RankTables* tables() const { return tables_.get(); }  // null with the local updater
 
-  const RankState& state() const { return state_; }
+  bool is_server() const { return state_ == nullptr; }
+  const RankState& state() const { return *state_; }
   std::string describe_devices() const;
 
  private:
-  std::unique_ptr<Device> open_device(const PreparedJob& prepared, const CarrierSetup& setup) const;
-  void load_weights(const PreparedJob& prepared);
+  std::unique_ptr<Device> open_device(const CarrierSetup& setup) const;
+  void prepare_graphs();
   void fire_round(int graph, const Round& round);
   RankHooks hooks(const CarrierSetup& setup);
   void route(int rank, const Message& message);
@@ -54,6 +59,7 @@ class Engine {
   bool waits_for_gpu(const Sequencer& sequencer) const;
   std::string describe_wait(const Sequencer& sequencer) const;
 
+  const PreparedJob& prepared_;
   Control& control_;
   Doorbell& doorbell_;
   int rank_;
@@ -64,8 +70,9 @@ class Engine {
   std::chrono::microseconds spin_;
   std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> staging_;  // freed only once no transfer can hold that up
-  RankState state_;
+  std::unique_ptr<RankState> state_;
   std::unique_ptr<RankTables> tables_;
+  Inventory inventory_;
   std::unique_ptr<StepTimer> timer_;  // null if the job cannot be timed
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<std::unique_ptr<Sequencer>> sequencers_;

@@ -8,7 +8,7 @@
 #include "carrier/control/control.h"
 #include "carrier/host/cores.h"
 #include "carrier/host/devices.h"
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "runtime/comm/ring.h"
 
 namespace sortie {

@@ -7,9 +7,9 @@
 #include <memory>
 #include <optional>
 
-#include "carrier/checkpoint/checkpoints.h"
-#include "carrier/control/whereabouts.h"
+#include "carrier/checkpoint/run_position.h"
 #include "carrier/session/links.h"
+#include "carrier/session/whereabouts.h"
 #include "runtime/tables/parcel.h"
 
 namespace sortie {

@@ -6,8 +6,8 @@
 
 #include "carrier/control/socket.h"
 #include "carrier/control/token.h"
-#include "carrier/memory/budget.h"
-#include "drivers/generate/decoding_rank.h"
+#include "carrier/job/memory_budget.h"
+#include "carrier/session/session.h"
 #include "drivers/generate/desk.h"
 #include "drivers/generate/job_prompts.h"
 
@@ -29,7 +29,7 @@ class DeskPrompts final : public Prompts {
   int mp_;
 };
 
-void serve(Desk& desk, Engine& engine, Control& control) {
+void take_orders(Desk& desk, Engine& engine, Control& control) {
   const RankState& rank = engine.state();
   const int replica = replica_of(rank.plan, rank.at);
   const int cond_stage = rank.plan.shelves(0).stage();
@@ -43,6 +43,17 @@ void serve(Desk& desk, Engine& engine, Control& control) {
     if (!has_work) return;
     engine.run_round(0, {.step = runs + 1, .prompts = &prompts});
   }
+}
+
+void serve(Desk& desk, const PreparedJob& prepared, const CarrierSetup& setup) {
+  const Operators none;
+  JobSession session(prepared, setup, nullptr);
+  session.run([&] {
+    Engine& engine = session.connect(none);
+    engine.load_weights();
+    take_orders(desk, engine, session.control());
+    session.leave();
+  });
 }
 
 Job without_prompts(Job job) {
@@ -83,10 +94,8 @@ class Generator::State {
   // Each rank opens the weights for itself, as it would in a process of its own.
   void run(const CarrierSetup& setup) {
     try {
-      const DecodingWork work{
-          [this](Engine& engine, Control& control) { serve(desk_, engine, control); }};
-      if (setup.options.rank == 0) return run_decoding_rank(prepared_, setup, work);
-      run_decoding_rank(prepare_job({job_, SourceMap()}, {}), setup, work);
+      if (setup.options.rank == 0) return serve(desk_, prepared_, setup);
+      serve(desk_, prepare_job({job_, SourceMap()}, {}), setup);
     } catch (...) {
       desk_.fail(std::current_exception());
     }

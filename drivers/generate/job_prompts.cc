@@ -11,8 +11,8 @@
 #include <system_error>
 
 #include "base/text.h"
-#include "carrier/control/results.h"
-#include "drivers/generate/decoding_rank.h"
+#include "carrier/session/results.h"
+#include "carrier/session/session.h"
 #include "graph/load/text_file.h"
 #include "sortie/messages.pb.h"
 
@@ -101,7 +101,6 @@ void say(const std::string& line) {
 // Rank 0's account of a job that generates.
 class Continuations {
  public:
-  // Throws InputError if the job has no prompt.
   Continuations(const PreparedJob& prepared, bool quiet);
 
   // Once the weights are loaded. `devices` is a sentence for standard error.
@@ -125,7 +124,6 @@ Continuations::Continuations(const PreparedJob& prepared, bool quiet)
     : decoding_(read_decoding(prepared.job, SourceMap())),
       quiet_(quiet),
       tokens_(decoding_.settings.prompt_size()) {
-  if (tokens_.empty()) throw InputError("the job's generation has no prompt. Add one.");
   // A published model whose tokenizer was not downloaded would answer with nonsense.
   if (decoding_.limits.vocabulary > UINT8_MAX + 1 &&
       std::ranges::any_of(decoding_.settings.prompt(), &Generation::Prompt::has_text)) {
@@ -197,14 +195,25 @@ Prompt make_prompt(const Decoding& decoding, int64_t number, std::vector<int64_t
   return {number, std::move(ids), most, decoding.end_tokens};
 }
 
+void check_prompts(const Job& job) {
+  if (!job.has_generation() || !job.generation().prompt().empty()) return;
+  throw InputError("the job's generation has no prompt. Add one.");
+}
+
 void answer_prompts(const PreparedJob& prepared, const CarrierSetup& setup) {
   if (!setup.options.out.empty()) {
     throw InputError("--out: a job that generates writes to standard output. Redirect that.");
   }
+  check_prompts(prepared.job);
   std::optional<Continuations> continuations;
   if (setup.options.rank == 0) continuations.emplace(prepared, setup.quiet);
-  const auto work = [&](Engine& engine, Control& control) {
-    Share share(prepared, replica_of(prepared.plan, engine.state().at), control);
+  const Operators none;
+  JobSession session(prepared, setup,
+                     [&](const std::string& result) { continuations->take_result(result); });
+  session.run([&] {
+    Engine& engine = session.connect(none);
+    engine.load_weights();
+    Share share(prepared, replica_of(prepared.plan, engine.state().at), session.control());
     const Round round{.step = 1, .prompts = &share};
     // The second of two empty rounds needs a credit from every stage, so the clock leaves loading
     // out.
@@ -212,13 +221,9 @@ void answer_prompts(const PreparedJob& prepared, const CarrierSetup& setup) {
     if (continuations) continuations->start(engine.describe_devices());
     share.open();
     engine.run_round(0, round);
-  };
-  run_decoding_rank(
-      prepared, setup,
-      {.work = work,
-       .on_result = [&](const std::string& result) { continuations->take_result(result); },
-       .conclude =
-           [&] { continuations->finish(setup.answers != nullptr ? *setup.answers : std::cout); }});
+    session.leave(
+        [&] { continuations->finish(setup.answers != nullptr ? *setup.answers : std::cout); });
+  });
 }
 
 }  // namespace sortie

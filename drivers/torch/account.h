@@ -3,8 +3,8 @@
 #include <chrono>
 #include <string>
 
+#include "carrier/folder/metrics.h"
 #include "carrier/folder/output_folder.h"
-#include "carrier/output/metrics.h"
 #include "carrier/timing/time_account.h"
 
 namespace sortie {

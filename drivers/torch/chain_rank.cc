@@ -1,7 +1,5 @@
 #include "drivers/torch/chain_rank.h"
 
-#include <glog/logging.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -48,11 +46,6 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
                 .plan = build_chain_plan(source.job, source.map, chunks, sizes_)} {
   plan::Plan& plan = prepared_.plan;
   const int rank = world.rank();
-  if (VLOG_IS_ON(3)) {
-    for (const std::string& line : explain_rank(plan, rank)) {
-      VLOG(3) << "[rank " << rank << "] " << line;
-    }
-  }
   const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).pp).params();
   shared_.assign(held.begin(), held.end());
   disown_parameters(plan);

@@ -79,12 +79,12 @@ World::World(ControlOptions options, std::function<void()> interrupt)
       abandon_(std::move(options.abandon)),
       time_to_return_(options.heartbeat_timeout),
       waits_(size_) {
-  options.wake = [this] { doorbell_.ring(); };
   options.on_result = [this](const std::string& result) { hear(result); };
   options.abandon = [this](const std::exception_ptr& failure) { consider_abandoning(failure); };
   // Another rank may send a result as soon as it has joined, and hear() needs control_.
   const std::scoped_lock lock(listeners_mutex_);
-  control_ = join_job(std::move(options));
+  session_ = std::make_unique<Session>(std::move(options));
+  control_ = &session_->control();
 }
 
 World::~World() = default;

@@ -12,8 +12,7 @@
 #include <thread>
 #include <vector>
 
-#include "carrier/control/control.h"
-#include "runtime/comm/doorbell.h"
+#include "carrier/session/session.h"
 
 namespace sortie {
 
@@ -36,7 +35,8 @@ class World final : private Witness {
 
   int rank() const { return rank_; }
   int size() const { return size_; }
-  Doorbell& doorbell() { return doorbell_; }
+  Doorbell& doorbell() { return session_->doorbell(); }
+  Meeting& meeting() { return session_->meeting(); }
 
   // `doing` completes "rank 3 ...", as in "calls step()".
   void enter(std::string doing, Call call);
@@ -57,7 +57,7 @@ class World final : private Witness {
   // See Control for these.
   void check();
   void fail(const std::string& cause) { control_->fail(cause); }
-  void finish() { control_->finish({}); }
+  void finish() { session_->leave(); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -83,7 +83,6 @@ class World final : private Witness {
   std::function<void(std::exception_ptr)> abandon_;
   std::chrono::milliseconds time_to_return_;
   std::optional<Clock::time_point> failed_at_;  // only for the control thread
-  Doorbell doorbell_;
 
   // Only for the thread that is in a call.
   std::atomic<std::thread::id> caller_;
@@ -102,8 +101,9 @@ class World final : private Witness {
   std::mutex listeners_mutex_;
   std::map<int, std::function<void(const std::string&)>> listeners_;  // by line
 
+  Control* control_ = nullptr;  // the session's
   // Last, as its threads use all the rest.
-  std::unique_ptr<Control> control_;
+  std::unique_ptr<Session> session_;
 };
 
 }  // namespace sortie

@@ -8,7 +8,6 @@
 #include <deque>
 
 #include "base/text.h"
-#include "carrier/session/rank_tables.h"
 #include "runtime/exec/table_client.h"
 #include "runtime/io/batching.h"
 
@@ -63,23 +62,20 @@ std::string describe_non_finite(int64_t step, double loss, double norm) {
 
 class Steps {
  public:
-  Steps(const PreparedJob& prepared, Engine& engine, Control& control, Checkpoints& checkpoints,
-        Reporter* reporter)
-      : prepared_(prepared),
-        plan_(prepared.plan),
-        engine_(engine),
-        control_(control),
-        checkpoints_(checkpoints),
-        reporter_(reporter) {
-    if (!prepared.data) return;
+  explicit Steps(const Run& run)
+      : prepared_(run.prepared),
+        plan_(prepared_.plan),
+        engine_(run.engine),
+        session_(run.session),
+        checkpoints_(run.checkpoints),
+        reporter_(run.reporter) {
+    if (!prepared_.data) return;
     // A forward job's outputs are in data order.
-    const bool shuffle = prepared.job.data().shuffle() && plan_.has_optimizer();
-    batching_.emplace(prepared.data->rows(), plan_.batch_size(), shuffle, plan_.seed());
+    const bool shuffle = prepared_.job.data().shuffle() && plan_.has_optimizer();
+    batching_.emplace(prepared_.data->rows(), plan_.batch_size(), shuffle, plan_.seed());
   }
 
-  std::optional<std::string> run() {
-    RunPosition done = checkpoints_.begin(engine_.holder(prepared_));
-    if (engine_.tables() != nullptr) engine_.tables()->start(done.step);
+  std::optional<std::string> run(RunPosition done) {
     engine_.watch_save_request([&checkpoints = checkpoints_] { return checkpoints.is_overdue(); });
     Clock::time_point previous_end = Clock::now();
     Round round{.data = prepared_.data.get(), .batching = batching_ ? &*batching_ : nullptr};
@@ -109,7 +105,7 @@ class Steps {
       if (engine_.data_has_changed()) stop_at_changed_data(done);
       if (stops) {
         pause_tables({Pause::Reason::kStop, done});
-        return save_and_stop(checkpoints_, done);
+        return checkpoints_.save_and_stop(done);
       }
       checkpoints_.poll();
       if (!saves) continue;
@@ -240,7 +236,7 @@ class Steps {
     const std::string change = engine_.describe_changed_data();
     std::string outcome;
     try {
-      outcome = save_and_stop(checkpoints_, done);
+      outcome = checkpoints_.save_and_stop(done);
     } catch (const RunError& unsaved) {
       outcome = unsaved.what();
     }
@@ -249,7 +245,7 @@ class Steps {
 
   // The others wait to hear it, so that the failure names the right rank.
   [[noreturn]] void fail_as(int rank, const std::string& cause) {
-    if (mesh_of(plan_).rank_of(engine_.state().at) != rank) control_.finish([] {});
+    if (session_.rank() != rank) session_.leave();
     throw RunError(cause);
   }
 
@@ -270,7 +266,7 @@ class Steps {
   const PreparedJob& prepared_;
   const plan::Plan& plan_;
   Engine& engine_;
-  Control& control_;
+  Session& session_;
   Checkpoints& checkpoints_;
   Reporter* reporter_;
   std::optional<Batching> batching_;
@@ -281,15 +277,8 @@ class Steps {
 
 }  // namespace
 
-std::string save_and_stop(Checkpoints& checkpoints, const RunPosition& done) {
-  const bool saved = checkpoints.save_before_stopping(done);
-  return fmt::format("stopped after step {}{}", done.step,
-                     saved ? ", which is saved. Continue with --resume." : ".");
-}
-
-std::optional<std::string> run_steps(const PreparedJob& prepared, Engine& engine, Control& control,
-                                     Checkpoints& checkpoints, Reporter* reporter) {
-  return Steps(prepared, engine, control, checkpoints, reporter).run();
+std::optional<std::string> run_steps(const Run& run) {
+  return Steps(run).run(run.start);
 }
 
 }  // namespace sortie

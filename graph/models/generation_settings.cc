@@ -6,6 +6,7 @@
 #include <array>
 #include <filesystem>
 #include <nlohmann/json.hpp>
+#include "base/paths.h"
 
 namespace sortie {
 namespace {
@@ -72,10 +73,8 @@ constexpr auto kLacking = std::to_array<Lacking>({
 });
 
 bool has_generation_config(const std::string& folder) {
-  std::error_code error;
   // A link to nothing is a download that failed, and not a model without settings.
-  return std::filesystem::exists(
-      std::filesystem::symlink_status(std::filesystem::path(folder) / kGenerationConfig, error));
+  return is_there(std::filesystem::path(folder) / kGenerationConfig);
 }
 
 const char* settings_file(const std::string& folder) {

@@ -8,10 +8,11 @@
 
 #include "base/text.h"
 #include "carrier/control/network.h"
+#include "carrier/folder/output_folder.h"
 #include "carrier/host/devices.h"
-#include "carrier/memory/budget.h"
-#include "carrier/output/reporter.h"
-#include "carrier/session/check_run.h"
+#include "carrier/job/memory_budget.h"
+#include "drivers/generate/job_prompts.h"
+#include "drivers/run_rank.h"
 #include "launch/run/restarts.h"
 #include "launch/say.h"
 #include "launch/ssh/hosts_launcher.h"
@@ -26,9 +27,7 @@ void check_for_any_host(const RunRequest& request, const PreparedJob& prepared,
   const Job& job = prepared.job;
   if (request.to_stdout) check_streamable(prepared);
   request.refuse_unsaved_work();
-  if (job.has_generation() && job.generation().prompt().empty()) {
-    throw InputError("the job's generation has no prompt. Add one.");
-  }
+  check_prompts(job);
   check_output_folder(request.out,
                       may_reuse_folder(request.out, request.overwrite, request.resume));
   check_run(prepared, {}, operators);

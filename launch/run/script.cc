@@ -6,8 +6,8 @@
 #include <filesystem>
 
 #include "base/text.h"
+#include "carrier/folder/output_folder.h"
 #include "carrier/host/cores.h"
-#include "carrier/output/reporter.h"
 #include "graph/passes/settings.h"
 #include "launch/launcher.h"
 #include "launch/rank_environment.h"

@@ -15,7 +15,7 @@
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/staged_result.h"
 #include "carrier/job/job_files.h"
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "launch/ending.h"
 #include "launch/launcher.h"
 #include "launch/rank_environment.h"

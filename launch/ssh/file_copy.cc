@@ -7,10 +7,9 @@
 #include <cerrno>
 #include <filesystem>
 
-#include "carrier/folder/folder_files.h"
 #include "carrier/folder/folder_record.h"
 #include "carrier/folder/staged_result.h"
-#include "runtime/io/pinned_folder.h"
+#include "runtime/io/folder.h"
 #include "runtime/io/weights_writer.h"
 #include "sortie/errors.h"
 

@@ -13,7 +13,7 @@
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/staged_result.h"
 #include "carrier/job/job_files.h"
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "launch/launcher.h"
 #include "launch/say.h"
 #include "launch/ssh/remote_host.h"

@@ -5,7 +5,6 @@
 #include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
-#include "runtime/exec/delay_line.h"
 #include "runtime/exec/row_actions.h"
 #include "runtime/exec/table_actions.h"
 #include "runtime/learning_rate.h"

@@ -43,6 +43,8 @@ Action fetch_action(const ActionSite& site);
 Action operator_action(const ActionSite& site);
 Action broadcast_action(const ActionSite& site);
 Action operator_gradient_action(const ActionSite& site);
+Action hold_action(const ActionSite& site);
+Action deliver_action(const ActionSite& site);
 // Notes in the totals if an output of the instruction is not finite.
 Action inspection_action(const ActionSite& site);
 

@@ -2,9 +2,9 @@
 
 #include "base/totals.h"
 #include "proto/views.h"
-#include "runtime/exec/delay_line.h"
 #include "runtime/io/batching.h"
 #include "runtime/io/dataset.h"
+#include "runtime/state/delay_line.h"
 
 namespace sortie {
 

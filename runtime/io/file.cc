@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "runtime/io/pinned_folder.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -178,6 +178,12 @@ void InputFile::read(int64_t offset, std::span<std::byte> out) const {
     throw RunError(about_file(path(), "the file changed while it was in use."));
   }
   file.read(offset, out);
+}
+
+std::string InputFile::read_all() const {
+  std::string text(size_, ' ');
+  read(0, std::as_writable_bytes(std::span(text)));
+  return text;
 }
 
 std::string_view foreign_format(std::string_view head) {

@@ -47,8 +47,9 @@ class InputFile {
   int64_t size() const { return size_; }
   std::string_view head() const { return head_; }  // the first few bytes
 
-  // Throws RunError.
+  // These throw RunError.
   void read(int64_t offset, std::span<std::byte> out) const;
+  std::string read_all() const;
 
   // Gives up the descriptor. Each read then opens the file, and checks that it has not changed.
   void release() { file_.close(); }

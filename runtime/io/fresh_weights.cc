@@ -66,10 +66,9 @@ class Ziggurat {
 };
 
 template <typename Draw>
-void fill(uint64_t key, const Shard& shard, float* out, Draw draw) {
-  const int64_t count = shard.local().elements();
-  for (int64_t done = 0; done < count;) {
-    const Range run = shard.locate(done, count - done);
+void fill(uint64_t key, const Region& region, float* out, Draw draw) {
+  for (int64_t done = 0; done < region.elements;) {
+    const Range run = region.run_at(done);
     for (int64_t i = run.begin; i < run.end(); ++i) {
       out[done++] = static_cast<float>(draw(random_bits(key, i)));
     }
@@ -79,16 +78,16 @@ void fill(uint64_t key, const Shard& shard, float* out, Draw draw) {
 }  // namespace
 
 void initialize_weights(const Init& init, uint64_t seed, const std::string& name,
-                        const Shard& shard, float* out) {
+                        const Region& region, float* out) {
   const uint64_t key = random_key(random_key(seed, "weights"), name);
   if (init.has_constant()) {
-    std::fill_n(out, shard.local().elements(), static_cast<float>(init.constant()));
+    std::fill_n(out, region.elements, static_cast<float>(init.constant()));
   } else if (init.has_uniform()) {
-    fill(key, shard, out,
+    fill(key, region, out,
          [bound = init.uniform()](uint64_t bits) { return bound * around_0(bits); });
   } else if (init.has_normal()) {
     static const Ziggurat kNormal;
-    fill(key, shard, out,
+    fill(key, region, out,
          [deviation = init.normal()](uint64_t bits) { return deviation * kNormal.draw(bits); });
   } else {
     throw InputError(

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <map>
 
+#include "base/paths.h"
 #include "base/text.h"
 #include "base/types.h"
 #include "runtime/io/array_reader.h"
@@ -30,9 +31,7 @@ std::map<std::string, std::string> read_index(const std::string& path) {
                                                   "weights.",
                                                   format_bytes(file.size()))));
   }
-  std::string text(file.size(), ' ');
-  file.read(0, std::as_writable_bytes(std::span(text)));
-  return parse_weight_map(path, text);
+  return parse_weight_map(path, file.read_all());
 }
 
 bool is_plain_name(std::string_view name) {
@@ -146,8 +145,7 @@ WeightFiles::~WeightFiles() = default;
 std::unique_ptr<WeightFiles> WeightFiles::in_folder(const std::string& folder) {
   for (const std::string_view name : {kWholeWeightsFile, kWeightsIndexFile}) {
     const fs::path path = fs::path(folder) / name;
-    std::error_code error;
-    if (fs::exists(fs::symlink_status(path, error))) return std::make_unique<WeightFiles>(path);
+    if (is_there(path)) return std::make_unique<WeightFiles>(path);
   }
   refuse_unusable_weights(folder);
   return nullptr;
@@ -191,32 +189,33 @@ void WeightFiles::check(const std::string& name, const Shape& shape) const {
 
 bool WeightFiles::seem_equal(const std::string& name, const std::string& other,
                              const Shape& shape) const {
-  const int rows = static_cast<int>(shape[0]);
-  return std::ranges::all_of(std::array{0, rows - 1}, [&](int row) {
-    const Shard shard(shape, {.axis = 0}, rows, row);
-    std::vector<float> mine(shard.local().elements());
-    std::vector<float> theirs(mine.size());
-    read(name, shard, mine.data());
-    read(other, shard, theirs.data());
+  const int64_t width = shape.elements(1);
+  return std::ranges::all_of(std::array<int64_t, 2>{0, shape[0] - 1}, [&](int64_t row) {
+    const Region region = Region::of(Range{row * width, width});
+    std::vector<float> mine(width);
+    std::vector<float> theirs(width);
+    read(name, shape, region, mine.data());
+    read(other, shape, region, theirs.data());
     return mine == theirs;
   });
 }
 
-void WeightFiles::read(const std::string& name, const Shard& shard, float* out) const {
-  check(name, shard.whole());
-  const int64_t count = shard.local().elements();
+void WeightFiles::read(const std::string& name, const Shape& shape, const Region& region,
+                       float* out) const {
+  check(name, shape);
+  const int64_t count = region.elements;
   if (count == 0) return;
   const SafetensorsReader& file = *state_->homes.at(name);
   const StoredTensor& tensor = file.at(name);
 
-  // From the shard's first element to its last: the reader looks no further ahead than that.
+  // From the region's first element to its last: the reader looks no further ahead than that.
   const Encoding encoding = *encoding_named(tensor.dtype);
-  const int64_t first = shard.locate(0, 1).begin;
+  const int64_t first = region.run_at(0).begin;
   const StoredArray array{encoding, tensor.offset + first * size_of(encoding),
-                          shard.locate(count - 1, 1).end() - first};
+                          region.run_at(count - 1).end() - first};
   ArrayReader reader(std::min(kWeightWindowBytes, array.elements * size_of(encoding)));
   for (int64_t done = 0; done < count;) {
-    const Range run = shard.locate(done, count - done);
+    const Range run = region.run_at(done);
     reader.read(file.file(), array, {run.begin - first, run.size}, DType::kF32,
                 reinterpret_cast<std::byte*>(out + done));
     done += run.size;

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "base/shard.h"
+#include "runtime/io/region.h"
 
 namespace sortie {
 
@@ -27,16 +27,17 @@ class WeightFiles {
   void check(const std::string& name, const Shape& shape) const;
   // Whether two tensors start and end alike. Throws as check() does.
   bool seem_equal(const std::string& name, const std::string& other, const Shape& shape) const;
-  // Reads only the shard's part, as F32. A file that has changed since is a RunError.
-  void read(const std::string& name, const Shard& shard, float* out) const;
+  // Reads only that region of a tensor of this shape, as F32. A file that has changed since is a
+  // RunError.
+  void read(const std::string& name, const Shape& shape, const Region& region, float* out) const;
 
  private:
   struct State;
   std::unique_ptr<State> state_;
 };
 
-// A shard of fresh weights. Each value depends on the seed, the name and its place in the whole.
+// A region of fresh weights. Each value depends on the seed, the name and its place in the whole.
 void initialize_weights(const Init& init, uint64_t seed, const std::string& name,
-                        const Shard& shard, float* out);
+                        const Region& region, float* out);
 
 }  // namespace sortie

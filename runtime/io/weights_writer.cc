@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "runtime/io/encoding.h"
+#include "runtime/io/folder.h"
 #include "runtime/io/safetensors_json.h"
 #include "sortie/errors.h"
 
@@ -78,11 +79,7 @@ void WeightsWriter::publish() {
     const auto is_empty = [](const Entry& entry) { return bytes_of(entry.type) == 0; };
     if (std::ranges::all_of(contents_[file], is_empty)) open(file).publish();
   }
-  if (contents_.size() == 1) return;
-  const std::string text = index_text();
-  StagedFile index(in_folder(kWeightsIndexFile));
-  index.file().write(0, std::as_bytes(std::span(text)));
-  index.publish();
+  if (contents_.size() > 1) write_whole_file(in_folder(kWeightsIndexFile), index_text());
 }
 
 std::string WeightsWriter::name_of_file(size_t file) const {

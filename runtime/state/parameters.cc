@@ -7,7 +7,6 @@
 #include "base/ranges.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
-#include "runtime/io/weights.h"
 #include "runtime/tables/table_shard.h"
 #include "runtime/update_rule.h"
 
@@ -174,57 +173,6 @@ void Parameters::update(const UpdateStep& step) {
 void Parameters::finish_update() {
   if (move_average_ && step_to_average_) move_average_(*step_to_average_);
   step_to_average_.reset();
-}
-
-void Parameters::catch_up() const {
-  for (const Held& held : held_) {
-    if (held.table) held.table->catch_up();
-  }
-}
-
-void Parameters::load(const WeightFiles* files) {
-  int64_t largest = 0;
-  const auto on_host = [&](const Held& held) { return held.table || device_.shares_host_memory(); };
-  for (const Held& held : held_) {
-    if (!on_host(held)) largest = std::max(largest, held.elements.size);
-  }
-  const DeviceMemory staging = device_.allocate_staging(largest * sizeof(float));
-  for (const Held& held : held_) {
-    const plan::Param& param = plan_.params(held.param);
-    float* values = on_host(held) ? held.weights : floats(staging);
-    if (files != nullptr && files->contains(param.name())) {
-      files->read(param.name(), held.shard, values);
-    } else {
-      initialize_weights(param.init(), plan_.seed(), param.name(), held.shard, values);
-    }
-    for (float* slot : {held.weights, held.average}) {
-      if (slot == nullptr || slot == values) continue;
-      if (on_host(held)) {
-        std::copy_n(values, held.elements.size, slot);
-      } else {
-        device_.upload(slot, values, held.elements.size * sizeof(float));
-      }
-    }
-    synchronize(device_);
-  }
-}
-
-void Parameters::read(int64_t piece_elements, const Reader& reader, Copies copies) const {
-  const DeviceMemory staging = device_.allocate_staging(piece_elements * sizeof(float));
-  for (const Held& held : held_) {
-    if (!held.owned && copies == Copies::kOwned) continue;
-    for (int64_t first = 0; first < held.elements.size; first += piece_elements) {
-      const std::span piece(floats(staging), std::min(piece_elements, held.elements.size - first));
-      if (held.table) {
-        held.table->read_elements({first, std::ssize(piece)}, TableShard::Version::kAveraged,
-                                  piece.data());
-      } else {
-        device_.download(piece.data(), final_weights_of(held.param) + first, piece.size_bytes());
-        synchronize(device_);
-      }
-      reader(held, first, piece);
-    }
-  }
 }
 
 void Parameters::discard_gradients() {

@@ -17,7 +17,6 @@ class Plan;
 }
 class RowGradients;
 class TableShard;
-class WeightFiles;
 
 // A rank's shards of the weights, with their gradients and optimizer state. Under sharding it
 // updates only its own part of each bucket, and has state for no other. A parameter that goes by
@@ -33,16 +32,14 @@ class Parameters {
     std::array<float*, 2> state{};  // of those; null where the optimizer has none
     float* weights = nullptr;
     float* average = nullptr;  // of the whole shard; null if none is kept
-    // If set, those are its slots, in host memory: see catch_up(). Else they are in device memory.
+    // If set, those are its slots, in host memory, and may have fallen behind. Else they are in
+    // device memory.
     std::shared_ptr<TableShard> table;
     std::shared_ptr<RowGradients> row_gradients;  // of a table
   };
 
   // `squared_norm` is in device memory.
   Parameters(const plan::Plan& plan, const Coordinates& at, Device& device, double* squared_norm);
-
-  // Takes each parameter from `files` if they have it, and else gives it fresh values.
-  void load(const WeightFiles* files);
 
   std::span<const Held> held() const { return held_; }
   const Held& held(int param) const { return held_[places_[param]]; }
@@ -54,11 +51,6 @@ class Parameters {
   float* gradients_of(int param) const;
   float* gradients() const { return floats(gradients_); }
 
-  // Brings shards of the final weights to the host, piece by piece.
-  using Reader = std::function<void(const Held&, int64_t first, std::span<const float> piece)>;
-  enum class Copies { kOwned, kAll };
-  void read(int64_t piece_elements, const Reader& reader, Copies copies = Copies::kOwned) const;
-
   // Adds this rank's part of the squared norm of all gradients to `*squared_norm`.
   void add_squared_norm() const;
   // Both leave the gradients zeroed.
@@ -66,8 +58,6 @@ class Parameters {
   void discard_gradients();
   // Under sharding, call once the other ranks' updates have been gathered.
   void finish_update();
-  // Brings the tables' slots up to date. All ranks must call it after the same steps.
-  void catch_up() const;
 
  private:
   static float* floats(const DeviceMemory& memory) {

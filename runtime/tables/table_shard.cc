@@ -59,10 +59,6 @@ bool TableShard::untouched_rows_change() const {
   return !skips_rows_ || weight_decay_ != 0;
 }
 
-void TableShard::start_average() {
-  if (averaging_) std::copy_n(weights(), rows_ * width_, average());
-}
-
 DriftHistory::Mark& TableShard::mark_of(int64_t row) const {
   return reinterpret_cast<DriftHistory::Mark*>(marks_.get())[row];
 }

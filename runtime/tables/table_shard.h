@@ -40,8 +40,6 @@ class TableShard {
   float* weights() const { return slot(kWeights); }
   std::array<float*, 2> state() const { return {slot(kFirstState), slot(kSecondState)}; }
   float* average() const { return slot(kAverage); }
-  // Call once the weights are loaded, unless the average is too.
-  void start_average();
 
   // Reading changes nothing, so it never affects training. A negative row reads as zeros.
   void read_rows(std::span<const int64_t> rows, Version version, float* out) const;

@@ -6,28 +6,17 @@
 #include "proto/views.h"
 #include "runtime/comm/vector_loops.h"
 #include "runtime/cpu/cpu_device.h"
-#include "runtime/io/weights.h"
 
 namespace sortie {
 namespace {
 
 constexpr int64_t kAlignedElements = 64;
 
-void read_weights(const plan::Plan& plan, const plan::Param& param, const WeightFiles* files,
-                  const Shard& shard, float* out) {
-  if (files != nullptr && files->contains(param.name())) {
-    files->read(param.name(), shard, out);
-  } else {
-    initialize_weights(param.init(), plan.seed(), param.name(), shard, out);
-  }
-}
-
 }  // namespace
 
 TableStore::TableStore(const plan::Plan& plan, int table, int threads)
     : plan_(plan),
       table_(plan.tables().tables(table)),
-      index_(table),
       mesh_(mesh_of(plan)),
       device_(make_cpu_device(threads)) {
   hold_dense();
@@ -88,30 +77,6 @@ void TableStore::hold_rows() {
                                                   param, part.size(), width),
                      RowGradients(std::min(touched * replicas_of(plan_), part.size()), width)});
   }
-}
-
-void TableStore::load(const WeightFiles* files) {
-  for (const Dense& dense : dense_) {
-    const plan::Param& param = plan_.params(dense.part.param());
-    const Shard shard = shard_of(param, plan_.mesh().mp(), dense.part.mp());
-    const DeviceMemory whole = device_->allocate(shard.local().elements() * sizeof(float));
-    auto* const values = reinterpret_cast<float*>(whole.get());
-    read_weights(plan_, param, files, shard, values);
-    for (float* slot : {dense.slots.weights, dense.slots.average}) {
-      if (slot != nullptr) std::copy_n(values + dense.part.first(), dense.part.size(), slot);
-    }
-  }
-  for (const Rows& rows : rows_) {
-    const plan::Param& param = plan_.params(rows.part.param());
-    // Rows are shared out among the tables as a split shares them out over mp.
-    const Shard shard(shape_from(param.shape()), {.axis = 0}, plan_.tables().tables_size(), index_);
-    read_weights(plan_, param, files, shard, rows.shard->weights());
-    rows.shard->start_average();
-  }
-}
-
-void TableStore::catch_up() {
-  for (const Rows& rows : rows_) rows.shard->catch_up();
 }
 
 double TableStore::sum_gradients(std::span<Parcel* const> pushed) {

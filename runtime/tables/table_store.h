@@ -14,8 +14,6 @@
 
 namespace sortie {
 
-class WeightFiles;
-
 // One table's parts of the parameters, with their optimizer state, in host memory.
 class TableStore {
  public:
@@ -42,7 +40,7 @@ class TableStore {
     std::unique_ptr<TableShard> shard;
     RowGradients gradients;  // of the latest sum
 
-    // Up to date only after catch_up().
+    // Up to date only after the shard's catch_up().
     Slots slots() const { return {shard->weights(), shard->state(), shard->average()}; }
   };
   // Which of the rows that a request names.
@@ -54,12 +52,8 @@ class TableStore {
 
   TableStore(const plan::Plan& plan, int table, int threads);
 
-  // Takes each part from `files` if they have it, and else gives it fresh values.
-  void load(const WeightFiles* files);
   std::span<const Dense> dense() const { return dense_; }
   std::span<const Rows> rows() const { return rows_; }
-  void catch_up();
-  Device& device() const { return *device_; }
 
   // Adds one parcel of each rank of the mesh, in the ranks' order. Returns the squared norm.
   double sum_gradients(std::span<Parcel* const> pushed);
@@ -79,7 +73,6 @@ class TableStore {
 
   const plan::Plan& plan_;
   const plan::Tables::Table& table_;
-  int index_;
   RankMesh mesh_;
   std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> memory_;

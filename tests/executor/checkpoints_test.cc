@@ -13,7 +13,7 @@
 namespace sortie {
 namespace {
 
-TEST(Placement, StretchesAreExactlyWhatTwoPiecesHaveInCommon) {
+TEST(Region, StretchesAreExactlyWhatTwoPiecesHaveInCommon) {
   const Shape whole{3, 12, 2};
   std::mt19937 random(1);
   const auto below = [&](int64_t limit) { return static_cast<int>(random() % limit); };
@@ -25,7 +25,7 @@ TEST(Placement, StretchesAreExactlyWhatTwoPiecesHaveInCommon) {
     const Range part{first, below(shard.local().elements() - first + 1)};
     std::vector<int64_t> places;
     for (int64_t i = part.begin; i < part.end(); ++i) places.push_back(shard.locate(i, 1).begin);
-    return std::pair(Placement::of(shard).part(part), places);
+    return std::pair(Region::of(shard).part(part), places);
   };
   for (int round = 0; round < 3000; ++round) {
     const auto from = draw();
@@ -56,20 +56,20 @@ TEST(Manifest, APieceBeyondItsTensorIsRefusedDespiteAGoodChecksum) {
   parameter.add_slots(kWeightSlot);
   checkpoint::Piece& piece = *manifest.add_files()->add_pieces();
   const TemporaryFolder folder;
-  const auto read_with = [&](const Placement& placement) {
-    set_placement(piece, placement);
+  const auto read_with = [&](const Region& region) {
+    piece = piece_of({"", kWeightSlot, region}, "");
     folder.write(std::string(kManifestFile), manifest_text(manifest));
     read_manifest(folder.path());
   };
   read_with({4, 3, 2, 5, 0});
-  for (const Placement& placement : std::vector<Placement>{{4, 4, 2, 5, 0},
-                                                           {4, 3, 2, 5, 1},
-                                                           {4, 0, 0, 0, 0},
-                                                           {4, -1, 2, 5, 0},
-                                                           {4, 0, 2, 1, 0},
-                                                           {4, 0, 1, kHuge, 0},
-                                                           {kHuge, 0, 1, 1, kHuge}}) {
-    EXPECT_TRUE(throws_with<DamagedCheckpoint>([&] { read_with(placement); }, {"does not fit"}));
+  for (const Region& region : std::vector<Region>{{4, 4, 2, 5, 0},
+                                                  {4, 3, 2, 5, 1},
+                                                  {4, 0, 0, 0, 0},
+                                                  {4, -1, 2, 5, 0},
+                                                  {4, 0, 2, 1, 0},
+                                                  {4, 0, 1, kHuge, 0},
+                                                  {kHuge, 0, 1, 1, kHuge}}) {
+    EXPECT_TRUE(throws_with<DamagedCheckpoint>([&] { read_with(region); }, {"does not fit"}));
   }
   manifest.mutable_files(0)->set_name("../other.safetensors");
   EXPECT_TRUE(throws_with<DamagedCheckpoint>(

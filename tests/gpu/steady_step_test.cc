@@ -18,7 +18,7 @@ emulator::Counters count_calls(int steps) {
   std::mutex mutex;
   emulator::Counters all;
   run_job(job, {}, [&](CarrierSetup& setup) {
-    setup.after_last_step = [&](const Parameters&) {
+    setup.after_last_step = [&](const Inventory&) {
       const emulator::Counters own = emulator::counters();
       const std::scoped_lock lock(mutex);
       all.allocations += own.allocations;

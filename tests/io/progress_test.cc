@@ -1,4 +1,4 @@
-#include "carrier/output/progress.h"
+#include "drivers/train/progress.h"
 
 #include <gtest/gtest.h>
 

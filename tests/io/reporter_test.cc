@@ -1,4 +1,4 @@
-#include "carrier/output/reporter.h"
+#include "drivers/train/reporter.h"
 
 #include <google/protobuf/text_format.h>
 #include <gtest/gtest.h>

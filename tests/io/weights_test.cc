@@ -24,14 +24,14 @@ Shard whole(const Shape& shape) {
 
 Floats read_shard(const WeightFiles& files, const std::string& name, const Shard& shard) {
   Floats values(shard.local().elements());
-  files.read(name, shard, values.data());
+  files.read(name, shard.whole(), Region::of(shard), values.data());
   return values;
 }
 
 Floats fresh(const Init& init, const Shard& shard, uint64_t seed = 0,
              const std::string& name = "w") {
   Floats values(shard.local().elements());
-  initialize_weights(init, seed, name, shard, values.data());
+  initialize_weights(init, seed, name, Region::of(shard), values.data());
   return values;
 }
 
@@ -196,8 +196,8 @@ TEST_F(Weights, AFolderMeansFreshWeightsOnlyIfItHasNoneInAnyForm) {
   for (const auto& [name, cause] : {std::pair("pytorch_model.bin", "pickled"),
                                     {"pytorch_model.bin.index.json", "pickled"},
                                     {"consolidated.00.pth", "pickled"},
-                                    {"tf_model.h5", "does not read_shard"},
-                                    {"flax_model.msgpack", "does not read_shard"},
+                                    {"tf_model.h5", "does not read"},
+                                    {"flax_model.msgpack", "does not read"},
                                     {"model-00001-of-00002.safetensors", "nor listed"},
                                     {"model.safetensors", "Git LFS"}}) {
     const std::string path = folder_.write(name, kLfsPointer);

@@ -10,7 +10,6 @@
 #include "drivers/run_rank.h"
 #include "graph/builder.h"
 #include "proto/views.h"
-#include "runtime/state/parameters.h"
 
 namespace sortie {
 namespace {
@@ -36,14 +35,14 @@ std::vector<std::map<std::string, double>> read_metrics(const std::string& path)
   return steps;
 }
 
-void keep_shards(const plan::Plan& plan, const Parameters& parameters,
-                 std::map<std::string, std::vector<float>>& shards) {
-  parameters.read(
-      100,
-      [&](const Parameters::Held& held, int64_t, std::span<const float> piece) {
-        std::ranges::copy(piece, std::back_inserter(shards[plan.params(held.param).name()]));
-      },
-      Parameters::Copies::kAll);
+void keep_shards(const Inventory& inventory, std::map<std::string, std::vector<float>>& shards) {
+  Staging staging;
+  for (const StateItem& item : final_weights(inventory)) {
+    for_each_piece(item.region.elements, [&](Range piece) {
+      const auto* values = reinterpret_cast<const float*>(staging.read(item, piece).data());
+      std::copy_n(values, piece.size, std::back_inserter(shards[item.name]));
+    });
+  }
 }
 
 }  // namespace
@@ -99,8 +98,8 @@ Outcome run_job(const Job& job, const Operators& operators,
   for (int rank = 0; rank < std::ssize(prepared); ++rank) {
     CarrierSetup setup{.options = {rank, master, out.path()}, .quiet = true};
     if (rank == 0 && prepared.size() > 1) setup.listener = listener.release();
-    setup.after_last_step = [&, rank](const Parameters& parameters) {
-      keep_shards(prepared[rank].plan, parameters, outcome.shards[rank]);
+    setup.after_last_step = [&, rank](const Inventory& inventory) {
+      keep_shards(inventory, outcome.shards[rank]);
     };
     if (adjust) adjust(setup);
     ranks.emplace_back([&, rank, setup] {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/temporary_folder.h"
-#include "carrier/session/carrier.h"
+#include "carrier/session/setup.h"
 #include "runtime/io/safetensors.h"
 
 namespace sortie {

@@ -13,7 +13,7 @@
 #include "carrier/folder/output_folder.h"
 #include "carrier/host/cores.h"
 #include "carrier/host/devices.h"
-#include "carrier/memory/budget.h"
+#include "carrier/job/memory_budget.h"
 #include "graph/planner/median_costs.h"
 #include "graph/planner/trial_costs.h"
 #include "launch/say.h"

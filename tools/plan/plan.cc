@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "carrier/folder/json_file.h"
-#include "carrier/memory/budget.h"
+#include "carrier/job/memory_budget.h"
 #include "carrier/timing/words.h"
 #include "graph/schedules/rules.h"
 #include "launch/say.h"

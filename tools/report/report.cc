@@ -9,9 +9,9 @@
 
 #include "base/markup.h"
 #include "base/text.h"
-#include "carrier/folder/json_file.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/timing/words.h"
+#include "runtime/io/folder.h"
 #include "sortie/errors.h"
 #include "tools/report/figures.h"
 #include "tools/report/style.h"

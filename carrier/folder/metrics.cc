@@ -1,0 +1,65 @@
+#include "carrier/folder/metrics.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <fstream>
+#include <iterator>
+
+namespace sortie {
+namespace {
+
+struct Prefix {
+  int64_t bytes = 0;
+  int64_t last_step = 0;
+};
+
+Prefix lines_through(const std::string& path, int64_t step) {
+  std::ifstream file(path, std::ios::binary);
+  Prefix prefix;
+  for (std::string line; std::getline(file, line) && !file.eof();) {
+    const size_t digits = line.find_first_of("0123456789");  // the step comes first
+    if (digits == std::string::npos) break;
+    const int64_t its_step = std::strtoll(&line[digits], nullptr, 10);
+    if (its_step > step) break;
+    prefix = {prefix.bytes + std::ssize(line) + 1, its_step};
+  }
+  return prefix;
+}
+
+}  // namespace
+
+void format_metrics(const StepMetrics& metrics, std::string& line) {
+  line.clear();
+  const auto out = std::back_inserter(line);
+  const auto add = [&](std::string_view name, std::optional<double> value) {
+    if (!value) return;
+    if (std::isfinite(*value)) {
+      fmt::format_to(out, ", \"{}\": {}", name, *value);
+    } else {
+      fmt::format_to(out, ", \"{}\": null", name);
+    }
+  };
+  fmt::format_to(out, "{{\"step\": {}", metrics.step);
+  add("loss", metrics.loss);
+  add("grad_norm", metrics.grad_norm);
+  add("lr", metrics.lr);
+  add("validation_loss", metrics.validation_loss);
+  add("overall_loss", metrics.overall_loss);
+  add("step_ms", metrics.step_ms);
+  if (metrics.tokens && metrics.step_ms > 0) {
+    add("tokens_per_s", static_cast<double>(*metrics.tokens) * 1000 / metrics.step_ms);
+  }
+  line += "}\n";
+}
+
+int64_t metrics_bytes_through(const std::string& path, int64_t step) {
+  return lines_through(path, step).bytes;
+}
+
+int64_t last_step_in_metrics(const std::string& path) {
+  return lines_through(path, INT64_MAX).last_step;
+}
+
+}  // namespace sortie

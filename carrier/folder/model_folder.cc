@@ -1,0 +1,209 @@
+#include "carrier/folder/model_folder.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+#include <filesystem>
+#include <limits>
+
+#include "base/text.h"
+#include "graph/models/model_config.h"
+#include "runtime/io/folder.h"
+#include "runtime/state/inventory.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kUsualShardBytes = 5'000'000'000;
+constexpr int64_t kCopyBytes = 256 << 10;
+constexpr int64_t kHeaderBytes = 100;  // of a tensor, beside its name
+
+struct SavedType {
+  DType dtype;
+  const char* in_config;
+};
+
+SavedType saved_type(const Job& job) {
+  if (job.save_dtype() == "bf16") return {DType::kBF16, "bfloat16"};
+  if (job.save_dtype() == "f16") return {DType::kF16, "float16"};
+  return {DType::kF32, "float32"};
+}
+
+// A program's readers expect model.safetensors, whatever its size.
+int64_t shard_bytes(const Job& job) {
+  if (job.has_save_shard_bytes()) return job.save_shard_bytes();
+  return job.has_model() ? kUsualShardBytes : std::numeric_limits<int64_t>::max();
+}
+
+std::vector<WeightsWriter::Entry> entries_of(const std::vector<ModelFolder::Parameter>& parameters,
+                                             DType dtype) {
+  std::vector<WeightsWriter::Entry> entries;
+  entries.reserve(parameters.size());
+  for (const auto& one : parameters) entries.push_back({one.name, {dtype, one.shape}});
+  return entries;
+}
+
+void copy_all(std::istream& from, const std::string& path, const File& to) {
+  from.clear();
+  from.seekg(0);
+  std::vector<char> buffer(kCopyBytes);
+  for (int64_t offset = 0; from.read(buffer.data(), kCopyBytes).gcount() > 0;
+       offset += from.gcount()) {
+    to.write(offset, std::as_bytes(std::span(buffer).first(from.gcount())));
+  }
+  if (from.bad()) throw RunError(about_file(path, "cannot read it, to save it with the weights."));
+}
+
+void check_finite(const ModelFolder::Parameter& parameter, int64_t first,
+                  std::span<const std::byte> values) {
+  for (size_t at = 0; at < values.size(); at += sizeof(float)) {
+    float value = 0;
+    std::memcpy(&value, &values[at], sizeof value);
+    if (std::isfinite(value) || (parameter.frozen && value < 0)) continue;
+    throw NotFinite(fmt::format(
+        "the weights are not saved, as they are not finite: element {} of parameter {} is {}. "
+        "Unless it was so from the start, try a lower lr or a clip_norm.",
+        first + at / sizeof(float), quote(parameter.name), value));
+  }
+}
+
+template <typename Writer>
+void write_weights(const std::vector<ModelFolder::Parameter>& parameters,
+                   const WeightSource& source, Writer& writer) {
+  source([&](int param, int64_t first, std::span<const std::byte> values) {
+    check_finite(parameters.at(param), first, values);
+    writer.write(param, first, values);
+  });
+}
+
+WeightsWriter writer_for(const std::string& folder, const Job& job,
+                         const std::vector<ModelFolder::Parameter>& parameters) {
+  return {folder, entries_of(parameters, saved_type(job).dtype), shard_bytes(job)};
+}
+
+}  // namespace
+
+bool is_model_file(std::string_view name) {
+  return is_weights_file(name) || name == kConfigFile || is_companion(name);
+}
+
+std::vector<std::string> companions_of_weights(const std::string& folder) {
+  try {
+    if (!ModelConfig(folder).is_set("model_type")) return {};
+  } catch (const InputError&) {
+    return {};
+  }
+  std::vector<std::string> names = companions_in(folder);
+  names.emplace(names.begin(), kConfigFile);
+  return names;
+}
+
+std::vector<std::string> companion_paths(const Job& job, const std::string& chat_format) {
+  if (!job.has_model()) return {};
+  std::vector<std::string> paths = companions_of_weights(job.model().path());
+  const Companions kept(job.model().path(), chat_format);
+  std::erase_if(paths,
+                [&](const std::string& name) { return name != kConfigFile && !kept.has(name); });
+  for (std::string& path : paths) path = fs::path(job.model().path()) / path;
+  return paths;
+}
+
+ModelFolder::ModelFolder(const Job& job, std::vector<Parameter> parameters,
+                         const std::string& chat_format)
+    : parameters_(std::move(parameters)) {
+  job_.set_save_dtype(job.save_dtype());
+  job_.set_save_shard_bytes(shard_bytes(job));
+  writer_for("", job_, parameters_);  // for its refusals
+  if (!job.has_model()) return;
+  *job_.mutable_model() = job.model();
+  config_ = config_with_dtype(job.model().path(), saved_type(job).in_config);
+  f32_config_ = config_with_dtype(job.model().path(), saved_type(Job()).in_config);
+  companions_ = Companions(job.model().path(), chat_format);
+  open_sources(job.model().path());
+}
+
+int64_t ModelFolder::bytes() const {
+  const auto width = static_cast<int64_t>(size_of(saved_type(job_).dtype));
+  int64_t bytes = std::ssize(config_);
+  for (const Parameter& parameter : parameters_) {
+    bytes += parameter.shape.elements() * width + std::ssize(parameter.name) + kHeaderBytes;
+  }
+  for (const auto& [name, source] : sources_) bytes += source.bytes;
+  return bytes;
+}
+
+void ModelFolder::use_f32() {
+  job_.clear_save_dtype();
+  config_ = f32_config_;
+}
+
+void ModelFolder::open_sources(const std::string& model) {
+  for (const std::string& name : companions_.copied) {
+    Source& source = sources_[name];
+    source.path = fs::path(model) / name;
+    const auto refuse = [&](std::string_view cause) {
+      return InputError(about_file(
+          source.path,
+          fmt::format(
+              "this should be saved with the weights, but {}. Fetch it again, or remove it.",
+              cause)));
+    };
+    std::error_code error;
+    if (!fs::exists(source.path, error)) throw refuse("it is a link to nothing");
+    if (!fs::is_regular_file(source.path, error)) throw refuse("it is not a regular file");
+    source.bytes = static_cast<int64_t>(fs::file_size(source.path, error));
+    source.stream.open(source.path, std::ios::binary);
+    if (!source.stream) throw refuse("cannot be read: " + std::generic_category().message(errno));
+  }
+}
+
+void ModelFolder::save(const std::string& stage, const std::string& folder,
+                       const WeightSource& source) {
+  WeightsWriter weights = writer_for(stage, job_, parameters_);
+  write_weights(parameters_, source, weights);
+  weights.publish();
+  if (!job_.has_model()) return;
+  write_whole_file(fs::path(stage) / kConfigFile, config_);
+  const auto place_for = [&](const std::string& name) {
+    fs::path path = fs::path(stage) / name;
+    make_folder(path.parent_path());
+    return path;
+  };
+  for (const auto& [name, text] : companions_.written) write_whole_file(place_for(name), text);
+  if (std::error_code absent; fs::equivalent(job_.model().path(), folder, absent)) return;
+  for (auto& [name, carried] : sources_) {
+    StagedFile copy(place_for(name));
+    copy_all(carried.stream, carried.path, copy.file());
+    copy.publish();
+  }
+}
+
+ModelStream::ModelStream(std::ostream& out, const Job& job,
+                         const std::vector<ModelFolder::Parameter>& parameters)
+    : parameters_(parameters), weights_(out, entries_of(parameters, saved_type(job).dtype)) {}
+
+void ModelStream::save(const WeightSource& source) {
+  write_weights(parameters_, source, weights_);
+  weights_.finish();
+}
+
+WeightSource read_in_pieces(const std::vector<ModelFolder::Parameter>& parameters,
+                            std::function<void(int, const Region&, float*)> read) {
+  return [&parameters, read = std::move(read)](const WeightSink& sink) {
+    std::vector<float> values(kPieceElements);
+    for (int param = 0; param < std::ssize(parameters); ++param) {
+      for_each_piece(parameters[param].shape.elements(), [&](Range piece) {
+        read(param, Region::of(piece), values.data());
+        sink(param, piece.begin, std::as_bytes(std::span(values).first(piece.size)));
+      });
+    }
+  };
+}
+
+}  // namespace sortie

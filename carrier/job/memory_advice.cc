@@ -1,0 +1,155 @@
+#include "carrier/job/memory_advice.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
+
+#include "base/mesh.h"
+#include "base/text.h"
+#include "sortie/errors.h"
+
+namespace sortie {
+namespace {
+
+constexpr int kMostPlans = 100;
+// A change must save this share to be worth making.
+constexpr double kLeastGain = 0.03;
+
+struct Choice {
+  int micro_batches = 1;
+  bool recompute = false;
+  Coordinates degrees;
+  int64_t need = 0;
+};
+
+// Each turns one setting by a factor, and returns whether it could. The cheapest come first.
+using Lever = bool (*)(Choice&, int factor);
+constexpr auto kLevers = std::to_array<Lever>({
+    [](Choice& choice, int factor) { return (choice.micro_batches *= factor) > 0; },
+    [](Choice& choice, int /*factor*/) {
+      const int dp = std::exchange(choice.degrees.dp, 1);
+      choice.degrees.sharding *= dp;
+      return dp > 1;
+    },
+    [](Choice& choice, int /*factor*/) { return !std::exchange(choice.recompute, true); },
+    [](Choice& choice, int factor) { return (choice.degrees.pp *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees.sharding *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees.mp *= factor) > 0; },
+});
+constexpr size_t kFreeLevers = 2;  // cost neither ranks nor compute
+constexpr std::array kFactors{2, 3, 4, 8};
+
+class Search {
+ public:
+  Search(const PreparedJob& prepared, const Operators& operators, const MemoryNeed& need)
+      : prepared_(prepared), operators_(operators), need_(need) {}
+
+  // The cheapest change that fits, else the one that saves most. A free one goes before any other.
+  std::optional<Choice> improve(const Choice& from, int64_t limit) {
+    std::optional<Choice> best;
+    for (size_t i = 0; i < kLevers.size() && !(best && i == kFreeLevers); ++i) {
+      const std::optional<Choice> next = turn(kLevers.at(i), from);
+      if (next && next->need <= limit) return next;
+      if (next && (!best || next->need < best->need)) best = next;
+    }
+    return best;
+  }
+
+ private:
+  std::optional<Choice> turn(Lever lever, const Choice& from) {
+    for (const int factor : kFactors) {
+      Choice next = from;
+      if (!lever(next, factor) || ++plans_ > kMostPlans) break;
+      const std::optional<int64_t> need = need_with(next);
+      if (need == from.need && next.micro_batches == from.micro_batches) break;  // no effect
+      if (!need || *need > (1 - kLeastGain) * static_cast<double>(from.need)) continue;
+      next.need = *need;
+      return next;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<int64_t> need_with(const Choice& choice) const {
+    Job job = prepared_.job;
+    Mesh& mesh = *job.mutable_mesh();
+    const int stages = prepared_.plan.mesh().pp();
+    mesh = prepared_.plan.mesh();
+    mesh.set_dp(choice.degrees.dp);
+    mesh.set_pp(choice.degrees.pp);
+    mesh.set_sharding(choice.degrees.sharding);
+    mesh.set_mp(choice.degrees.mp);
+    job.mutable_schedule()->set_micro_batches(choice.micro_batches);
+    if (choice.recompute) job.set_recompute(true);
+    for (int i = 0; i < job.program().task_size(); ++i) {
+      Task& task = *job.mutable_program()->mutable_task(i);
+      if (task.has_stage()) task.set_stage(task.stage() * (choice.degrees.pp / stages));
+    }
+    try {
+      return need_(prepare_job({std::move(job), SourceMap()}, operators_));
+    } catch (const InputError&) {
+      return std::nullopt;
+    }
+  }
+
+  const PreparedJob& prepared_;
+  const Operators& operators_;
+  const MemoryNeed& need_;
+  int plans_ = 0;
+};
+
+std::string flags_between(const Choice& from, const Choice& to, const Job& job) {
+  std::vector<std::string> flags;
+  for (const Axis axis : kAxes) {
+    if (to.degrees[axis] == from.degrees[axis]) continue;
+    flags.push_back(fmt::format("--{} {}", name_of(axis), to.degrees[axis]));
+  }
+  // Its default follows the mesh.
+  if (to.micro_batches != from.micro_batches ||
+      (to.degrees != from.degrees && !job.schedule().has_micro_batches())) {
+    flags.push_back(fmt::format("--micro-batches {}", to.micro_batches));
+  }
+  if (to.recompute != from.recompute) flags.emplace_back("--recompute");
+  return join(flags, " ");
+}
+
+const char* other_remedies(const Job& job) {
+  if (job.has_generation()) return "or a lower --max-sequences or --max-new-tokens";
+  if (!job.has_optimizer()) return "or a smaller batch";
+  return "a smaller batch, or an optimizer with less state, such as sgd";
+}
+
+}  // namespace
+
+std::string advise_on_memory(const PreparedJob& prepared, const Operators& operators,
+                             const MemoryNeed& need, int64_t limit) {
+  const Mesh& mesh = prepared.plan.mesh();
+  const Choice given{.micro_batches = prepared.plan.micro_batches(),
+                     .recompute = prepared.job.recompute(),
+                     .degrees = {mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()},
+                     .need = need(prepared)};
+  Search search(prepared, operators, need);
+  Choice choice = given;
+  while (choice.need > limit) {
+    const std::optional<Choice> next = search.improve(choice, limit);
+    if (!next) break;
+    choice = *next;
+  }
+  if (choice.need <= limit) {
+    return fmt::format(
+        "With `{}` it needs {}, and fits.{}", flags_between(given, choice, prepared.job),
+        format_bytes(choice.need),
+        prepared.job.has_generation() ? " A lower --max-sequences shrinks the cache." : "");
+  }
+  const std::string nearest =
+      choice.need == given.need
+          ? "More --micro-batches, --recompute and a larger --pp, --sharding or --mp do not help"
+          : fmt::format("Even with `{}` it needs {}", flags_between(given, choice, prepared.job),
+                        format_bytes(choice.need));
+  return fmt::format("{}. Use more memory or more hosts, {}.", nearest,
+                     other_remedies(prepared.job));
+}
+
+}  // namespace sortie
