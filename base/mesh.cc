@@ -2,36 +2,51 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
+#include "base/text.h"
+
 namespace sortie {
-namespace {
-
-constexpr std::array kMembers{&Coordinates::dp, &Coordinates::pp, &Coordinates::sharding,
-                              &Coordinates::mp};
-
-}  // namespace
 
 std::string_view name_of(Axis axis) {
-  constexpr std::array kNames{"dp", "pp", "sharding", "mp"};
-  return kNames[static_cast<size_t>(axis)];
+  constexpr PerAxis<std::string_view> kNames{{"dp", "pp", "sharding", "mp"}};
+  return kNames[axis];
 }
 
-int& Coordinates::operator[](Axis axis) {
-  return this->*kMembers[static_cast<size_t>(axis)];
+std::optional<Axis> axis_named(std::string_view name) {
+  for (const Axis axis : kAxes) {
+    if (name_of(axis) == name) return axis;
+  }
+  return std::nullopt;
 }
 
-int Coordinates::operator[](Axis axis) const {
-  return this->*kMembers[static_cast<size_t>(axis)];
+std::vector<std::string> Axes::names() const {
+  std::vector<std::string> found;
+  for (const Axis axis : kAxes) {
+    if (contains(axis)) found.emplace_back(name_of(axis));
+  }
+  return found;
 }
 
-std::string to_string(const Coordinates& at) {
-  return fmt::format("(dp={}, pp={}, sharding={}, mp={})", at.dp, at.pp, at.sharding, at.mp);
+Axes Degrees::spread(Axes axes) const {
+  for (const Axis axis : kAxes) {
+    if ((*this)[axis] == 1) axes = axes - axis;
+  }
+  return axes;
 }
 
-RankMesh::RankMesh(const Coordinates& degrees, const std::array<Axis, 4>& order)
-    : degrees_(degrees) {
+std::string to_string(const PerAxis<int>& numbers) {
+  std::vector<std::string> words;
+  words.reserve(kAxes.size());
+  for (const Axis axis : kAxes) words.push_back(fmt::format("{}={}", name_of(axis), numbers[axis]));
+  return "(" + join(words) + ")";
+}
+
+RankMesh::RankMesh(const Degrees& degrees, const Order& order) : degrees_(degrees) {
+  int stride = 1;
   for (size_t i = order.size(); i-- > 0;) {
-    strides_[order[i]] = size_;
-    size_ *= degrees[order[i]];
+    strides_[order[i]] = stride;
+    stride *= degrees[order[i]];
   }
 }
 
@@ -48,14 +63,17 @@ Coordinates RankMesh::coordinates_of(int rank) const {
 }
 
 int RankMesh::moved(int rank, Axis axis, int coordinate) const {
-  Coordinates at = coordinates_of(rank);
-  at[axis] = coordinate;
-  return rank_of(at);
+  return rank + (coordinate - rank / strides_[axis] % degrees_[axis]) * strides_[axis];
 }
 
-std::vector<int> RankMesh::group(int rank, Axis axis) const {
-  std::vector<int> ranks(degrees_[axis]);
-  for (int i = 0; i < degrees_[axis]; ++i) ranks[i] = moved(rank, axis, i);
+std::vector<int> RankMesh::group(int rank, Axes axes) const {
+  std::vector<int> ranks{rank};
+  for (const Axis axis : kAxes) {
+    if (!axes.contains(axis)) continue;
+    for (const int member : std::exchange(ranks, {})) {
+      for (int i = 0; i < degrees_[axis]; ++i) ranks.push_back(moved(member, axis, i));
+    }
+  }
   return ranks;
 }
 

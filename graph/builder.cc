@@ -87,6 +87,7 @@ plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& ope
   plan_row_tables(plan);
   lay_out_parameters(plan);
   if (plan.has_tables()) add_tables(plan, map);
+  write_update(plan);
   open_windows(plan);
   size_rings(plan);
   verify_plan(plan);

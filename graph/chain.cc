@@ -21,7 +21,7 @@ constexpr int64_t kPartsPerToken = 256;
 Settings chain_settings(const Job& job, const SourceMap& map) {
   Settings settings = read_settings(job, map);
   settings.micro_batches =
-      settings.micro_batches.value_or(usual_micro_batches(settings.degrees.pp));
+      settings.micro_batches.value_or(usual_micro_batches(settings.degrees.stages()));
   return settings;
 }
 
@@ -146,9 +146,10 @@ void mark_weight_kernels(plan::Graph& graph) {
 ChainPlacement place_chain(const Job& job, const SourceMap& map,
                            const std::vector<std::string>& layers) {
   const Settings settings = chain_settings(job, map);
-  if (settings.degrees.pp > std::ssize(layers)) {
-    map.fail("mesh.pp", fmt::format("pp is {}, but the model has {}. Lower pp, or split a layer.",
-                                    settings.degrees.pp, counted(std::ssize(layers), "layer")));
+  if (settings.degrees.stages() > std::ssize(layers)) {
+    map.fail("mesh.pp",
+             fmt::format("pp is {}, but the model has {}. Lower pp, or split a layer.",
+                         settings.degrees.stages(), counted(std::ssize(layers), "layer")));
   }
   ir::Program program;
   for (const std::string& name : layers) {
@@ -194,6 +195,7 @@ plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
   }
   find_holders(plan);
   lay_out_parameters(plan);
+  write_update(plan);
   mark_weight_kernels(*plan.mutable_graphs(0));
   open_windows(plan);
   // The totals have a sum and a count for each loss.

@@ -28,7 +28,7 @@ Sequencer::Sequencer(const plan::Plan& plan, int graph, int rank, ActorHost& hos
       interceptors_(graph_.nodes_size()),
       actors_(graph_.nodes_size()),
       unsent_(graph_.edges_size()) {
-  const int stage = mesh_of(plan).coordinates_of(rank).pp;
+  const int stage = mesh_of(plan).coordinates_of(rank).stage();
   for (const plan::Lane::Entry& entry : graph_.lanes(stage).order()) {
     if (entry.kind() == kFire && graph_.nodes(entry.id()).role() == plan::Node::WEIGHT) {
       fillers_.push_back(order_.size());

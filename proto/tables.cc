@@ -15,12 +15,12 @@ std::optional<int> table_on_rank(const plan::Plan& plan, int rank) {
 
 bool pulls(const plan::Plan& plan, const Coordinates& at, const plan::Tables::Part& part) {
   const plan::Param& param = plan.params(part.param());
-  return std::ranges::count(param.stages(), at.pp) > 0 &&
-         (!param.has_split() || at.mp == part.mp());
+  return std::ranges::count(param.stages(), at.stage()) > 0 &&
+         (!param.has_split() || at.shard() == part.mp());
 }
 
 bool pushes(const plan::Plan& plan, const Coordinates& at, const plan::Tables::Part& part) {
-  return pulls(plan, at, part) && at.mp == part.mp();
+  return pulls(plan, at, part) && at.shard() == part.mp();
 }
 
 std::optional<int> looked_up(const plan::Graph& graph, const plan::Instruction& instruction) {

@@ -32,14 +32,43 @@ void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attri
   }
 }
 
+Axes axes_of(const google::protobuf::RepeatedPtrField<std::string>& names) {
+  Axes axes;
+  for (const std::string& name : names) {
+    if (const std::optional<Axis> axis = axis_named(name)) axes = axes | *axis;
+  }
+  return axes;
+}
+
+void set_axes(google::protobuf::RepeatedPtrField<std::string>& names, Axes axes) {
+  const std::vector<std::string> given = axes.names();
+  names.Assign(given.begin(), given.end());
+}
+
+Degrees degrees_of(const Mesh& mesh) {
+  Degrees degrees;
+  if (mesh.has_dp()) degrees[Axis::kDp] = mesh.dp();
+  if (mesh.has_pp()) degrees[Axis::kPp] = mesh.pp();
+  if (mesh.has_sharding()) degrees[Axis::kSharding] = mesh.sharding();
+  if (mesh.has_mp()) degrees[Axis::kMp] = mesh.mp();
+  return degrees;
+}
+
+void set_degrees(Mesh& mesh, const Degrees& degrees) {
+  mesh.set_dp(degrees[Axis::kDp]);
+  mesh.set_pp(degrees[Axis::kPp]);
+  mesh.set_sharding(degrees[Axis::kSharding]);
+  mesh.set_mp(degrees[Axis::kMp]);
+}
+
 RankMesh mesh_of(const plan::Plan& plan) {
   const Mesh& mesh = plan.mesh();
-  std::array<Axis, 4> order = kAxes;
+  RankMesh::Order order = kAxes;
   std::ranges::sort(order, {}, [&](Axis axis) {
     return std::find(mesh.order().begin(), mesh.order().end(), name_of(axis)) -
            mesh.order().begin();
   });
-  return RankMesh({mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()}, order);
+  return RankMesh(degrees_of(mesh), order);
 }
 
 int state_per_element(const Optimizer& optimizer) {
@@ -51,8 +80,8 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage) {
   constexpr int64_t kElement = sizeof(float);
   StageBytes bytes{.weights = plan.stages(stage).elements() * kElement,
                    .gradients = plan.stages(stage).trained_elements() * kElement};
-  bytes.optimizer_state =
-      bytes.gradients * state_per_element(plan.optimizer()) / plan.mesh().sharding();
+  bytes.optimizer_state = bytes.gradients * state_per_element(plan.optimizer()) /
+                          degrees_of(plan).size(group::kUpdaters);
   if (plan.optimizer().has_average()) bytes.optimizer_state += bytes.gradients;
   if (plan.has_tables()) bytes.optimizer_state = 0;
   const TableBytes tables = table_bytes(plan, stage);
@@ -66,23 +95,11 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage) {
 }
 
 std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank) {
-  const Coordinates own = mesh.coordinates_of(rank);
   std::vector<int> members;
-  if (std::ranges::count(ring.stages(), own.pp) == 0) return members;
-  const auto along = [&](Axis axis, bool spans) {
-    return spans ? std::pair(0, mesh.degrees()[axis]) : std::pair(own[axis], own[axis] + 1);
-  };
-  const auto [first_dp, end_dp] = along(Axis::kDp, ring.spans_dp());
-  const auto [first_sharding, end_sharding] = along(Axis::kSharding, ring.spans_sharding());
-  const auto [first_mp, end_mp] = along(Axis::kMp, ring.spans_mp());
+  if (std::ranges::count(ring.stages(), mesh.coordinates_of(rank).stage()) == 0) return members;
   for (const int stage : ring.stages()) {
-    for (int dp = first_dp; dp < end_dp; ++dp) {
-      for (int sharding = first_sharding; sharding < end_sharding; ++sharding) {
-        for (int mp = first_mp; mp < end_mp; ++mp) {
-          members.push_back(mesh.rank_of({dp, stage, sharding, mp}));
-        }
-      }
-    }
+    std::ranges::copy(mesh.group(mesh.moved(rank, group::kPipeline, stage), axes_of(ring.axes())),
+                      std::back_inserter(members));
   }
   return members;
 }
@@ -96,7 +113,7 @@ InterceptorIds::InterceptorIds(const plan::Plan& plan) : mesh_(mesh_of(plan)) {
 }
 
 int InterceptorIds::rank_of(const plan::Node& node, int rank) const {
-  return mesh_.moved(rank, Axis::kPp, node.stage());
+  return mesh_.moved(rank, group::kPipeline, node.stage());
 }
 
 int InterceptorIds::id_of(const plan::Node& node, int rank) const {

@@ -40,22 +40,34 @@ void set_layout(Message& tensor, const Shape& shape, const Split& split) {
 Attributes attributes_of(const google::protobuf::RepeatedPtrField<Attr>& attrs);
 void set_attributes(google::protobuf::RepeatedPtrField<Attr>& attrs, const Attributes& attributes);
 
+// Of a plan::Ring or a plan::Value. A name that is no axis counts for nothing.
+Axes axes_of(const google::protobuf::RepeatedPtrField<std::string>& names);
+void set_axes(google::protobuf::RepeatedPtrField<std::string>& names, Axes axes);
+
+// An absent field is 1.
+Degrees degrees_of(const Mesh& mesh);
+void set_degrees(Mesh& mesh, const Degrees& degrees);
+
+inline Degrees degrees_of(const plan::Plan& plan) {
+  return degrees_of(plan.mesh());
+}
+
 RankMesh mesh_of(const plan::Plan& plan);
 
 // All of the job's ranks: those of the mesh, and then its dedicated servers.
 inline int ranks_of(const plan::Plan& plan) {
-  return mesh_of(plan).size() + plan.tables().servers();
+  return degrees_of(plan).size() + plan.tables().servers();
 }
 inline bool is_server(const plan::Plan& plan, int rank) {
-  return rank >= mesh_of(plan).size();
+  return rank >= degrees_of(plan).size();
 }
 
-// Copies of the pipeline, along dp and sharding.
+// Copies of the pipeline.
 inline int replicas_of(const plan::Plan& plan) {
-  return plan.mesh().dp() * plan.mesh().sharding();
+  return degrees_of(plan).replicas();
 }
 inline int replica_of(const plan::Plan& plan, const Coordinates& at) {
-  return at.dp * plan.mesh().sharding() + at.sharding;
+  return degrees_of(plan).index(at, group::kReplicas);
 }
 
 // What the Plan gives one rank of a stage.
@@ -72,7 +84,7 @@ StageBytes planned_bytes(const plan::Plan& plan, int stage);
 // How many numbers the optimizer keeps for each trained element.
 int state_per_element(const Optimizer& optimizer);
 
-// The members of the copy of `ring` that `rank` is in: by stage, then dp, then sharding, then mp.
+// The members of the copy of `ring` that `rank` is in: by stage, then by Degrees::index.
 // Empty if the rank's stage is not in the ring.
 std::vector<int> ring_members(const plan::Ring& ring, const RankMesh& mesh, int rank);
 

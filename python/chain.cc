@@ -196,7 +196,8 @@ void bind_outline(nb::module_& module) {
     const RankMesh mesh = mesh_of(self.placement.outline);
     std::vector<std::pair<int, int>> all(mesh.size());
     for (int rank = 0; rank < mesh.size(); ++rank) {
-      all[rank] = {mesh.coordinates_of(rank).dp, mesh.coordinates_of(rank).pp};
+      all[rank] = {replica_of(self.placement.outline, mesh.coordinates_of(rank)),
+                   mesh.coordinates_of(rank).stage()};
     }
     return all;
   };

@@ -15,7 +15,7 @@ class WorkObserver {
   // Its firing's inputs have arrived.
   virtual void before_instruction(const plan::Instruction& instruction) = 0;
   // Around compute's wait for a ring's collectives.
-  virtual void before_ring_wait(int ring) = 0;
+  virtual void before_ring_wait() = 0;
   virtual void after_ring_wait() = 0;
 };
 

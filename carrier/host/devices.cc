@@ -98,7 +98,7 @@ DeviceChoice choose_devices(const Job& job, const plan::Plan& plan,
   const RankMesh mesh = mesh_of(plan);
   std::vector<int> wanting;
   for (int rank = 0; rank < mesh.size() && job.device() != "cpu"; ++rank) {
-    if (std::ranges::count(job.cpu_stages(), mesh.coordinates_of(rank).pp) == 0)
+    if (std::ranges::count(job.cpu_stages(), mesh.coordinates_of(rank).stage()) == 0)
       wanting.push_back(rank);
   }
   DeviceChoice choice{.gpus = std::vector<std::optional<int>>(ranks_of(plan))};
@@ -146,8 +146,8 @@ void check_local_gpus(const Job& job, const plan::Plan& plan) {
   for (int rank = 0; rank < mesh.size(); ++rank) {
     if (!choice.gpus[rank]) continue;
     const Gpu& gpu = hardware.gpus[*choice.gpus[rank]];
-    check_fit(plan, mesh.coordinates_of(rank).pp, fmt::format("GPU {}, {},", gpu.index, gpu.name),
-              gpu.bytes);
+    check_fit(plan, mesh.coordinates_of(rank).stage(),
+              fmt::format("GPU {}, {},", gpu.index, gpu.name), gpu.bytes);
   }
 }
 

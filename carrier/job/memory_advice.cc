@@ -7,8 +7,8 @@
 #include <optional>
 #include <utility>
 
-#include "base/mesh.h"
 #include "base/text.h"
+#include "proto/views.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -21,7 +21,7 @@ constexpr double kLeastGain = 0.03;
 struct Choice {
   int micro_batches = 1;
   bool recompute = false;
-  Coordinates degrees;
+  Degrees degrees;
   int64_t need = 0;
 };
 
@@ -30,14 +30,14 @@ using Lever = bool (*)(Choice&, int factor);
 constexpr auto kLevers = std::to_array<Lever>({
     [](Choice& choice, int factor) { return (choice.micro_batches *= factor) > 0; },
     [](Choice& choice, int /*factor*/) {
-      const int dp = std::exchange(choice.degrees.dp, 1);
-      choice.degrees.sharding *= dp;
+      const int dp = std::exchange(choice.degrees[Axis::kDp], 1);
+      choice.degrees[Axis::kSharding] *= dp;
       return dp > 1;
     },
     [](Choice& choice, int /*factor*/) { return !std::exchange(choice.recompute, true); },
-    [](Choice& choice, int factor) { return (choice.degrees.pp *= factor) > 0; },
-    [](Choice& choice, int factor) { return (choice.degrees.sharding *= factor) > 0; },
-    [](Choice& choice, int factor) { return (choice.degrees.mp *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees[Axis::kPp] *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees[Axis::kSharding] *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees[Axis::kMp] *= factor) > 0; },
 });
 constexpr size_t kFreeLevers = 2;  // cost neither ranks nor compute
 constexpr std::array kFactors{2, 3, 4, 8};
@@ -77,15 +77,12 @@ class Search {
     Mesh& mesh = *job.mutable_mesh();
     const int stages = prepared_.plan.mesh().pp();
     mesh = prepared_.plan.mesh();
-    mesh.set_dp(choice.degrees.dp);
-    mesh.set_pp(choice.degrees.pp);
-    mesh.set_sharding(choice.degrees.sharding);
-    mesh.set_mp(choice.degrees.mp);
+    set_degrees(mesh, choice.degrees);
     job.mutable_schedule()->set_micro_batches(choice.micro_batches);
     if (choice.recompute) job.set_recompute(true);
     for (int i = 0; i < job.program().task_size(); ++i) {
       Task& task = *job.mutable_program()->mutable_task(i);
-      if (task.has_stage()) task.set_stage(task.stage() * (choice.degrees.pp / stages));
+      if (task.has_stage()) task.set_stage(task.stage() * (choice.degrees.stages() / stages));
     }
     try {
       return need_(prepare_job({std::move(job), SourceMap()}, operators_));
@@ -128,7 +125,7 @@ std::string advise_on_memory(const PreparedJob& prepared, const Operators& opera
   const Mesh& mesh = prepared.plan.mesh();
   const Choice given{.micro_batches = prepared.plan.micro_batches(),
                      .recompute = prepared.job.recompute(),
-                     .degrees = {mesh.dp(), mesh.pp(), mesh.sharding(), mesh.mp()},
+                     .degrees = degrees_of(mesh),
                      .need = need(prepared)};
   Search search(prepared, operators, need);
   Choice choice = given;

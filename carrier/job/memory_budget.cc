@@ -63,7 +63,7 @@ int64_t largest_table(const PreparedJob& prepared, std::optional<int> stage) {
   int64_t most = 0;
   for (const plan::Tables::Table& table : prepared.plan.tables().tables()) {
     const bool counts =
-        table.rank() < mesh.size() ? stage == mesh.coordinates_of(table.rank()).pp : !stage;
+        table.rank() < mesh.size() ? stage == mesh.coordinates_of(table.rank()).stage() : !stage;
     if (counts) most = std::max(most, bytes_of(prepared, table));
   }
   return most;

@@ -111,7 +111,7 @@ std::unique_ptr<Device> Engine::open_device(const CarrierSetup& setup) const {
                    : make_cpu_device(links_.threads().own);
   device->observe_host_memory(setup.on_host_memory);
   if (!links_.gpu()) return device;
-  check_fit(prepared_.plan, mesh_of(prepared_.plan).coordinates_of(rank_).pp,
+  check_fit(prepared_.plan, mesh_of(prepared_.plan).coordinates_of(rank_).stage(),
             "the free memory of " + device->description(), device->free_bytes().value());
   return device;
 }

@@ -57,7 +57,7 @@ void list_delay_lines(const RankState& rank, Inventory& inventory) {
                          .slot = kDelayedSlot,
                          .region = Region::of(Range{copy * std::ssize(words), std::ssize(words)}),
                          .data = words.data(),
-                         .spare = rank.at.mp != 0 || copy != replica});
+                         .spare = rank.at.shard() != 0 || copy != replica});
   }
 }
 

@@ -21,9 +21,9 @@ constexpr int kMostTimelineSpans = 16'000;
 std::vector<int> timeline_ranks(const RankMesh& mesh) {
   std::vector<int> ranks;
   for (int rank = 0; rank < mesh.size(); ++rank) {
-    if (mesh.coordinates_of(rank).pp != 0) continue;
-    if (!ranks.empty() && std::ssize(ranks) + mesh.degrees().pp > kMostTimelineRanks) break;
-    for (const int member : mesh.group(rank, Axis::kPp)) ranks.push_back(member);
+    if (mesh.coordinates_of(rank).stage() != 0) continue;
+    if (!ranks.empty() && std::ssize(ranks) + mesh.degrees().stages() > kMostTimelineRanks) break;
+    for (const int member : mesh.group(rank, group::kPipeline)) ranks.push_back(member);
   }
   std::ranges::sort(ranks);
   return ranks;
@@ -116,7 +116,7 @@ void Profile::add(const JobStep& step) {
   for (int rank = 0; rank < mesh.size(); ++rank) {
     time += static_cast<double>(step.ranks[rank].end - step.ranks[rank].begin) / mesh.size();
     const int64_t own_reduction = add_rank(rank, step.ranks[rank]);
-    if (mesh.coordinates_of(rank).pp != 0) continue;
+    if (mesh.coordinates_of(rank).stage() != 0) continue;
     add_pipeline(rank, step);
     // The other replicas also waited for this one.
     reduction = std::min(reduction, own_reduction);
@@ -155,7 +155,7 @@ int64_t Profile::add_rank(int rank, const RankStep& step) {
 
 void Profile::add_pipeline(int first_rank, const JobStep& step) {
   const plan::Graph& graph = plan_.graphs(0);
-  const std::vector<int> ranks = mesh_of(plan_).group(first_rank, Axis::kPp);
+  const std::vector<int> ranks = mesh_of(plan_).group(first_rank, group::kPipeline);
   const auto link_of = [&](int id) -> LinkSums& {
     const plan::Edge& edge = graph.edges(id);
     return sums_
@@ -215,7 +215,7 @@ void Profile::write_ranks(Timings& timings) const {
     const RankSums& sums = sums_.ranks[id];
     Timings::Rank& rank = *timings.add_ranks();
     rank.set_rank(id);
-    rank.set_stage(mesh.coordinates_of(id).pp);
+    rank.set_stage(mesh.coordinates_of(id).stage());
     rank.set_rows(per_step(sums.rows));
     rank.set_input_ms(ms_per_step(sums.times[timing::INPUT]));
     rank.set_forward_ms(ms_per_step(sums.times[timing::FORWARD]));

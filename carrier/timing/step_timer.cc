@@ -31,7 +31,7 @@ class Recording final : public WorkObserver {
  public:
   explicit Recording(const RankState& rank)
       : rank_(rank),
-        log_(rank.device, most_marks(rank.plan, rank.at.pp)),
+        log_(rank.device, most_marks(rank.plan, rank.at.stage())),
         sent_(rank.plan.graphs(0).edges_size()) {}
 
   void begin() {
@@ -98,7 +98,7 @@ class Recording final : public WorkObserver {
     for (int id = 0; id < std::ssize(sent_); ++id) {
       if (sent_[id].transfers == 0) continue;
       const auto bytes = [&, &graph = rank_.plan.graphs(0)](int64_t rows) {
-        return token_bytes(graph, graph.edges(id), rows, rank_.plan.mesh().mp(), rank_.at.mp);
+        return token_bytes(graph, graph.edges(id), rows, rank_.plan.mesh().mp(), rank_.at.shard());
       };
       TimedStep::Traffic& traffic = *step.add_sent();
       traffic.set_edge(id);
@@ -123,21 +123,17 @@ class Recording final : public WorkObserver {
   void before_instruction(const plan::Instruction& instruction) override {
     if (firing_.in_ring_wait) return;
     firing_.instruction = &instruction;
-    firing_.label.kind = kind_of(instruction);
+    firing_.label.kind = kind_of(rank_.plan.graphs(0), instruction);
     firing_.label.task = instruction.has_task() ? instruction.task() : -1;
     log_.turn_to(firing_.label);
   }
 
-  void before_ring_wait(int ring) override {
+  void before_ring_wait() override {
     firing_.in_ring_wait = true;
     if (waits_for_peers(firing_.label.kind)) return;
-    const auto& buckets = rank_.plan.stages(rank_.at.pp).buckets();
-    const bool reduces = std::ranges::any_of(buckets, [&](const plan::Stage::Bucket& bucket) {
-      return (bucket.has_ring() && bucket.ring() == ring) ||
-             (bucket.has_sharding_ring() && bucket.sharding_ring() == ring);
-    });
+
     MarkLog::Label waiting = firing_.label;
-    waiting.kind = reduces ? TimedStep::REDUCTION : TimedStep::TOTALS_WAIT;
+    waiting.kind = TimedStep::TOTALS_WAIT;
     log_.turn_to(waiting);
   }
 

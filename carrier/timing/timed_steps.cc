@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "proto/views.h"
+#include "proto/bytes.h"
 
 namespace sortie {
 namespace {
@@ -25,17 +25,20 @@ constexpr int kRanksPerReader = 64;
 constexpr double kFlopsPerMarkOnCpu = 3e4;
 constexpr double kFlopsPerMarkOnGpu = 2e9;
 
-int64_t marks_per_firing(const plan::Node& node) {
+int64_t marks_per_firing(const plan::Graph& graph, const plan::Node& node) {
   // A W may run ahead, one instruction at a time.
   if (node.role() == plan::Node::WEIGHT) return 2 * int64_t{node.instructions_size()};
   int64_t marks = 1;
   const Instruction* before = nullptr;
   for (const Instruction& instruction : node.instructions()) {
-    const bool continues = before != nullptr && kind_of(*before) == kind_of(instruction) &&
-                           before->task() == instruction.task() &&
-                           before->has_task() == instruction.has_task();
-    // Anything but a kernel of the device may have to wait, and then resumes.
-    const bool waits = instruction.kind() != Instruction::KERNEL || instruction.by_rows();
+    const bool continues =
+        before != nullptr && kind_of(graph, *before) == kind_of(graph, instruction) &&
+        before->task() == instruction.task() && before->has_task() == instruction.has_task();
+    // Anything but a kernel of the device may have to wait, and then resumes. A START
+    // counts for its DONE.
+    const bool waits = instruction.kind() == Instruction::KERNEL
+                           ? instruction.by_rows()
+                           : instruction.kind() != Instruction::DONE;
     marks += (continues ? 0 : 1) + (waits ? 2 : 0);
     if (instruction.kind() == Instruction::EXCHANGE_ROWS) marks += 6;  // it waits four times
     before = &instruction;
@@ -55,18 +58,16 @@ bool can_time(const plan::Plan& plan) {
   return std::ranges::none_of(plan.graphs(), &plan::Graph::has_loop);
 }
 
-TimedStep::Kind kind_of(const Instruction& instruction) {
+TimedStep::Kind kind_of(const plan::Graph& graph, const Instruction& instruction) {
   switch (instruction.kind()) {
-    case Instruction::REDUCE_BUCKET:
-    case Instruction::GATHER_WEIGHTS:
     case Instruction::PUSH_GRADIENTS:
     case Instruction::PULL_VALUES:
     case Instruction::EXCHANGE_ROWS:
       return TimedStep::REDUCTION;
-    case Instruction::ALL_REDUCE:
-    case Instruction::ALL_GATHER:
+    case Instruction::START:
+    case Instruction::DONE:
     case Instruction::BROADCAST:
-      return instruction.has_ring() ? TimedStep::COLLECTIVE : TimedStep::COMPUTE;
+      return moves_bucket(graph, instruction) ? TimedStep::REDUCTION : TimedStep::COLLECTIVE;
     default:
       return instruction.weight_gradient() ? TimedStep::WEIGHT_GRADIENT : TimedStep::COMPUTE;
   }
@@ -77,7 +78,7 @@ int64_t most_marks(const plan::Plan& plan, int stage) {
   int64_t marks = 8 + 4 * int64_t{plan.stages(stage).buckets_size()};
   for (const plan::Node& node : graph.nodes()) {
     if (node.stage() != stage) continue;
-    marks += marks_per_firing(node) * (1 + (node.firings() - 1) / node.run_per_steps());
+    marks += marks_per_firing(graph, node) * (1 + (node.firings() - 1) / node.run_per_steps());
   }
   for (const plan::Lane::Entry& entry : graph.lanes(stage).order()) {
     if (entry.kind() != plan::Lane::Entry::FIRE) marks += 2;

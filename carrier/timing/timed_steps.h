@@ -13,7 +13,7 @@ inline constexpr int64_t kMostTraceEvents = 200'000;
 bool can_time(const plan::Plan& plan);
 
 // What an instruction's time counts as, apart from its waits for a ring.
-timing::TimedStep::Kind kind_of(const plan::Instruction& instruction);
+timing::TimedStep::Kind kind_of(const plan::Graph& graph, const plan::Instruction& instruction);
 
 // Room for the marks of one step on a rank of `stage`.
 int64_t most_marks(const plan::Plan& plan, int stage);

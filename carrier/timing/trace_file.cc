@@ -100,8 +100,8 @@ void TraceFile::add_arrows(int rank, const JobStep& step) {
   const plan::Graph& graph = plan_.graphs(0);
   const RankMesh mesh = mesh_of(plan_);
   for (const plan::Edge& edge : graph.edges()) {
-    if (graph.nodes(edge.to()).stage() != mesh.coordinates_of(rank).pp) continue;
-    const int sender = mesh.moved(rank, Axis::kPp, graph.nodes(edge.from()).stage());
+    if (graph.nodes(edge.to()).stage() != mesh.coordinates_of(rank).stage()) continue;
+    const int sender = mesh.moved(rank, group::kPipeline, graph.nodes(edge.from()).stage());
     for (int index = 0; index < graph.nodes(edge.to()).firings(); ++index) {
       const std::optional<int> produced = producing_firing(graph, edge, index);
       const auto to = step.ranks[rank].find(edge.to(), index);

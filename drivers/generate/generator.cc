@@ -33,12 +33,12 @@ void take_orders(Desk& desk, Engine& engine, Control& control) {
   const RankState& rank = engine.state();
   const int replica = replica_of(rank.plan, rank.at);
   const int cond_stage = rank.plan.shelves(0).stage();
-  DeskPrompts prompts(desk, replica, rank.at.mp);
+  DeskPrompts prompts(desk, replica, rank.at.shard());
   desk.loaded();
   for (int64_t runs = 0;; ++runs) {
     control.set_awaiting_input(true);
     const bool has_work =
-        desk.await_work(replica, rank.at.pp == cond_stage && rank.at.mp == 0, runs);
+        desk.await_work(replica, rank.at.stage() == cond_stage && rank.at.shard() == 0, runs);
     control.set_awaiting_input(false);
     if (!has_work) return;
     engine.run_round(0, {.step = runs + 1, .prompts = &prompts});

@@ -46,7 +46,7 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
                 .plan = build_chain_plan(source.job, source.map, chunks, sizes_)} {
   plan::Plan& plan = prepared_.plan;
   const int rank = world.rank();
-  const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).pp).params();
+  const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).stage()).params();
   shared_.assign(held.begin(), held.end());
   disown_parameters(plan);
   for (const plan::Graph& graph : plan.graphs()) {
@@ -69,7 +69,7 @@ ChainRank::~ChainRank() = default;
 
 Tensor ChainRank::arena() const {
   const RankState& rank = engine_->state();
-  return {rank.arena.get(), DType::kU8, {planned_bytes(rank.plan, rank.at.pp).activations}};
+  return {rank.arena.get(), DType::kU8, {planned_bytes(rank.plan, rank.at.stage()).activations}};
 }
 
 Tensor ChainRank::totals() const {
@@ -107,7 +107,7 @@ Action ChainRank::action_for(const ActionSite& site) {
   switch (site.instruction.kind()) {
     case Instruction::KERNEL:
       return kernel_action(site);
-    case Instruction::REDUCE_BUCKET:
+    case Instruction::START:
       return bucket_action(site);
     case Instruction::GATHER_TOTALS:
       return totals_action(site);
@@ -156,22 +156,23 @@ Action ChainRank::kernel_action(const ActionSite& site) {
 // A ring that stages through the host may have no room yet. Its copy must not fall behind later
 // work.
 Action ChainRank::bucket_action(const ActionSite& site) {
+  const int storage = site.graph.values(site.instruction.outputs(0)).storage();
   const plan::Stage::Bucket& bucket =
-      site.rank.plan.stages(site.rank.at.pp).buckets(site.instruction.index());
+      site.rank.plan.stages(site.rank.at.stage()).buckets(site.graph.storages(storage).bucket());
   std::vector<int> members;
   for (const plan::Stage::Held& held : shared_) {
     const int64_t offset = held.offset() - bucket.offset();
     if (offset >= 0 && offset < bucket.elements()) members.push_back(held.param());
   }
   return [this, members, &communicator = site.rank.communicator, ring = site.instruction.ring(),
-          started = false](Call&) mutable {
+          &summed = site.buffers.of_storage(storage).collective, started = false](Call&) mutable {
     for (size_t i = 0; !started && i < members.size(); ++i) {
       const ChainSizes::Shared& shared = sizes_.shared[members[i]];
       const Tensor gradients{tasks_->shared_gradients(members[i]),
                              shared.wide ? DType::kF64 : DType::kF32,
                              {shared.elements}};
       communicator.wait_compute(ring);
-      communicator.all_reduce(ring, gradients, gradients);
+      summed = communicator.all_reduce(ring, gradients, gradients);
     }
     started = communicator.holds_back(ring);
     return !started;
@@ -179,17 +180,8 @@ Action ChainRank::bucket_action(const ActionSite& site) {
 }
 
 Action ChainRank::totals_action(const ActionSite& site) {
-  std::vector<int> rings;
-  for (const plan::Stage::Bucket& bucket : site.rank.plan.stages(site.rank.at.pp).buckets()) {
-    if (site.graph.training()) rings.push_back(bucket.ring());
-  }
-  return [this, rings, &communicator = site.rank.communicator, exchange = make_action(site),
-          started = false](Call& call) mutable {
-    if (!started) {
-      const auto is_summed = [&](int ring) { return communicator.wait_comm(ring); };
-      if (!std::ranges::all_of(rings, is_summed)) return false;
-      tasks_->write_totals();
-    }
+  return [this, exchange = make_action(site), started = false](Call& call) mutable {
+    if (!started) tasks_->write_totals();
     started = !exchange(call);
     return !started;
   };

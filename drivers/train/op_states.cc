@@ -54,7 +54,7 @@ void OpSnapshot::take(OwnOp& op, const RankState& rank) {
   record.set_op(op.name());
   record.set_replicas(replicas_of(rank.plan));
   record.set_replica(replica_of(rank.plan, rank.at));
-  record.set_mp(rank.at.mp);
+  record.set_mp(rank.at.shard());
   if (state.kind == OpState::Kind::kUnsaved) {
     record.set_unsaved(state.text);
     const bool speaks = record.replica() == 0 && record.mp() == 0 && !op.identity().validates;
@@ -107,7 +107,7 @@ std::string OpRestorer::prepare(OwnOp& op, StoredCheckpoint& stored, const RankS
     }
     if (record.replica() != replica_of(rank.plan, rank.at)) continue;
     // All mp ranks compute the same, so one that is new takes after the first.
-    if (record.mp() == rank.at.mp || (record.mp() == 0 && own == nullptr)) own = &record;
+    if (record.mp() == rank.at.shard() || (record.mp() == 0 && own == nullptr)) own = &record;
   }
   if (own == nullptr) {
     // Validation may be new, and then rightly starts afresh.

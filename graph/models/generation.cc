@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <filesystem>
 
@@ -10,6 +11,7 @@
 #include "base/types.h"
 #include "graph/models/generation_settings.h"
 #include "graph/models/tokenizer_files.h"
+#include "proto/views.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -113,8 +115,11 @@ void fill_in_sizes(Generation& settings, const Job& job, int64_t context) {
   int64_t chunk = choose(settings.has_chunk_tokens(), settings.chunk_tokens(),
                          std::max(kUsualChunk, sequences));
   if (!open) {
-    const int64_t replicas =
-        int64_t{std::max(job.mesh().dp(), 1)} * std::max(job.mesh().sharding(), 1);
+    int64_t replicas = 1;  // the builder judges the degrees, which may be absurd
+    for (const Axis axis : kAxes) {
+      if (!group::kReplicas.contains(axis)) continue;
+      replicas = std::min<int64_t>(replicas * std::max(degrees_of(job.mesh())[axis], 1), INT_MAX);
+    }
     length = std::min(length, longest + settings.max_new_tokens() - 1);
     sequences = std::min(sequences, divide_up(settings.prompt_size(), replicas));
     chunk = std::min(chunk, tokens);

@@ -52,12 +52,10 @@ std::vector<int> tables_for(const plan::Plan& plan, int stage, int mp) {
   std::iota(tables.begin(), tables.end(), 0);
   if (!tables.empty()) return tables;
   const RankMesh mesh = mesh_of(plan);
-  for (int dp = 0; dp < mesh.degrees().dp; ++dp) {
-    for (int sharding = 0; sharding < mesh.degrees().sharding; ++sharding) {
-      tables.push_back(mesh.rank_of({dp, stage, sharding, mp}));
-    }
-  }
-  return tables;
+  Coordinates first;
+  first[group::kPipeline] = stage;
+  first[group::kShards] = mp;
+  return mesh.group(mesh.rank_of(first), group::kReplicas);
 }
 
 // Lays the shards end to end, and gives each table an equal length. That cuts few of them.
@@ -134,6 +132,7 @@ void add_push_and_pull(plan::Node& optimize) {
   instructions.Add()->set_kind(Instruction::PUSH_GRADIENTS);
   std::rotate(instructions.pointer_begin(), instructions.pointer_end() - 1,
               instructions.pointer_end());
+  instructions.Add()->set_kind(Instruction::UPDATE);
   instructions.Add()->set_kind(Instruction::PULL_VALUES);
 }
 

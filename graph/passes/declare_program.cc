@@ -24,13 +24,10 @@ void declare_param(plan::Param& declared, const ir::Param& param, const ir::Valu
 
 void declare_program(plan::Plan& plan, const ir::Program& program, const Settings& settings) {
   Mesh& mesh = *plan.mutable_mesh();
-  mesh.set_dp(settings.degrees.dp);
-  mesh.set_pp(settings.degrees.pp);
-  mesh.set_sharding(settings.degrees.sharding);
-  mesh.set_mp(settings.degrees.mp);
+  set_degrees(mesh, settings.degrees);
   for (const std::string& axis : settings.axis_order) mesh.add_order(axis);
   plan.set_schedule(settings.schedule.name);
-  plan.set_chunks(settings.schedule.chunks() / settings.degrees.pp);
+  plan.set_chunks(settings.schedule.chunks() / settings.degrees.stages());
   plan.set_micro_batches(settings.micro_batches.value());
   plan.set_batch_size(settings.batch_size);
   plan.set_max_rows(settings.max_rows());

@@ -9,7 +9,8 @@
 #include "graph/passes/delays.h"
 #include "graph/passes/graph_writer.h"
 #include "graph/passes/plan_passes.h"
-#include "proto/views.h"
+#include "graph/passes/rings.h"
+#include "proto/bytes.h"
 
 namespace sortie {
 namespace {
@@ -43,15 +44,15 @@ int line_of(plan::Plan& plan, const ir::Program& program, const ir::Delay& delay
 // Which replica gets a row depends on the size of the batch, so each holds the rows of all.
 void share_row_count(plan::Plan& plan, GraphWriter& writer, int node, Instruction& hold) {
   const DelayLine& line = plan.delay_lines(hold.index());
-  const std::optional<int> ring = delay_ring(plan, line.stage());
-  if (!ring || line.kind() != DelayLine::BY_ROW) return;
-  const int64_t bytes = replicas_of(plan) * bytes_of(plan, writer.graph().values(hold.inputs(0)));
+  if (line.kind() != DelayLine::BY_ROW) return;
+  // Not the replicas' usual ring, on which a W that runs early may start a bucket at any time.
+  const std::optional<int> ring =
+      group_ring(plan, group::kReplicas, {line.stage()}, "delayed rows");
+  if (!ring) return;
+  const int64_t bytes = replicas_of(plan) * most_bytes(plan, writer.graph().values(hold.inputs(0)));
   const int staging = writer.add_staging(node, {.name = line.name()}, {bytes});
   hold.add_outputs(staging);
-  Instruction& gather = writer.add_instruction(node, Instruction::ALL_GATHER);
-  gather.set_ring(*ring);
-  gather.add_inputs(staging);
-  gather.add_outputs(staging);
+  writer.add_collective(node, start_of(ir::Move::Kind::kAllGather, *ring, staging, staging));
   Instruction& others = writer.add_instruction(node, Instruction::HOLD);
   others.set_type("others");
   others.set_index(hold.index());

@@ -6,6 +6,7 @@
 #include "graph/passes/delays.h"
 #include "graph/passes/graph_writer.h"
 #include "graph/passes/plan_passes.h"
+#include "graph/passes/rings.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -80,10 +81,16 @@ class Deriver {
     spec.amplification = {.run_per_steps = micro_batches_, .reply_up_per_steps = micro_batches_};
     const int share = writer_.add_node(spec);
     for (const ir::Count& loss : node.counts) {
-      Instruction& sum = writer_.add_instruction(share, Instruction::ALL_REDUCE);
-      sum.add_inputs(writer_.read(loss.own, share));
-      sum.add_outputs(writer_.write(loss.global, share));
-      if (const auto ring = replica_ring(plan_, spec.stage)) sum.set_ring(*ring);
+      const int own = writer_.read(loss.own, share);
+      const int global = writer_.write(loss.global, share);
+      if (const auto ring = group_ring(plan_, group::kReplicas, {spec.stage})) {
+        writer_.add_collective(share, start_of(ir::Move::Kind::kAllReduce, *ring, own, global));
+        continue;
+      }
+      Instruction& copy = writer_.add_instruction(share, Instruction::KERNEL);
+      copy.set_type("copy");
+      copy.add_inputs(own);
+      copy.add_outputs(global);
     }
     writer_.connect(count, share, "it sums the counts of all replicas");
     count_of_stage_[spec.stage] = share;
@@ -223,7 +230,7 @@ class Deriver {
     spec.amplification.send_down_per_steps = micro_batches_;
     const int optimize = writer_.add_node(spec);
     add_gather_totals(optimize);
-    writer_.add_instruction(optimize, Instruction::UPDATE);
+
     writer_.connect(lr, optimize, "it reads the learning rate");
     for (const int backward : backward_nodes_[stage]) {
       writer_.connect(backward, optimize, "it needs the gradients of every micro-batch");

@@ -48,10 +48,9 @@ Rate input_rate(const ir::Task& task, const ir::Program& program, const std::vec
 
 // Enough to keep the bubble under a fifth of the step, if there are that many rows.
 int64_t usual_micro_batches(const Settings& settings) {
-  if (settings.degrees.pp == 1) return 1;
-  return std::min<int64_t>(
-      4 * settings.degrees.pp,
-      divide_up(settings.batch_size, int64_t{settings.degrees.dp} * settings.degrees.sharding));
+  if (settings.degrees.stages() == 1) return 1;
+  return std::min<int64_t>(4 * settings.degrees.stages(),
+                           divide_up(settings.batch_size, settings.degrees.replicas()));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "base/text.h"
 #include "graph/passes/plan_passes.h"
+#include "graph/passes/rings.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -56,11 +57,14 @@ plan::Instruction& GraphWriter::add_instruction(int node, plan::Instruction::Kin
 plan::Instruction& GraphWriter::add_step(int node, plan::Instruction::Kind kind, const ir::Op& op) {
   plan::Instruction& instruction = add_instruction(node, kind);
   instruction.set_task(op.task);
-  if (kind == plan::Instruction::ALL_REDUCE || kind == plan::Instruction::ALL_GATHER ||
-      kind == plan::Instruction::BROADCAST) {
-    instruction.set_ring(mp_ring(plan_, stage_of(node)));
-  }
   return instruction;
+}
+
+void GraphWriter::add_collective(int node, plan::Instruction start, int task) {
+  if (task >= 0) start.set_task(task);
+  start.set_sequence(next_sequence_++);
+  *graph_.mutable_nodes(node)->add_instructions() = start;
+  *graph_.mutable_nodes(node)->add_instructions() = done_of(std::move(start));
 }
 
 void GraphWriter::add_op(int node, const ir::Op& op) {
@@ -76,8 +80,11 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
     case ir::Op::Kind::kGather:
       return add_gather(node, op);
     case ir::Op::Kind::kSum:
-      kind = plan::Instruction::ALL_REDUCE;
-      break;
+      return add_collective(node,
+                            start_of(ir::Move::Kind::kAllReduce,
+                                     group_ring(plan_, group::kShards, {stage_of(node)}).value(),
+                                     inputs[0], write(op.outputs[0], node)),
+                            op.task);
     case ir::Op::Kind::kOperator:
       kind = plan::Instruction::OPERATOR;
       break;
@@ -107,6 +114,7 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
   if (kind != plan::Instruction::OPERATOR || !op.inputs.empty() || plan_.mesh().mp() == 1) return;
   for (const int output : instruction.outputs()) {
     plan::Instruction& broadcast = add_step(node, plan::Instruction::BROADCAST, op);
+    broadcast.set_ring(group_ring(plan_, group::kShards, {stage_of(node)}).value());
     broadcast.add_inputs(output);
     broadcast.add_outputs(output);
   }
@@ -139,7 +147,11 @@ void GraphWriter::add_gather(int node, const ir::Op& op) {
     return &instruction;
   };
   add(plan::Instruction::KERNEL, "shard_pack", read(op.inputs[0], node), staging);
-  add(plan::Instruction::ALL_GATHER, "", staging, staging);
+  add_collective(
+      node,
+      start_of(ir::Move::Kind::kAllGather,
+               group_ring(plan_, group::kShards, {stage_of(node)}).value(), staging, staging),
+      op.task);
   plan::Instruction* unpack =
       add(plan::Instruction::KERNEL, "shard_unpack", staging, write(op.outputs[0], node));
   set_attributes(*unpack->mutable_attrs(), {{"axis", int64_t{shard.split.axis}},

@@ -34,6 +34,8 @@ class GraphWriter {
 
   int add_node(const NodeSpec& spec);
   plan::Instruction& add_instruction(int node, plan::Instruction::Kind kind);
+  // Adds `start`, and at once its DONE.
+  void add_collective(int node, plan::Instruction start, int task = -1);
   // Producers first.
   void add_op(int node, const ir::Op& op);
 

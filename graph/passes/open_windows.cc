@@ -8,8 +8,7 @@ namespace {
 using Entry = plan::Lane::Entry;
 
 bool starts_reduction(const plan::Node& node) {
-  return std::ranges::count(node.instructions(), plan::Instruction::REDUCE_BUCKET,
-                            &plan::Instruction::kind) > 0;
+  return std::ranges::any_of(node.instructions(), &plan::Instruction::last_firing_only);
 }
 
 }  // namespace

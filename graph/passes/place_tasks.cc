@@ -148,7 +148,7 @@ void spread(ir::Program& program, std::span<const int> run, int first, int last,
   const std::vector<int>& stage_of = settings.schedule.stage_of_chunk;
   const std::vector<int> stages = virtual_stages_for(run.size(), first, last, stage_of);
   std::vector<int> parts = balance(costs, static_cast<int>(stages.size()));
-  if (std::ssize(stage_of) > settings.degrees.pp) {
+  if (std::ssize(stage_of) > settings.degrees.stages()) {
     std::vector<int> ranks(stages.size());
     std::ranges::transform(stages, ranks.begin(), [&](int id) { return stage_of[id]; });
     even_out_ranks(costs, ranks, parts);
@@ -160,7 +160,7 @@ void spread(ir::Program& program, std::span<const int> run, int first, int last,
 }
 
 void check_pins(const ir::Program& program, const Settings& settings, const SourceMap& map) {
-  const int pp = settings.degrees.pp;
+  const int pp = settings.degrees.stages();
   const int stages = settings.schedule.chunks();
   for (const ir::Task& task : program.tasks) {
     if (task.pin.value_or(0) >= 0 && task.pin.value_or(0) < stages) continue;
@@ -238,7 +238,7 @@ void number_chunks(ir::Program& program) {
 }  // namespace
 
 void place_tasks(ir::Program& program, const Settings& settings, const SourceMap& map) {
-  const int stages = settings.degrees.pp;
+  const int stages = settings.degrees.stages();
   if (settings.cuts.empty()) check_pins(program, settings, map);
   if (stages > std::ssize(program.tasks)) {
     map.fail("mesh.pp",

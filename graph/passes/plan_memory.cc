@@ -6,7 +6,7 @@
 
 #include "graph/passes/plan_passes.h"
 #include "graph/schedules/simulator.h"
-#include "proto/views.h"
+#include "proto/bytes.h"
 
 namespace sortie {
 namespace {
@@ -28,7 +28,7 @@ void size_storages(const plan::Plan& plan, plan::Graph& graph) {
   for (const plan::Value& value : graph.values()) {
     Storage& storage = *graph.mutable_storages(value.storage());
     const bool in_arena = storage.region() == Storage::SCRATCH || outlives_firing(storage);
-    const int64_t bytes = round_up(bytes_of(plan, value), in_arena ? kAlignment : 1);
+    const int64_t bytes = round_up(most_bytes(plan, value), in_arena ? kAlignment : 1);
     storage.set_bytes(std::max(storage.bytes(), bytes));
   }
 }
@@ -172,11 +172,6 @@ std::vector<int64_t> arena_starts(const plan::Plan& plan) {
 }
 
 }  // namespace
-
-int64_t bytes_of(const plan::Plan& plan, const plan::Value& value) {
-  const Shape shape = with_rows(shard_of(value, plan.mesh().mp(), 0).local(), plan.max_rows());
-  return shape.elements() * static_cast<int64_t>(size_of(dtype_of(value.dtype())));
-}
 
 void plan_memory(plan::Plan& plan) {
   plan::Graph& graph = *plan.mutable_graphs()->rbegin();

@@ -37,23 +37,13 @@ void find_holders(plan::Plan& plan);
 // in buckets.
 void lay_out_parameters(plan::Plan& plan);
 
+// Writes the end of a step with the local updater.
+void write_update(plan::Plan& plan);
+
 // Says how early each W may run to fill a bubble.
 void open_windows(plan::Plan& plan);
 
 // Notes the bytes that each ring carries.
 void size_rings(plan::Plan& plan);
-
-// Each of these finds or adds a ring. A collective that has one member needs none.
-int link_ring(plan::Plan& plan, int from_stage, int to_stage);
-int mp_ring(plan::Plan& plan, int stage);
-std::optional<int> dp_ring(plan::Plan& plan, const std::vector<int>& stages);
-std::optional<int> sharding_ring(plan::Plan& plan, int stage);
-std::optional<int> replica_ring(plan::Plan& plan, int stage);  // along both dp and sharding
-std::optional<int> copies_ring(plan::Plan& plan, const std::vector<int>& stages);  // likewise
-std::optional<int> delay_ring(plan::Plan& plan, int stage);
-std::optional<int> world_ring(plan::Plan& plan);
-
-// Of the largest shard, with the most rows.
-int64_t bytes_of(const plan::Plan& plan, const plan::Value& value);
 
 }  // namespace sortie

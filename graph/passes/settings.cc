@@ -10,6 +10,7 @@
 #include "base/types.h"
 #include "graph/passes/read_schedule.h"
 #include "proto/optimizers.h"
+#include "proto/views.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
@@ -50,10 +51,8 @@ class Checker {
   const SourceMap& map_;
 };
 
-Coordinates read_degrees(const Mesh& mesh, const SourceMap& map) {
-  const Coordinates degrees{mesh.has_dp() ? mesh.dp() : 1, mesh.has_pp() ? mesh.pp() : 1,
-                            mesh.has_sharding() ? mesh.sharding() : 1,
-                            mesh.has_mp() ? mesh.mp() : 1};
+Degrees read_degrees(const Mesh& mesh, const SourceMap& map) {
+  const Degrees degrees = degrees_of(mesh);
   int64_t ranks = 1;
   for (const Axis axis : kAxes) {
     const std::string field = fmt::format("mesh.{}", name_of(axis));
@@ -65,12 +64,12 @@ Coordinates read_degrees(const Mesh& mesh, const SourceMap& map) {
   return degrees;
 }
 
-std::vector<std::string> read_axis_order(const Mesh& mesh, const Coordinates& degrees,
+std::vector<std::string> read_axis_order(const Mesh& mesh, const Degrees& degrees,
                                          const SourceMap& map) {
   std::vector<std::string> order;
   for (const std::string& name : mesh.order()) {
     const std::string field = fmt::format("mesh.order[{}]", order.size());
-    Checker(map).one_of(field, "axis", name, {"dp", "pp", "sharding", "mp"});
+    Checker(map).one_of(field, "axis", name, group::kAll.names());
     if (std::ranges::count(order, name) > 0) {
       map.fail(field, fmt::format("the order names axis {} twice.", quote(name)));
     }
@@ -181,8 +180,7 @@ void refuse_foreign_settings(const Optimizer& given, const SourceMap& map) {
 }  // namespace
 
 int64_t Settings::max_rows() const {
-  return divide_up(divide_up(batch_size, int64_t{degrees.dp} * degrees.sharding),
-                   micro_batches.value());
+  return divide_up(divide_up(batch_size, degrees.replicas()), micro_batches.value());
 }
 
 Settings read_settings(const Job& job, const SourceMap& map) {
@@ -193,9 +191,9 @@ Settings read_settings(const Job& job, const SourceMap& map) {
                     .recompute = job.recompute(),
                     .batch_size = kStreamBatchSize,
                     .seed = job.seed()};
-  settings.schedule = read_schedule(job.schedule(), settings.degrees.pp, map);
+  settings.schedule = read_schedule(job.schedule(), settings.degrees.stages(), map);
   if (!settings.schedule.written.empty()) {
-    settings.degrees.pp = static_cast<int>(settings.schedule.written.size());
+    settings.degrees[group::kPipeline] = static_cast<int>(settings.schedule.written.size());
     settings.micro_batches = settings.schedule.written_micro_batches;
   } else if (job.schedule().has_micro_batches()) {
     settings.micro_batches = job.schedule().micro_batches();
@@ -203,7 +201,8 @@ Settings read_settings(const Job& job, const SourceMap& map) {
   if (job.schedule().has_fill_bubbles()) settings.fill_bubbles = job.schedule().fill_bubbles();
   settings.axis_order = read_axis_order(job.mesh(), settings.degrees, map);
   for (int i = 0; i < job.cpu_stages_size(); ++i) {
-    check.between(fmt::format("cpu_stages[{}]", i), job.cpu_stages(i), 0, settings.degrees.pp - 1);
+    check.between(fmt::format("cpu_stages[{}]", i), job.cpu_stages(i), 0,
+                  settings.degrees.stages() - 1);
   }
   if (job.data().has_batch_size()) {
     settings.batch_size = job.data().batch_size();

@@ -15,7 +15,7 @@ class Optimizer;
 
 // The parts of a job that shape its Plan, checked and with their defaults.
 struct Settings {
-  Coordinates degrees;
+  Degrees degrees;
   std::vector<std::string> axis_order;
   ScheduleChoice schedule;
   std::optional<int> micro_batches;  // derive_rates chooses if the job does not

@@ -106,28 +106,6 @@ void mark_instructions(plan::Plan& plan) {
   }
 }
 
-// All stages take the tables in one order, so none waits for another that waits for it.
-void add_exchanges(plan::Plan& plan) {
-  for (int id = plan.params_size(); id-- > 0;) {
-    if (!plan.params(id).by_rows()) continue;
-    const std::vector<int> stages(plan.params(id).stages().begin(), plan.params(id).stages().end());
-    const std::optional<int> ring = copies_ring(plan, stages);
-    if (!ring) continue;
-    for (plan::Node& node : *plan.mutable_graphs(0)->mutable_nodes()) {
-      if (node.role() != plan::Node::OPTIMIZE || std::ranges::count(stages, node.stage()) == 0) {
-        continue;
-      }
-      auto& instructions = *node.mutable_instructions();
-      Instruction& exchange = *instructions.Add();
-      exchange.set_kind(Instruction::EXCHANGE_ROWS);
-      exchange.set_index(id);
-      exchange.set_ring(*ring);
-      std::rotate(instructions.pointer_begin(), instructions.pointer_end() - 1,
-                  instructions.pointer_end());
-    }
-  }
-}
-
 }  // namespace
 
 void mark_sparse_tables(plan::Plan& plan, const Program& program, const SourceMap& map) {
@@ -160,7 +138,6 @@ void plan_row_tables(plan::Plan& plan) {
                       (plan.has_tables() || (param.trained() && param.dense_because().empty())));
   }
   mark_instructions(plan);
-  if (!plan.has_tables()) add_exchanges(plan);
 }
 
 }  // namespace sortie

@@ -11,7 +11,7 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
                    const SourceMap& map) {
   for (const ir::Param& param : program.params) {
     ir::Value& value = program.values[param.value];
-    value.split = canonical_split(value.split, value.type.shape, settings.degrees.mp);
+    value.split = canonical_split(value.split, value.type.shape, settings.degrees.shards());
   }
   // What leaves the step does so whole.
   std::unordered_map<ir::ValueId, std::vector<ir::ValueId*>> leaving;
@@ -22,7 +22,7 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
 
   for (const int id : program.order) {
     ir::Task& task = program.tasks[id];
-    Lowering::Scope scope{.mp = settings.degrees.mp,
+    Lowering::Scope scope{.mp = settings.degrees.shards(),
                           .training = training,
                           .seed = settings.seed,
                           .may_view = task.amplification.plain()};

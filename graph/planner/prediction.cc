@@ -17,9 +17,12 @@ using plan::Instruction;
 using plan::Node;
 
 int ring_size(const plan::Plan& plan, const plan::Ring& ring) {
-  const Mesh& mesh = plan.mesh();
-  return ring.stages_size() * (ring.spans_dp() ? mesh.dp() : 1) *
-         (ring.spans_sharding() ? mesh.sharding() : 1) * (ring.spans_mp() ? mesh.mp() : 1);
+  return ring.stages_size() * degrees_of(plan).size(axes_of(ring.axes()));
+}
+
+// Scattering and gathering together cost as much as one all-reduce.
+double share_of_a_sum(const Instruction& start) {
+  return start.collective() == Instruction::ALL_REDUCE ? 1 : 0.5;
 }
 
 // Follows the first replica, which has the most rows.
@@ -50,10 +53,9 @@ class Replay {
     double reduced = 0;
     double update = 0;
     for (int stage = 0; stage < graph_.lanes_size(); ++stage) {
-      reduced =
-          std::max(reduced, free_[stage] + reduction_ms(plan_.stages(stage)) + exchange_ms(stage));
+      reduced = std::max(reduced, free_[stage] + reduction_ms(stage) + exchange_ms(stage));
       const auto trained = static_cast<double>(plan_.stages(stage).trained_elements());
-      update = std::max(update, costs_.update(trained / plan_.mesh().sharding()));
+      update = std::max(update, costs_.update(trained / degrees_of(plan_).size(group::kUpdaters)));
     }
     return reduced + (mesh_of(plan_).size() > 1 ? costs_.transfer(0) : 0) + update;
   }
@@ -127,24 +129,25 @@ class Replay {
   double unmeasured_collectives_ms(const Node& node, int64_t rows) const {
     double ms = 0;
     for (const Instruction& instruction : node.instructions()) {
-      const bool sums = instruction.kind() == Instruction::ALL_REDUCE;
-      if (!sums && instruction.kind() != Instruction::ALL_GATHER) continue;
-      if (!instruction.has_ring() || !instruction.has_task()) continue;
+      if (instruction.kind() != Instruction::START || !instruction.has_task()) continue;
       if (costs_.has_measured(plan_.tasks(instruction.task()).name(), mp_)) continue;
       const int64_t bytes = value_bytes(graph_.values(instruction.inputs(0)), rows, mp_, 0);
       const int ranks = ring_size(plan_, plan_.rings(instruction.ring()));
-      ms += costs_.all_reduce(static_cast<double>(bytes), ranks) / (sums ? 1 : 2);
+      ms += costs_.all_reduce(static_cast<double>(bytes), ranks) * share_of_a_sum(instruction);
     }
     return ms;
   }
 
-  // Scattering and gathering over sharding cost as much as one all-reduce.
-  double reduction_ms(const plan::Stage& stage) const {
+  double reduction_ms(int stage) const {
     std::map<int, double> bytes;  // by ring
-    for (const plan::Stage::Bucket& bucket : stage.buckets()) {
-      const double whole = static_cast<double>(bucket.elements()) * sizeof(float);
-      if (bucket.has_sharding_ring()) bytes[bucket.sharding_ring()] += whole;
-      if (bucket.has_ring()) bytes[bucket.ring()] += whole / plan_.mesh().sharding();
+    for (const Node& node : graph_.nodes()) {
+      if (node.stage() != stage) continue;
+      for (const Instruction& start : node.instructions()) {
+        if (start.kind() != Instruction::START || !moves_bucket(graph_, start)) continue;
+        const int64_t whole = std::max(most_bytes(plan_, graph_.values(start.inputs(0))),
+                                       most_bytes(plan_, graph_.values(start.outputs(0))));
+        bytes[start.ring()] += static_cast<double>(whole) * share_of_a_sum(start);
+      }
     }
     double ms = 0;
     for (const auto& [ring, sum] : bytes)

@@ -72,18 +72,19 @@ std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
   const Coordinates at = mesh.coordinates_of(rank);
   std::vector<std::string> lines{fmt::format("rank {} = {}", rank, to_string(at))};
   for (const Axis axis : kAxes) {
-    if (axis == Axis::kSharding && mesh.degrees().sharding == 1) continue;
+    if (group::kUpdaters.contains(axis) && mesh.degrees()[axis] == 1) continue;
     lines.push_back(fmt::format("{} group: {}", name_of(axis), list_ranks(mesh.group(rank, axis))));
   }
   for (const plan::Ring& ring : plan.rings()) {
     const std::vector<int> members = ring_members(ring, mesh, rank);
     if (!members.empty()) lines.push_back(explain_ring(ring, members));
   }
-  std::vector<int> params = tables_of(plan, at.pp);
-  for (const plan::Stage::Held& held : plan.stages(at.pp).params()) params.push_back(held.param());
+  std::vector<int> params = tables_of(plan, at.stage());
+  for (const plan::Stage::Held& held : plan.stages(at.stage()).params())
+    params.push_back(held.param());
   for (const int id : params) {
     const plan::Param& param = plan.params(id);
-    const Shard shard = shard_of(param, mesh.degrees().mp, at.mp);
+    const Shard shard = shard_of(param, mesh.degrees().shards(), at.shard());
     lines.push_back(fmt::format("param {} {}: holds {}", quote(param.name()),
                                 to_string(shard.whole()), describe_part(shard)));
   }

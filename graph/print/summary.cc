@@ -50,10 +50,10 @@ std::vector<std::string> sparse_warnings(const plan::Plan& plan) {
 
 std::string plan_summary(const plan::Plan& plan) {
   const Mesh& mesh = plan.mesh();
-  std::string text =
-      fmt::format("mesh: {}, dp={} pp={} sharding={} mp={}, in the order {}\n",
-                  counted(mesh_of(plan).size(), "rank"), mesh.dp(), mesh.pp(), mesh.sharding(),
-                  mesh.mp(), join({mesh.order().begin(), mesh.order().end()}));
+  std::string text = fmt::format("mesh: {},", counted(degrees_of(mesh).size(), "rank"));
+  for (const Axis axis : kAxes)
+    text += fmt::format(" {}={}", name_of(axis), degrees_of(mesh)[axis]);
+  text += fmt::format(", in the order {}\n", join({mesh.order().begin(), mesh.order().end()}));
   text +=
       fmt::format("schedule: {}, batches of {}, {} of at most {} on each replica\n",
                   printable(plan.schedule()), plan.batch_size(),

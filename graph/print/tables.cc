@@ -102,7 +102,7 @@ void explain_tables(const plan::Plan& plan, int rank, std::vector<std::string>& 
   const RankMesh mesh = mesh_of(plan);
   const std::vector<int> nodes = optimize_nodes(plan);
   const auto optimize = [&](int trainer) -> const plan::Node& {
-    return plan.graphs(0).nodes(nodes[mesh.coordinates_of(trainer).pp]);
+    return plan.graphs(0).nodes(nodes[mesh.coordinates_of(trainer).stage()]);
   };
   for (int index = 0; index < plan.tables().tables_size() && rank < mesh.size(); ++index) {
     lines.push_back(fmt::format("edge {} -> table {} on rank {} buffer={}, because {}",

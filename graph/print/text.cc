@@ -39,10 +39,9 @@ std::string describe_ring(const plan::Ring& ring) {
   if (ring.link()) return fmt::format("a link from stage {} to {}", ring.stages(0), ring.stages(1));
   std::vector<std::string> stages;
   for (const int stage : ring.stages()) stages.push_back(std::to_string(stage));
-  return fmt::format("stage{} {}{}{}{}", stages.size() == 1 ? "" : "s", join(stages),
-                     ring.spans_dp() ? ", across dp" : "",
-                     ring.spans_sharding() ? ", across sharding" : "",
-                     ring.spans_mp() ? ", across mp" : "");
+  std::string text = fmt::format("stage{} {}", stages.size() == 1 ? "" : "s", join(stages));
+  for (const std::string& axis : ring.axes()) text += ", across " + axis;
+  return text;
 }
 
 std::string print_layout(const plan::Plan& plan, int index) {
@@ -62,13 +61,8 @@ std::string print_layout(const plan::Plan& plan, int index) {
   }
   for (int i = 0; i < stage.buckets_size(); ++i) {
     const plan::Stage::Bucket& bucket = stage.buckets(i);
-    text += fmt::format(
-        "  bucket {}: {}, offset {}{}{}\n", i, counted(bucket.elements(), "element"),
-        bucket.offset(),
-        bucket.has_sharding_ring()
-            ? ", scattered on ring " + quote(plan.rings(bucket.sharding_ring()).name())
-            : "",
-        bucket.has_ring() ? ", on ring " + quote(plan.rings(bucket.ring()).name()) : "");
+    text += fmt::format("  bucket {}: {}, offset {}\n", i, counted(bucket.elements(), "element"),
+                        bucket.offset());
   }
   return text;
 }
@@ -115,6 +109,9 @@ class GraphText {
     switch (instruction.kind()) {
       case Instruction::KERNEL:
         return printable(instruction.type()) + (instruction.by_rows() ? " by rows" : "");
+      case Instruction::START:
+      case Instruction::DONE:
+        return kind + ' ' + lower_case(Instruction::Collective_Name(instruction.collective()));
       case Instruction::EXCHANGE_ROWS:
         return fmt::format("{} {}", kind, quote(plan_.params(instruction.index()).name()));
       case Instruction::OPERATOR:
@@ -126,7 +123,7 @@ class GraphText {
       case Instruction::DELIVER:
       case Instruction::KEEP:
       case Instruction::RECALL:
-      case Instruction::REDUCE_BUCKET:
+
         return fmt::format("{} {}", kind, instruction.index());
       default:
         return kind;
@@ -139,6 +136,8 @@ class GraphText {
       const plan::Value& value = graph_.values(index);
       outputs.push_back(fmt::format("{} {} {}", quote(value.name()),
                                     ElementType_Name(value.dtype()), describe_shape(value)));
+      for (const std::string& axis : value.scattered()) outputs.back() += " scattered over " + axis;
+      for (const std::string& axis : value.partial()) outputs.back() += " partial over " + axis;
     }
     std::vector<std::string> arguments;
     for (const int index : instruction.inputs()) {

@@ -20,8 +20,7 @@ int64_t Subject::bytes_of(const plan::Value& value) const {
 
 bool Subject::runs(const plan::Instruction& instruction, const plan::Lane::Entry& firing) const {
   return runs_instructions(graph.nodes(firing.id()), firing.index()) &&
-         (instruction.kind() != plan::Instruction::REDUCE_BUCKET ||
-          firing.index() == last_firing[firing.id()]);
+         (!instruction.last_firing_only() || firing.index() == last_firing[firing.id()]);
 }
 
 std::string Subject::node_name(int node) const {
@@ -52,14 +51,21 @@ std::string Subject::entry_name(const plan::Lane::Entry& entry) const {
 }
 
 std::string Subject::collective_name(const plan::Instruction& instruction) const {
-  const bool bucket = instruction.kind() == plan::Instruction::REDUCE_BUCKET;
-  return fmt::format("{}{} on ring {}", plan::Instruction::Kind_Name(instruction.kind()),
-                     bucket ? fmt::format(" {}", instruction.index()) : "",
+  const std::string of = instruction.outputs().empty()
+                             ? ""
+                             : " of " + quote(graph.values(instruction.outputs(0)).name());
+  return fmt::format("{}{} on ring {}", operation_name(instruction), of,
                      quote(plan.rings(instruction.ring()).name()));
 }
 
 void Subject::fail(const std::string& cause) const {
   refuse(fmt::format("in graph {}, {}", quote(graph.name()), cause));
+}
+
+const std::string& operation_name(const plan::Instruction& instruction) {
+  return instruction.kind() == plan::Instruction::START
+             ? plan::Instruction::Collective_Name(instruction.collective())
+             : plan::Instruction::Kind_Name(instruction.kind());
 }
 
 void refuse(const std::string& cause) {

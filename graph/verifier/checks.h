@@ -52,8 +52,13 @@ inline bool is_amplified(const plan::Node& node) {
          node.reply_up_per_steps() > 1;
 }
 
+// ALL_REDUCE for the START of one, and else the instruction's kind.
+const std::string& operation_name(const plan::Instruction& instruction);
+
+// A START counts as if it blocked, so its DONE waits for nothing more.
 inline bool joins_stages(const plan::Instruction& instruction, const plan::Plan& plan) {
-  return instruction.has_ring() && plan.rings(instruction.ring()).stages_size() > 1;
+  return instruction.has_ring() && instruction.kind() != plan::Instruction::DONE &&
+         plan.rings(instruction.ring()).stages_size() > 1;
 }
 
 // Rings, parameters and their layout, which all graphs share.
@@ -72,6 +77,8 @@ void check_memory(const Subject& subject);
 void check_gradients(const Subject& subject);
 // A W gives the same bits wherever in its window it runs.
 void check_windows(const Subject& subject);
+// Each START has its DONE, and nothing disturbs its memory in between.
+void check_collectives(const Subject& subject);
 // Each step fills every delay line once, in order, and before its end.
 void check_delays(const Subject& subject);
 // All stages repeat a loop equally often, slots never mix, and shelves are filled before use.

@@ -61,7 +61,9 @@ class NodeFlow {
 
   void write(int value) {
     if (is_delay(value)) return;
-    if (storage(value).region() == plan::Storage::WEIGHTS) fail("writes", value, "a parameter");
+    if (storage(value).region() == plan::Storage::WEIGHTS && storage(value).has_param()) {
+      fail("writes", value, "a parameter");
+    }
     if (in_arena(storage(value)) && !is_own(value)) fail("writes", value, "which is not its own");
     written_.insert(subject_.storage_of(value));
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include <array>
 #include "base/text.h"
 #include "graph/verifier/checks.h"
 #include "proto/sparse.h"
@@ -27,14 +28,27 @@ struct Occurrences {
   }
 };
 
+// One collective on one bucket.
+struct BucketMove {
+  Occurrences start;
+  Occurrences done;
+  const Instruction* instruction = nullptr;
+};
+
+struct BucketMoves {
+  BucketMove scatter;  // these two of its gradients
+  BucketMove sum;
+  BucketMove gather;  // of its weights
+};
+
 class StageGradients {
  public:
   StageGradients(const Subject& subject, int stage)
       : subject_(subject),
+        degrees_(degrees_of(subject.plan)),
         stage_(stage),
         layout_(subject.plan.stages(stage)),
-        sums_(layout_.buckets_size()),
-        scatters_(layout_.buckets_size()) {
+        moves_(layout_.buckets_size()) {
     std::map<int, Occurrences> runs_by_node;
     const plan::Lane& lane = subject.graph.lanes(stage);
     for (int i = 0; i < lane.order_size(); ++i) {
@@ -51,9 +65,8 @@ class StageGradients {
 
   void check() const {
     if (!subject_.graph.training()) {
-      const bool reduces = std::ranges::any_of(sums_, &Occurrences::count) ||
-                           std::ranges::any_of(scatters_, &Occurrences::count);
-      if (reduces || update_.count > 0 || !writes_.empty()) fail("trains, in a graph that may not");
+      if (moves_any_ || update_.count > 0 || !writes_.empty())
+        fail("trains, in a graph that may not");
       return;
     }
     for (int bucket = 0; bucket < layout_.buckets_size(); ++bucket) check_bucket(bucket);
@@ -73,29 +86,44 @@ class StageGradients {
       const Moment moment{firings.last.first, i};
       if (instruction.kind() == Instruction::UPDATE) update_.add(firings.count, moment);
       if (instruction.kind() == Instruction::GATHER_TOTALS) gather_.add(firings.count, moment);
-      if (instruction.kind() == Instruction::GATHER_WEIGHTS && instruction.has_ring() &&
-          joins_shards(subject_.plan.rings(instruction.ring()))) {
-        gather_weights_.add(firings.count, moment);
-      }
-      if (instruction.kind() == Instruction::REDUCE_BUCKET &&
-          runs_instructions(node, node.firings() - 1)) {
-        const plan::Stage::Bucket& bucket = layout_.buckets(instruction.index());
-        const bool scatters =
-            bucket.has_sharding_ring() && instruction.ring() == bucket.sharding_ring();
-        (scatters ? scatters_ : sums_)[instruction.index()].add(1, moment);
+      if (instruction.kind() == Instruction::ADD_NORM) norm_.add(firings.count, moment);
+      if (instruction.kind() == Instruction::AVERAGE) average_.add(firings.count, moment);
+      if (instruction.kind() == Instruction::START || instruction.kind() == Instruction::DONE) {
+        const bool runs_last = runs_instructions(node, node.firings() - 1);
+        record_move(instruction,
+                    instruction.last_firing_only() ? int64_t{runs_last} : firings.count, moment);
       }
       if (instruction.kind() == Instruction::EXCHANGE_ROWS &&
-          joins_all_tables(subject_.plan.rings(instruction.ring()),
-                           subject_.plan.params(instruction.index()))) {
+          joins(instruction, group::kReplicas,
+                subject_.plan.params(instruction.index()).stages())) {
         exchanges_[instruction.index()].add(firings.count, moment);
       }
       for (const int value : instruction.outputs()) {
         const plan::Storage& storage = subject_.graph.storages(subject_.storage_of(value));
-        if (storage.region() == plan::Storage::GRADIENTS) {
+        if (storage.region() == plan::Storage::GRADIENTS && storage.has_param()) {
           writes_[storage.param()].add(firings.count, moment);
         }
       }
     }
+  }
+
+  void record_move(const Instruction& instruction, int64_t times, Moment moment) {
+    const plan::Storage& storage =
+        subject_.graph.storages(subject_.storage_of(instruction.outputs(0)));
+    if (!storage.has_bucket()) return;
+    const bool gathers = instruction.collective() == Instruction::ALL_GATHER;
+    if (gathers != (storage.region() == plan::Storage::WEIGHTS)) {
+      fail(
+          fmt::format("sums the weights of bucket {}, or gathers its gradients", storage.bucket()));
+    }
+    BucketMoves& moves = moves_[storage.bucket()];
+    BucketMove& move = gathers                                               ? moves.gather
+                       : instruction.collective() == Instruction::ALL_REDUCE ? moves.sum
+                                                                             : moves.scatter;
+    moves_any_ = true;
+    if (instruction.kind() == Instruction::DONE) return move.done.add(times, moment);
+    move.start.add(times, moment);
+    move.instruction = &instruction;
   }
 
   [[noreturn]] void fail(const std::string& cause) const {
@@ -103,29 +131,40 @@ class StageGradients {
   }
 
   void check_bucket(int index) const {
+    const auto& [scatter, sum, gather] = moves_[index];
+    if (sum.start.count > 0) check_reduction(index, sum);
+    const int updaters = degrees_.size(group::kUpdaters);
+    if (updaters == 1 && scatter.start.count == 0 && gather.start.count == 0) return;
+    check_reduction(index, scatter);
     const plan::Stage::Bucket& bucket = layout_.buckets(index);
-    if (bucket.has_ring()) check_reduction(index, sums_[index]);
-    const int sharding = subject_.plan.mesh().sharding();
-    if (sharding == 1 && !bucket.has_sharding_ring()) return;
-    if (!bucket.has_sharding_ring() || !joins_shards(subject_.plan.rings(bucket.sharding_ring())) ||
-        bucket.offset() % sharding != 0 || bucket.elements() % sharding != 0) {
-      fail(fmt::format("does not scatter bucket {} in equal parts along sharding", index));
+    const std::array own_stage{stage_};
+    if (!joins(*scatter.instruction, group::kUpdaters, own_stage) ||
+        bucket.offset() % updaters != 0 || bucket.elements() % updaters != 0) {
+      fail(fmt::format("does not scatter bucket {} in equal parts among its updaters", index));
     }
-    check_reduction(index, scatters_[index]);
-    if (bucket.has_ring() && sums_[index].last < scatters_[index].last) {
+    if (sum.start.count > 0 && sum.start.last < scatter.done.last) {
       fail(fmt::format("sums its part of bucket {} before the scatter that makes it", index));
     }
-    if (gather_weights_.count != 1 || gather_weights_.last < update_.last) {
-      fail("does not run GATHER_WEIGHTS along sharding once, after the update");
+    if (gather.start.count != 1 || gather.start.last < update_.last ||
+        !joins(*gather.instruction, group::kUpdaters, own_stage)) {
+      fail(
+          fmt::format("does not gather bucket {} from its updaters once, after the update", index));
+    }
+    if (average_.count > 0 && average_.last < gather.done.last) {
+      fail(fmt::format("averages the weights before it has all of bucket {}", index));
     }
   }
 
-  void check_reduction(int bucket, const Occurrences& reduction) const {
-    if (reduction.count != 1) {
-      fail(fmt::format("reduces bucket {} {} in a step", bucket, counted(reduction.count, "time")));
+  void check_reduction(int bucket, const BucketMove& reduction) const {
+    if (reduction.start.count != 1) {
+      fail(fmt::format("reduces bucket {} {} in a step", bucket,
+                       counted(reduction.start.count, "time")));
     }
-    if (reduction.last > gather_.last) {
+    if (reduction.start.last > gather_.last) {
       fail(fmt::format("has no GATHER_TOTALS after it starts bucket {}", bucket));
+    }
+    if (reduction.done.last > norm_.last) {
+      fail(fmt::format("has no ADD_NORM after it is done with bucket {}", bucket));
     }
   }
 
@@ -144,6 +183,15 @@ class StageGradients {
     if (gather_.last < complete) {
       fail(fmt::format("runs GATHER_TOTALS before the gradient of {} is complete", name));
     }
+    if (subject_.plan.has_tables()) return complete;
+    if (norm_.count != 1 || norm_.last < complete || gather_.last < norm_.last) {
+      fail(fmt::format("does not run ADD_NORM once, between the gradient of {} and GATHER_TOTALS",
+                       name));
+    }
+    if (average_.count != (subject_.plan.optimizer().has_average() ? 1 : 0) ||
+        (average_.count > 0 && average_.last < update_.last)) {
+      fail("does not move the average once, after the update, if and only if it keeps one");
+    }
     return complete;
   }
 
@@ -152,10 +200,10 @@ class StageGradients {
     const Moment complete = check_update(id);
     if (copies_of(subject_.plan, table) == 1) return;
     const Occurrences exchange = of(exchanges_, id);
-    if (exchange.count != 1 || exchange.last < complete || gather_.last < exchange.last) {
+    if (exchange.count != 1 || exchange.last < complete || norm_.last < exchange.last) {
       fail(
           fmt::format("does not exchange the rows of {} once with all its copies, after its last "
-                      "gradient and before GATHER_TOTALS",
+                      "gradient and before ADD_NORM",
                       quote(table.name())));
     }
   }
@@ -174,49 +222,47 @@ class StageGradients {
       if (held.offset() < bucket.offset() || end > bucket_end) {
         fail(fmt::format("has only a part of {} in bucket {}", name, index));
       }
-      if (!joins_all_copies(bucket, param)) {
-        fail(fmt::format("reduces {} over other ranks than those that share it", name));
+      const auto& [scatter, sum, gather] = moves_[index];
+      if (sum.start.count > 0 || degrees_.size(group::kUpdateCopies) * param.stages_size() > 1) {
+        check_reduction(index, sum);
+        if (!joins(*sum.instruction, group::kUpdateCopies, param.stages()) ||
+            !sums_own_part(*sum.instruction)) {
+          fail(fmt::format("reduces {} over other ranks than those that share it", name));
+        }
       }
-      if ((bucket.has_sharding_ring() ? scatters_ : sums_)[index].last < complete) {
+      if ((scatter.start.count > 0 ? scatter : sum).start.last < complete) {
         fail(fmt::format("reduces bucket {} before the gradient of {} is complete", index, name));
       }
     }
-    const Mesh& mesh = subject_.plan.mesh();
-    const bool shared = mesh.dp() > 1 || mesh.sharding() > 1 || param.stages_size() > 1;
+    const bool shared = degrees_.replicas() > 1 || param.stages_size() > 1;
     if (shared && !subject_.plan.has_tables() && buckets != 1 && end > held.offset()) {
       fail(fmt::format("has {}, which other ranks share, in {}", name, counted(buckets, "bucket")));
     }
   }
 
-  bool joins_all_tables(const plan::Ring& ring, const plan::Param& table) const {
-    const Mesh& mesh = subject_.plan.mesh();
-    return (ring.spans_dp() || mesh.dp() == 1) && (ring.spans_sharding() || mesh.sharding() == 1) &&
-           !ring.spans_mp() && std::ranges::is_permutation(ring.stages(), table.stages());
+  template <typename Stages>
+  bool joins(const Instruction& instruction, Axes axes, const Stages& stages) const {
+    const plan::Ring& ring = subject_.plan.rings(instruction.ring());
+    return degrees_.spread(axes_of(ring.axes())) == degrees_.spread(axes) &&
+           std::ranges::is_permutation(ring.stages(), stages);
   }
 
-  static bool joins_shards(const plan::Ring& ring) {
-    return ring.spans_sharding() && !ring.spans_dp() && !ring.spans_mp() && ring.stages_size() == 1;
-  }
-
-  // Along sharding, ranks have different parts.
-  bool joins_all_copies(const plan::Stage::Bucket& bucket, const plan::Param& param) const {
-    const Mesh& mesh = subject_.plan.mesh();
-    if (!bucket.has_ring()) return mesh.dp() == 1 && param.stages_size() == 1;
-    const plan::Ring& ring = subject_.plan.rings(bucket.ring());
-    return (ring.spans_dp() || mesh.dp() == 1) && !ring.spans_sharding() &&
-           (!ring.spans_mp() || mesh.mp() == 1) &&
-           std::is_permutation(ring.stages().begin(), ring.stages().end(), param.stages().begin(),
-                               param.stages().end());
+  bool sums_own_part(const Instruction& sum) const {
+    return std::ranges::all_of(std::array{sum.inputs(0), sum.outputs(0)}, [&](int value) {
+      return axes_of(subject_.graph.values(value).scattered()) == degrees_.spread(group::kUpdaters);
+    });
   }
 
   const Subject& subject_;
+  Degrees degrees_;
   int stage_;
   const plan::Stage& layout_;
   std::map<int, Occurrences> writes_;  // by parameter
   std::map<int, Occurrences> exchanges_;
-  std::vector<Occurrences> sums_;  // by bucket
-  std::vector<Occurrences> scatters_;
-  Occurrences gather_weights_;
+  std::vector<BucketMoves> moves_;  // by bucket
+  bool moves_any_ = false;
+  Occurrences norm_;
+  Occurrences average_;
   Occurrences gather_;
   Occurrences update_;
 };

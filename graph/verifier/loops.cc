@@ -10,6 +10,7 @@
 
 #include "base/text.h"
 #include "graph/verifier/checks.h"
+#include "proto/views.h"
 
 namespace sortie::verifier {
 namespace {
@@ -27,7 +28,7 @@ void check_round(const Subject& subject) {
       if (instruction.kind() == Instruction::COND) conds.push_back(id);
       if (!instruction.has_ring()) continue;
       const plan::Ring& ring = subject.plan.rings(instruction.ring());
-      if (!ring.spans_dp() && !ring.spans_sharding()) continue;
+      if ((axes_of(ring.axes()) & group::kReplicas).empty()) continue;
       subject.fail(subject.collective_name(instruction) +
                    " joins replicas, whose loops end at different times.");
     }

@@ -36,7 +36,7 @@ void match_transfers(const Subject& subject) {
 
 // Equal on two stages if they mean the same call on the same data.
 std::string signature(const Subject& subject, const plan::Instruction& instruction, int stage) {
-  std::string text = plan::Instruction::Kind_Name(instruction.kind());
+  std::string text = operation_name(instruction);
   for (const int input : instruction.inputs()) {
     const plan::Value& value = subject.graph.values(input);
     text +=
@@ -45,15 +45,17 @@ std::string signature(const Subject& subject, const plan::Instruction& instructi
   if (instruction.kind() == plan::Instruction::EXCHANGE_ROWS) {
     return text + " of " + quote(subject.plan.params(instruction.index()).name());
   }
-  if (instruction.kind() != plan::Instruction::REDUCE_BUCKET) return text;
+  if (instruction.kind() != plan::Instruction::START) return text;
+  const plan::Storage& storage = subject.graph.storages(subject.storage_of(instruction.outputs(0)));
+  if (!storage.has_bucket()) return text;
   const plan::Stage& layout = subject.plan.stages(stage);
-  const plan::Stage::Bucket& bucket = layout.buckets(instruction.index());
+  const plan::Stage::Bucket& bucket = layout.buckets(storage.bucket());
   std::map<int64_t, int> params;
   for (const plan::Stage::Held& held : layout.params()) {
     const int64_t offset = held.offset() - bucket.offset();
     if (offset >= 0 && offset < bucket.elements()) params[offset] = held.param();
   }
-  text += " of " + counted(bucket.elements(), "element");
+
   for (const auto& [offset, param] : params) {
     text += fmt::format(", {} at {}", quote(subject.plan.params(param).name()), offset);
   }

@@ -33,6 +33,10 @@ bool are_stages(const Indices& stages, const plan::Plan& plan) {
          std::ssize(std::set<int>(stages.begin(), stages.end())) == stages.size();
 }
 
+bool are_axes(const google::protobuf::RepeatedPtrField<std::string>& names) {
+  return std::ssize(axes_of(names).names()) == names.size();
+}
+
 // Of a plan::Param or a plan::Value.
 template <typename Tensor>
 bool has_sound_shape(const Tensor& tensor) {
@@ -75,12 +79,14 @@ std::set<int> check_stage(const plan::Plan& plan, int index) {
       refuse(fmt::format("stage {} has no room of its own for {}.", index, quote(param.name())));
     }
   }
+  int64_t bucket_end = 0;
   for (const plan::Stage::Bucket& bucket : stage.buckets()) {
-    if (!within(bucket.ring(), plan.rings_size()) ||
-        !within(bucket.sharding_ring(), plan.rings_size()) || bucket.offset() < 0 ||
-        bucket.elements() < 0 || bucket.offset() + bucket.elements() > stage.trained_elements()) {
-      refuse(fmt::format("a bucket of stage {} has no ring, or is outside the gradients.", index));
+    if (bucket.offset() < bucket_end || bucket.elements() < 0 ||
+        bucket.offset() + bucket.elements() > stage.trained_elements()) {
+      refuse(fmt::format("a bucket of stage {} overlaps another, or is outside the gradients.",
+                         index));
     }
+    bucket_end = bucket.offset() + bucket.elements();
   }
   return held;
 }
@@ -112,12 +118,17 @@ class StructureCheck {
                                  graph_.nodes(storage.writer()).stage() != storage.stage())) {
       fail("has a writer that is not on its stage");
     }
-    if (in_arena(storage)) {
+    if (in_arena(storage) && !storage.has_bucket()) {
       const int slots = storage.region() == plan::Storage::SLOTS ? storage.slots() : 1;
       if (slots < 1) fail("has no slot");
       if (storage.offset() + storage.bytes() * slots >
           graph_.lanes(storage.stage()).arena_bytes()) {
         fail("ends outside its arena");
+      }
+    } else if (storage.has_bucket()) {
+      if (in_arena(storage) || storage.region() == plan::Storage::TOTALS ||
+          !within(storage.bucket(), plan_.stages(storage.stage()).buckets_size())) {
+        fail("is for no bucket");
       }
     } else if (storage.region() != plan::Storage::TOTALS) {
       if (!storage.has_param() || !within(storage.param(), plan_.params_size()) ||
@@ -135,12 +146,16 @@ class StructureCheck {
     if (storage.region() == plan::Storage::TOTALS) {
       return totals::size(plan_.losses_size()) * int64_t{sizeof(double)} - storage.offset();
     }
-    return largest_shard(plan_.params(storage.param()), plan_) * int64_t{sizeof(float)};
+    return int64_t{sizeof(float)} *
+           (storage.has_bucket()
+                ? plan_.stages(storage.stage()).buckets(storage.bucket()).elements()
+                : largest_shard(plan_.params(storage.param()), plan_));
   }
 
   void check_value(const plan::Value& value) const {
     if (!within(value.storage(), graph_.storages_size()) || !has_sound_shape(value) ||
-        value.dtype() == ELEMENT_TYPE_UNSPECIFIED || !ElementType_IsValid(value.dtype())) {
+        value.dtype() == ELEMENT_TYPE_UNSPECIFIED || !ElementType_IsValid(value.dtype()) ||
+        !are_axes(value.partial()) || !are_axes(value.scattered())) {
       subject_.fail(fmt::format("{} has no valid storage, type or split.", quote(value.name())));
     }
     const int64_t room = room_in(graph_.storages(value.storage()));
@@ -148,6 +163,15 @@ class StructureCheck {
       subject_.fail(fmt::format("{} needs {} bytes, and storage {} has {}.", quote(value.name()),
                                 subject_.bytes_of(value), value.storage(), room));
     }
+    if (graph_.storages(value.storage()).has_bucket()
+            ? subject_.bytes_of(value) != room || value.dtype() != F32
+            : !value.scattered().empty()) {
+      subject_.fail(quote(value.name()) + " is not the whole of a bucket.");
+    }
+  }
+
+  bool is_bucket(int value) const {
+    return graph_.storages(subject_.storage_of(value)).has_bucket();
   }
 
   bool is_on_stage(int value, int stage) const {
@@ -179,9 +203,14 @@ class StructureCheck {
   }
 
   const char* fault_of(const plan::Instruction& instruction, int stage) const {
+    const bool collective = instruction.kind() == plan::Instruction::START ||
+                            instruction.kind() == plan::Instruction::DONE;
     for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
       for (const int value : *values) {
         if (!is_on_stage(value, stage)) return "uses a value that is not on its stage";
+        if (is_bucket(value) && !collective && instruction.kind() != plan::Instruction::UPDATE) {
+          return "takes a bucket, and is neither a collective nor the update";
+        }
         if (is_table(value) && !instruction.by_rows())
           return "takes a whole table that goes by rows";
       }
@@ -203,13 +232,22 @@ class StructureCheck {
         !within(instruction.index(), plan_.fetches_size())) {
       return "is for no fetch";
     }
-    if (instruction.kind() == plan::Instruction::REDUCE_BUCKET) {
-      const auto& buckets = plan_.stages(stage).buckets();
-      if (!within(instruction.index(), buckets.size())) return "is for no bucket";
-      const plan::Stage::Bucket& bucket = buckets[instruction.index()];
-      const bool sums = bucket.has_ring() && ring == bucket.ring();
-      const bool scatters = bucket.has_sharding_ring() && ring == bucket.sharding_ring();
-      if (!instruction.has_ring() || (!sums && !scatters)) return "is not on its bucket's ring";
+    return collective ? fault_of_collective(instruction) : nullptr;
+  }
+
+  const char* fault_of_collective(const plan::Instruction& instruction) const {
+    if (!instruction.has_ring() ||
+        !plan::Instruction::Collective_IsValid(instruction.collective()) ||
+        instruction.inputs_size() != 1 || instruction.outputs_size() != 1) {
+      return "is no collective from one value to another on a ring";
+    }
+    const int input = instruction.inputs(0);
+    const int output = instruction.outputs(0);
+    const bool in_place = instruction.collective() != plan::Instruction::ALL_REDUCE ||
+                          is_bucket(input) || is_bucket(output);
+    if (!have_one_type(graph_.values(input), graph_.values(output)) ||
+        (in_place && subject_.storage_of(input) != subject_.storage_of(output))) {
+      return "has an output that does not suit its input";
     }
     return nullptr;
   }
@@ -327,13 +365,15 @@ class StructureCheck {
 }  // namespace
 
 void check_layout(const plan::Plan& plan) {
-  const Mesh& mesh = plan.mesh();
-  if (std::min({mesh.dp(), mesh.pp(), mesh.mp(), mesh.sharding()}) < 1 ||
-      plan.stages_size() != mesh.pp() || plan.graphs_size() == 0 || plan.max_rows() < 0) {
+  const Degrees degrees = degrees_of(plan);
+  if (std::ranges::min(degrees.items) < 1 || degrees.shards() != plan.mesh().mp() ||
+      plan.stages_size() != plan.mesh().pp() || plan.graphs_size() == 0 || plan.max_rows() < 0) {
     refuse("its mesh, stages or graphs are incomplete.");
   }
   for (const plan::Ring& ring : plan.rings()) {
-    if (!are_stages(ring.stages(), plan) || (ring.link() && ring.stages_size() != 2)) {
+    if (!are_stages(ring.stages(), plan) || !are_axes(ring.axes()) ||
+        axes_of(ring.axes()).contains(group::kPipeline) ||
+        (ring.link() && ring.stages_size() != 2)) {
       refuse(fmt::format("ring {} does not join valid stages.", quote(ring.name())));
     }
   }

@@ -26,6 +26,7 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
   verifier::check_memory(subject);
   verifier::check_gradients(subject);
   verifier::check_windows(subject);
+  verifier::check_collectives(subject);
   verifier::check_delays(subject);
 }
 

@@ -60,7 +60,8 @@ class WindowCheck {
       for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
         for (const int value : *values) {
           const Storage& storage = graph_.storages(subject_.storage_of(value));
-          if (storage.region() == Storage::GRADIENTS) uses_[id].gradients.insert(storage.param());
+          if (storage.region() == Storage::GRADIENTS && storage.has_param())
+            uses_[id].gradients.insert(storage.param());
           if (storage.region() != Storage::SCRATCH || storage.bytes() == 0) continue;
           uses_[id].scratch.insert(subject_.storage_of(value));
           if (!is_weight(id) && storage.offset() + storage.bytes() > shared_scratch_end_) {
@@ -105,7 +106,7 @@ class WindowCheck {
     for (const Instruction& instruction : graph_.nodes(entry.id()).instructions()) {
       if (!subject_.runs(instruction, entry)) continue;
       if (!computes(instruction)) {
-        fail(entry, "but has an instruction " + Instruction::Kind_Name(instruction.kind()));
+        fail(entry, "but has an instruction " + operation_name(instruction));
       }
       for (const int value : instruction.outputs()) {
         const Storage::Region region = graph_.storages(subject_.storage_of(value)).region();

@@ -30,8 +30,8 @@ void check_script(const RunRequest& request) {
 }
 
 int count_ranks(const JobSource& source) {
-  const Coordinates degrees = read_settings(source.job, source.map).degrees;
-  const int ranks = RankMesh(degrees).size();
+  const Degrees degrees = read_settings(source.job, source.map).degrees;
+  const int ranks = degrees.size();
   if (ranks <= kMostLocalRanks) return ranks;
   throw InputError(fmt::format("the mesh {} has {} ranks, and one host starts at most {}.",
                                to_string(degrees), ranks, kMostLocalRanks));

@@ -37,7 +37,7 @@ void Communicator::wait_compute(int ring, const Event& compute) {
 }
 
 bool Communicator::wait_comm(int ring) {
-  if (observer_ != nullptr) observer_->before_ring_wait(ring);
+  if (observer_ != nullptr) observer_->before_ring_wait();
   if (!device_.wait(member(ring).last)) return false;
   if (observer_ != nullptr) observer_->after_ring_wait();
   return true;
@@ -53,19 +53,20 @@ Event Communicator::receive(int ring, const Tensor& tensor) {
   return link.last = link.ring->receive(tensor.values<std::byte>());
 }
 
-void Communicator::all_reduce(int ring, const Tensor& input, const Tensor& output) {
+Event Communicator::all_reduce(int ring, const Tensor& input, const Tensor& output) {
   Member& group = member(ring);
-  group.last = group.ring->all_reduce(input.data, output.data, input.shape.elements(), input.dtype);
+  return group.last =
+             group.ring->all_reduce(input.data, output.data, input.shape.elements(), input.dtype);
 }
 
-void Communicator::all_gather(int ring, const Tensor& parts) {
+Event Communicator::all_gather(int ring, const Tensor& parts) {
   Member& group = member(ring);
-  group.last = group.ring->all_gather(parts.values<std::byte>());
+  return group.last = group.ring->all_gather(parts.values<std::byte>());
 }
 
-void Communicator::reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype) {
+Event Communicator::reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype) {
   Member& group = member(ring);
-  group.last = group.ring->reduce_scatter(data, elements_per_member, dtype);
+  return group.last = group.ring->reduce_scatter(data, elements_per_member, dtype);
 }
 
 void Communicator::broadcast(int ring, std::span<std::byte> data, int root) {

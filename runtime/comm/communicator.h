@@ -30,9 +30,9 @@ class Communicator {
 
   Event send(int ring, const Tensor& tensor);
   Event receive(int ring, const Tensor& tensor);
-  void all_reduce(int ring, const Tensor& input, const Tensor& output);
-  void all_gather(int ring, const Tensor& parts);
-  void reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype);
+  Event all_reduce(int ring, const Tensor& input, const Tensor& output);
+  Event all_gather(int ring, const Tensor& parts);
+  Event reduce_scatter(int ring, void* data, size_t elements_per_member, DType dtype);
   void broadcast(int ring, std::span<std::byte> data, int root);
 
   // See Ring::poll.

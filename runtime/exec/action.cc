@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "base/ranges.h"
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
 #include "runtime/exec/row_actions.h"
@@ -22,7 +21,7 @@ Action kernel_action(const ActionSite& site, const std::string& type) {
                   .accumulate = site.instruction.accumulate(),
                   .max_rows = rank.plan.max_rows(),
                   .mp_size = rank.plan.mesh().mp(),
-                  .mp_rank = rank.at.mp};
+                  .mp_rank = rank.at.shard()};
   const auto operand = [&](int id) {
     const plan::Value& value = site.graph.values(id);
     return KernelSpec::Operand{dtype_of(value.dtype()),
@@ -36,85 +35,17 @@ Action kernel_action(const ActionSite& site, const std::string& type) {
   };
 }
 
-Action collective_action(const ActionSite& site) {
-  if (!site.instruction.has_ring()) return kernel_action(site, "copy");
-  return [&communicator = site.rank.communicator, ring = site.instruction.ring(),
-          sums = site.instruction.kind() == Instruction::ALL_REDUCE,
-          started = false](Call& call) mutable {
-    if (!started) {
-      communicator.wait_compute(ring);
-      if (sums) {
-        communicator.all_reduce(ring, call.inputs[0], call.outputs[0]);
-      } else {
-        communicator.all_gather(ring, call.outputs[0]);
-      }
-    }
-    started = !communicator.wait_comm(ring);
-    return !started;
-  };
-}
-
-// Returns false while the scatter that it follows is unfinished.
-bool start_bucket(RankState& rank, const plan::Stage::Bucket& bucket, int ring) {
-  Range elements{bucket.offset(), bucket.elements()};
-  if (bucket.has_sharding_ring()) {
-    const int members = rank.plan.mesh().sharding();
-    if (ring == bucket.sharding_ring()) {
-      rank.reducer.scatter(ring, elements, members);
-      return true;
-    }
-    if (!rank.communicator.wait_comm(bucket.sharding_ring())) return false;
-    elements = share(elements, members, rank.at.sharding);
-  }
-  rank.reducer.start(ring, elements);
-  return true;
-}
-
-// A ring that stages through the host may have no room yet. Its copy must not fall behind later
-// work.
-Action bucket_action(const ActionSite& site) {
-  RankState& rank = site.rank;
-  return [&rank, &bucket = rank.plan.stages(rank.at.pp).buckets(site.instruction.index()),
-          ring = site.instruction.ring(), started = false](Call&) mutable {
-    if (!started && !start_bucket(rank, bucket, ring)) return false;
-    started = rank.communicator.holds_back(ring);
-    return !started;
-  };
-}
-
-Action gather_weights_action(const ActionSite& site) {
-  return [&rank = site.rank, ring = site.instruction.ring(), started = false](Call&) mutable {
-    if (!started) {
-      rank.communicator.wait_compute(ring);
-      for (const plan::Stage::Bucket& bucket : rank.plan.stages(rank.at.pp).buckets()) {
-        rank.communicator.all_gather(
-            ring, {rank.parameters.weights() + bucket.offset(), DType::kF32, {bucket.elements()}});
-      }
-    }
-    started = !rank.communicator.wait_comm(ring);
-    if (!started) rank.parameters.finish_update();
-    return !started;
-  };
-}
-
 Action gather_totals_action(const ActionSite& site) {
   std::optional<int> ring;
   if (site.instruction.has_ring()) ring = site.instruction.ring();
-  return
-      [&rank = site.rank, ring, sums_norm = site.graph.training() && !site.rank.plan.has_tables(),
-       started = false](Call&) mutable {
-        if (!started && sums_norm) {
-          if (!rank.reducer.wait()) return false;
-          rank.parameters.add_squared_norm();
-        }
-        try {
-          started = !rank.totals.exchange(rank.communicator, ring);
-        } catch (const BadIndex& error) {
-          throw RunError(fmt::format("{} (step {}): {}", rank.describe_row(error.row()),
-                                     rank.round.step, error.what()));
-        }
-        return !started;
-      };
+  return [&rank = site.rank, ring](Call&) {
+    try {
+      return rank.totals.exchange(rank.communicator, ring);
+    } catch (const BadIndex& error) {
+      throw RunError(fmt::format("{} (step {}): {}", rank.describe_row(error.row()),
+                                 rank.round.step, error.what()));
+    }
+  };
 }
 
 // Every rank has the same totals, so either all update or none does.
@@ -147,9 +78,10 @@ Action make_action(const ActionSite& site) {
       return operator_action(site);
     case Instruction::OPERATOR_GRADIENT:
       return operator_gradient_action(site);
-    case Instruction::ALL_REDUCE:
-    case Instruction::ALL_GATHER:
-      return collective_action(site);
+    case Instruction::START:
+      return start_action(site);
+    case Instruction::DONE:
+      return done_action(site);
     case Instruction::BROADCAST:
       return broadcast_action(site);
     case Instruction::LOAD:
@@ -161,8 +93,11 @@ Action make_action(const ActionSite& site) {
         rank.learning_rate = learning_rate(rank.plan.optimizer(), rank.round.step);
         return true;
       };
-    case Instruction::REDUCE_BUCKET:
-      return bucket_action(site);
+    case Instruction::ADD_NORM:
+      return [&rank](Call&) {
+        rank.parameters.add_squared_norm();
+        return true;
+      };
     case Instruction::EXCHANGE_ROWS:
       return exchange_rows_action(site);
     case Instruction::GATHER_TOTALS:
@@ -172,8 +107,11 @@ Action make_action(const ActionSite& site) {
         update(rank);
         return true;
       };
-    case Instruction::GATHER_WEIGHTS:
-      return gather_weights_action(site);
+    case Instruction::AVERAGE:
+      return [&rank](Call&) {
+        rank.parameters.finish_update();
+        return true;
+      };
     case Instruction::COND:
       return cond_action(site);
     case Instruction::KEEP:

@@ -37,6 +37,10 @@ struct ActionSite {
 // Does all set-up, so that the action allocates nothing.
 Action make_action(const ActionSite& site);
 
+// The two halves of a collective.
+Action start_action(const ActionSite& site);
+Action done_action(const ActionSite& site);
+
 // For instructions that involve the host.
 Action load_action(const ActionSite& site);
 Action fetch_action(const ActionSite& site);

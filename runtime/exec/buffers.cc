@@ -9,9 +9,15 @@ namespace {
 
 void* base_of(const plan::Storage& storage, const plan::Graph& graph, const RankState& rank) {
   // Tables and the owner of opaque tasks keep their parameters themselves.
-  if (storage.has_param() &&
-      (rank.hooks.opaque != nullptr || rank.plan.params(storage.param()).by_rows())) {
+  if (rank.hooks.opaque != nullptr
+          ? storage.has_param() || storage.has_bucket()
+          : storage.has_param() && rank.plan.params(storage.param()).by_rows()) {
     return nullptr;
+  }
+  if (storage.has_bucket()) {
+    float* const flat = storage.region() == plan::Storage::WEIGHTS ? rank.parameters.weights()
+                                                                   : rank.parameters.gradients();
+    return flat + rank.plan.stages(storage.stage()).buckets(storage.bucket()).offset();
   }
   switch (storage.region()) {
     case plan::Storage::WEIGHTS:
@@ -53,14 +59,14 @@ Buffers::Buffers(const plan::Graph& graph, const RankState& rank)
     : graph_(graph), rank_(rank), buffers_(graph.storages_size()) {
   for (int id = 0; id < graph.storages_size(); ++id) {
     const plan::Storage& storage = graph.storages(id);
-    if (storage.stage() != rank.at.pp) continue;
+    if (storage.stage() != rank.at.stage()) continue;
     buffers_[id] = Buffer(base_of(storage, graph, rank), storage.bytes(), storage.slots());
   }
 }
 
 BufferView Buffers::view(int value) {
   const plan::Value& planned = graph_.values(value);
-  const Shape shape = shard_of(planned, rank_.plan.mesh().mp(), rank_.at.mp).local();
+  const Shape shape = shard_of(planned, rank_.plan.mesh().mp(), rank_.at.shard()).local();
   SequenceCut* cut = nullptr;
   if (planned.has_lengths()) {
     cut = &cuts_.try_emplace(planned.lengths(), rank_, planned.lengths()).first->second;

@@ -34,6 +34,8 @@ class Buffer {
 
   void poison(int token, Device& device);
 
+  Event collective;  // the latest that has it as its output
+
  private:
   std::vector<Slot> slots_;
   size_t slot_bytes_ = 0;

@@ -60,7 +60,7 @@ class Decoder {
         std::ranges::count(prompt.end_tokens, token) == 0) {
       return ready_.push_back(lane);
     }
-    if (rank_.at.mp == 0) rank_.round.prompts->answer(prompt.number, added);
+    if (rank_.at.shard() == 0) rank_.round.prompts->answer(prompt.number, added);
     free_.push_back(lane);
   }
 

@@ -84,7 +84,7 @@ Action load_action(const ActionSite& site) {
 
 Action fetch_action(const ActionSite& site) {
   RankState& rank = site.rank;
-  if (rank.at.mp != 0) return [](Call&) { return true; };
+  if (rank.at.shard() != 0) return [](Call&) { return true; };
   const auto hand_over = [&rank, fetch = site.instruction.index()](const Tensor& tensor) {
     rank.hooks.fetched(fetch, tensor);
   };

@@ -18,7 +18,7 @@ class GraphWorker final : public Worker {
         buffers_(graph, rank),
         programs_(graph.nodes_size()),
         cargo_(graph.edges_size()) {
-    const auto is_here = [&](int node) { return graph.nodes(node).stage() == rank.at.pp; };
+    const auto is_here = [&](int node) { return graph.nodes(node).stage() == rank.at.stage(); };
     for (int node = 0; node < graph.nodes_size(); ++node) {
       if (is_here(node))
         programs_[node] = std::make_unique<NodeProgram>(graph, node, rank, buffers_);

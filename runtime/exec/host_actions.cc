@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "proto/views.h"
+#include "proto/bytes.h"
 #include "runtime/exec/action.h"
 #include "runtime/exec/own_op.h"
 
@@ -50,7 +50,7 @@ std::shared_ptr<OwnOp> make_own_op(const ActionSite& site) {
                            .validates = !site.graph.training() && rank.plan.has_optimizer(),
                            .is_source = site.instruction.inputs().empty()};
   const bool is_sink = site.instruction.outputs().empty();
-  if ((identity.is_source || is_sink) && rank.at.mp != 0) return nullptr;
+  if ((identity.is_source || is_sink) && rank.at.shard() != 0) return nullptr;
   if (is_sink && identity.validates) return nullptr;
   for (const plan::Node& node : site.graph.nodes()) {
     identity.ordinal += static_cast<int>(
@@ -222,8 +222,12 @@ Action operator_gradient_action(const ActionSite& site) {
 }
 
 Action inspection_action(const ActionSite& site) {
-  // Such a gradient is no tensor. What is added to it has been inspected.
-  if (site.instruction.by_rows() && site.instruction.weight_gradient()) {
+  const plan::Instruction& instruction = site.instruction;
+  // What is added to a table's gradient or to a bucket has been inspected, and a START has no
+  // result yet.
+  if ((instruction.by_rows() && instruction.weight_gradient()) ||
+      instruction.kind() == plan::Instruction::START ||
+      instruction.kind() == plan::Instruction::UPDATE || moves_bucket(site.graph, instruction)) {
     return [](Call&) { return true; };
   }
   RankState& rank = site.rank;

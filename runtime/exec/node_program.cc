@@ -118,9 +118,7 @@ bool NodeProgram::begin(int firing) {
 
 bool NodeProgram::run_next_step() {
   Step& step = steps_[next_step_];
-  const bool early_bucket =
-      step.instruction->kind() == Instruction::REDUCE_BUCKET && finished_ + 1 < node_.firings();
-  if (!early_bucket) {
+  if (!step.instruction->last_firing_only() || finished_ + 1 == node_.firings()) {
     if (rank_.observer != nullptr) rank_.observer->before_instruction(*step.instruction);
     rank_.hooks.working();
     if (rank_.hooks.entering) rank_.hooks.entering(*step.instruction);
@@ -233,7 +231,9 @@ std::string NodeProgram::awaited() const {
     return rank_.tables->awaited();
   }
   if (instruction.kind() == Instruction::END_STEP) return "the step's last sends to finish";
-  if (instruction.kind() == Instruction::REDUCE_BUCKET) return "room to stage a bucket";
+  if (instruction.kind() == Instruction::START) {
+    return "room to stage " + quote(graph_.values(instruction.inputs(0)).name());
+  }
   if (instruction.kind() == Instruction::EXCHANGE_ROWS) {
     return "the other copies' rows of " + quote(rank_.plan.params(instruction.index()).name());
   }

@@ -18,11 +18,10 @@ RankState::RankState(const plan::Plan& job_plan, int rank, Device& its_device,
       device(its_device),
       totals(plan, rank, device),
       parameters(plan, at, device, totals.own() + sortie::totals::kSquaredNorm),
-      arena(device.allocate(planned_bytes(plan, at.pp).activations)),
+      arena(device.allocate(planned_bytes(plan, at.stage()).activations)),
       host(device),
-      delay_lines(make_delay_lines(plan, at.pp, device)),
-      communicator(device, std::move(rings)),
-      reducer(communicator, parameters.gradients()) {}
+      delay_lines(make_delay_lines(plan, at.stage(), device)),
+      communicator(device, std::move(rings)) {}
 
 void RankState::begin_round(const Round& next) {
   round = next;

@@ -5,7 +5,6 @@
 
 #include "base/mesh.h"
 #include "runtime/comm/communicator.h"
-#include "runtime/comm/reducer.h"
 #include "runtime/exec/round.h"
 #include "runtime/exec/totals_exchange.h"
 #include "runtime/state/host_area.h"
@@ -63,14 +62,13 @@ struct RankState {
   // Graphs take turns, and no transfer outlasts its round, so they share one arena.
   DeviceMemory arena;
   HostArea host;
-  std::vector<Shelf> shelves = make_shelves(plan, at.pp, at.mp, device);
+  std::vector<Shelf> shelves = make_shelves(plan, at.stage(), at.shard(), device);
   std::vector<std::shared_ptr<DelayLine>> delay_lines;  // the Plan's; null for other stages'
   std::vector<std::shared_ptr<OwnOp>> own_ops;          // those that it runs, in all graphs
   int64_t unfinished = 0;       // the work that a cond here still has, which its messages tell
   size_t inspection_bytes = 0;  // what `host` needs in a round that inspects
   // After all memory, so that rings stop before what they transfer is freed.
   Communicator communicator;
-  Reducer reducer;
   Round round;
   double learning_rate = 0;
   TableClient* tables = nullptr;     // only with the remote updater

@@ -27,8 +27,8 @@ TableClient::TableClient(RankState& rank, Post& post, std::optional<int64_t> las
     caches_.push_back(rows_[param].get());
   }
   if (rank.device.shares_host_memory()) return;
-  staging_ =
-      rank.device.allocate_staging(rank.plan.stages(rank.at.pp).trained_elements() * sizeof(float));
+  staging_ = rank.device.allocate_staging(rank.plan.stages(rank.at.stage()).trained_elements() *
+                                          sizeof(float));
 }
 
 void TableClient::receive(Parcel parcel) {
@@ -98,7 +98,7 @@ void TableClient::request(const Round& round, int64_t step) {
 // A step's rows are a function of its number, so this needs no look at another's place in the data.
 void TableClient::wish_ahead(const Round& round, int64_t step) {
   for (const plan::Tables::Prefetch& prefetch : rank_.plan.tables().prefetches()) {
-    if (prefetch.stage() != rank_.at.pp) continue;
+    if (prefetch.stage() != rank_.at.stage()) continue;
     const Range own = share(round.batching->batch_rows(step), replicas_of(rank_.plan),
                             replica_of(rank_.plan, rank_.at));
     batch_rows_.resize(own.size);
@@ -183,7 +183,7 @@ void TableClient::take_rows(Parcel& parcel, int index) {
 bool TableClient::push() {
   const float* dense = rank_.parameters.gradients();
   if (!gradients_ready_) {
-    const int64_t elements = rank_.plan.stages(rank_.at.pp).trained_elements();
+    const int64_t elements = rank_.plan.stages(rank_.at.stage()).trained_elements();
     if (staging_) rank_.device.download(staging_.get(), dense, elements * sizeof(float));
     gradients_ready_ = rank_.device.record();
   }

@@ -27,28 +27,29 @@ Parameters::Parameters(const plan::Plan& plan, const Coordinates& at, Device& de
       at_(at),
       device_(device),
       squared_norm_(squared_norm),
-      trained_elements_(plan.stages(at.pp).trained_elements()),
+      trained_elements_(plan.stages(at.stage()).trained_elements()),
       places_(plan.params_size()),
-      weights_(device.allocate(plan.stages(at.pp).elements() * sizeof(float))),
+      weights_(device.allocate(plan.stages(at.stage()).elements() * sizeof(float))),
       gradients_(device.allocate(trained_elements_ * sizeof(float))) {
-  for (const plan::Stage::Held& entry : plan.stages(at.pp).params()) {
+  for (const plan::Stage::Held& entry : plan.stages(at.stage()).params()) {
     hold(entry.param(), entry.offset());
   }
   if (!plan.has_optimizer() || plan.has_tables()) return;  // then nothing is updated here
   prepare_update();
   prepare_average();
-  for (const int param : tables_of(plan, at.pp)) hold_table(param);
+  for (const int param : tables_of(plan, at.stage())) hold_table(param);
 }
 
 void Parameters::hold(int param, int64_t offset) {
   const plan::Param& planned = plan_.params(param);
-  const Shard shard = shard_of(planned, plan_.mesh().mp(), at_.mp);
+  const Shard shard = shard_of(planned, plan_.mesh().mp(), at_.shard());
   places_[param] = held_.size();
-  held_.push_back({.param = param,
-                   .shard = shard,
-                   .elements = {offset, shard.local().elements()},
-                   .owned = planned.stages(0) == at_.pp && (planned.has_split() || at_.mp == 0),
-                   .weights = weights() + offset});
+  held_.push_back(
+      {.param = param,
+       .shard = shard,
+       .elements = {offset, shard.local().elements()},
+       .owned = planned.stages(0) == at_.stage() && (planned.has_split() || at_.shard() == 0),
+       .weights = weights() + offset});
 }
 
 void Parameters::hold_table(int param) {
@@ -86,19 +87,20 @@ float* Parameters::gradients_of(int param) const {
 }
 
 void Parameters::prepare_update() {
-  const int sharding = plan_.mesh().sharding();
+  const Degrees degrees = degrees_of(plan_);
+  const int sharding = degrees.size(group::kUpdaters);
   for (int i = 0; i < state_per_element(plan_.optimizer()); ++i) {
     state_[i] = device_.allocate(trained_elements_ / sharding * sizeof(float));
   }
   std::vector<Range> buckets{{0, trained_elements_}};
   if (sharding > 1) {
     buckets.clear();
-    for (const plan::Stage::Bucket& bucket : plan_.stages(at_.pp).buckets()) {
+    for (const plan::Stage::Bucket& bucket : plan_.stages(at_.stage()).buckets()) {
       buckets.push_back({bucket.offset(), bucket.elements()});
     }
   }
   for (const Range bucket : buckets) {
-    const Range own = share(bucket, sharding, at_.sharding);
+    const Range own = share(bucket, sharding, degrees.index(at_, group::kUpdaters));
     parts_.push_back({own, bucket, make_updater(own, bucket.begin / sharding)});
   }
 
@@ -106,7 +108,8 @@ void Parameters::prepare_update() {
   std::vector<Range> counted;
   for (const Held& held : held_) {
     if (!held.owned || held.updated.size == 0) continue;
-    const Range part = share(held.updated, plan_.mesh().dp(), at_.dp);
+    const Range part = share(held.updated, degrees.size(group::kUpdateCopies),
+                             degrees.index(at_, group::kUpdateCopies));
     counted.push_back({held.elements.begin + part.begin, part.size});
   }
   add_squared_norm_ = device_.make_square_sum(gradients(), counted, squared_norm_);
@@ -162,7 +165,7 @@ void Parameters::update(const UpdateStep& step) {
     clear(part.elements.end(), part.bucket.end());
   }
   step_to_average_ = step.step;
-  if (plan_.mesh().sharding() == 1) finish_update();
+
   for (const Held& held : held_) {
     if (!held.table) continue;
     held.table->update(*held.row_gradients, step);

@@ -56,7 +56,7 @@ class Parameters {
   // Both leave the gradients zeroed.
   void update(const UpdateStep& step);
   void discard_gradients();
-  // Under sharding, call once the other ranks' updates have been gathered.
+  // Moves the average. Call once the other updaters' weights have been gathered.
   void finish_update();
 
  private:

@@ -9,14 +9,22 @@ namespace {
 
 using testing::ElementsAre;
 
+using Numbers = std::array<int, 4>;
+
+Degrees degrees(const Numbers& numbers) {
+  Degrees given;
+  given.items = numbers;
+  return given;
+}
+
 TEST(Mesh, TheDefaultOrderVariesMpFastest) {
-  const RankMesh mesh({2, 2, 1, 2});
-  const std::vector<Coordinates> wanted{{0, 0, 0, 0}, {0, 0, 0, 1}, {0, 1, 0, 0}, {0, 1, 0, 1},
-                                        {1, 0, 0, 0}, {1, 0, 0, 1}, {1, 1, 0, 0}, {1, 1, 0, 1}};
+  const RankMesh mesh(degrees({2, 2, 1, 2}));
+  const std::vector<Numbers> wanted{{0, 0, 0, 0}, {0, 0, 0, 1}, {0, 1, 0, 0}, {0, 1, 0, 1},
+                                    {1, 0, 0, 0}, {1, 0, 0, 1}, {1, 1, 0, 0}, {1, 1, 0, 1}};
   ASSERT_EQ(mesh.size(), 8);
   for (int rank = 0; rank < 8; ++rank) {
-    EXPECT_EQ(mesh.coordinates_of(rank), wanted[rank]);
-    EXPECT_EQ(mesh.rank_of(wanted[rank]), rank);
+    EXPECT_EQ(mesh.coordinates_of(rank).items, wanted[rank]);
+    EXPECT_EQ(mesh.rank_of({{wanted[rank]}}), rank);
   }
   EXPECT_THAT(mesh.group(5, Axis::kDp), ElementsAre(1, 5));
   EXPECT_THAT(mesh.group(5, Axis::kPp), ElementsAre(5, 7));
@@ -25,16 +33,26 @@ TEST(Mesh, TheDefaultOrderVariesMpFastest) {
 }
 
 TEST(Mesh, AnotherOrderMovesTheGroups) {
-  const RankMesh mesh({2, 2, 1, 2}, {Axis::kPp, Axis::kMp, Axis::kSharding, Axis::kDp});
-  const std::vector<Coordinates> wanted{{0, 0, 0, 0}, {1, 0, 0, 0}, {0, 0, 0, 1}, {1, 0, 0, 1},
-                                        {0, 1, 0, 0}, {1, 1, 0, 0}, {0, 1, 0, 1}, {1, 1, 0, 1}};
+  const RankMesh mesh(degrees({2, 2, 1, 2}), {Axis::kPp, Axis::kMp, Axis::kSharding, Axis::kDp});
+  const std::vector<Numbers> wanted{{0, 0, 0, 0}, {1, 0, 0, 0}, {0, 0, 0, 1}, {1, 0, 0, 1},
+                                    {0, 1, 0, 0}, {1, 1, 0, 0}, {0, 1, 0, 1}, {1, 1, 0, 1}};
   for (int rank = 0; rank < 8; ++rank) {
-    EXPECT_EQ(mesh.coordinates_of(rank), wanted[rank]);
-    EXPECT_EQ(mesh.rank_of(wanted[rank]), rank);
+    EXPECT_EQ(mesh.coordinates_of(rank).items, wanted[rank]);
+    EXPECT_EQ(mesh.rank_of({{wanted[rank]}}), rank);
   }
   EXPECT_THAT(mesh.group(5, Axis::kDp), ElementsAre(4, 5));
   EXPECT_THAT(mesh.group(5, Axis::kPp), ElementsAre(1, 5));
   EXPECT_THAT(mesh.group(5, Axis::kMp), ElementsAre(5, 7));
+}
+
+TEST(Mesh, AGroupListsItsMembersByTheirIndexInAnyOrderOfTheAxes) {
+  const RankMesh mesh(degrees({2, 2, 3, 1}), {Axis::kSharding, Axis::kPp, Axis::kMp, Axis::kDp});
+  const std::vector<int> replicas = mesh.group(7, group::kReplicas);
+  EXPECT_THAT(replicas, ElementsAre(2, 6, 10, 3, 7, 11));
+  for (int index = 0; index < mesh.degrees().replicas(); ++index) {
+    EXPECT_EQ(mesh.degrees().index(mesh.coordinates_of(replicas[index]), group::kReplicas), index);
+  }
+  EXPECT_THAT(mesh.degrees().spread(group::kAll).names(), ElementsAre("dp", "pp", "sharding"));
 }
 
 TEST(Shard, ReplicasAndMicroBatchesTakeEveryRowOnceAndInOrder) {

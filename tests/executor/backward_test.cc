@@ -38,8 +38,11 @@ std::vector<std::string> types_in(const plan::Plan& plan, Node::Role role, int s
   for (const Node& node : plan.graphs(0).nodes()) {
     if (node.role() != role || node.stage() != stage) continue;
     for (const Instruction& instruction : node.instructions()) {
-      types.push_back(instruction.has_ring() ? Instruction::Kind_Name(instruction.kind())
-                                             : instruction.type());
+      if (instruction.kind() == Instruction::DONE) continue;
+      types.push_back(instruction.last_firing_only() ? "bucket"
+                      : instruction.kind() == Instruction::START
+                          ? Instruction::Collective_Name(instruction.collective())
+                          : instruction.type());
     }
   }
   return types;
@@ -223,8 +226,8 @@ TEST_F(Backward, TheReductionWaitsForTheLastWOfAWeightTiedWithinARank) {
   const Job job = laid_out(gpt(2), {.dp = 2, .pp = 2, .micro_batches = 3, .schedule = "zb-v"});
   const plan::Plan plan = plan_for(job);
   for (const plan::Param& param : plan.params()) EXPECT_EQ(param.stages_size(), 1) << param.name();
-  EXPECT_THAT(types_in(plan, Node::BACKWARD, 0), Each(testing::Ne("REDUCE_BUCKET")));
-  EXPECT_THAT(types_in(plan, Node::WEIGHT, 0), testing::Contains("REDUCE_BUCKET"));
+  EXPECT_THAT(types_in(plan, Node::BACKWARD, 0), Each(testing::Ne("bucket")));
+  EXPECT_THAT(types_in(plan, Node::WEIGHT, 0), testing::Contains("bucket"));
   EXPECT_TRUE(matches(run_poisoned(job), run_job(laid_out(gpt(2), {}))));
 }
 

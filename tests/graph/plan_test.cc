@@ -143,8 +143,11 @@ TEST(Split, ABlockCostsOneSumEachWay) {
   const plan::Plan plan = mlp_plan({.mp = 2});
   for (const Node::Role role : {Node::FORWARD, Node::BACKWARD}) {
     const auto instructions = instructions_of(plan, role);
-    EXPECT_EQ(std::ranges::count(instructions, Instruction::ALL_REDUCE, &Instruction::kind), 6);
-    EXPECT_EQ(std::ranges::count(instructions, Instruction::ALL_GATHER, &Instruction::kind), 0);
+    std::vector<Instruction::Collective> started;
+    for (const Instruction* instruction : instructions) {
+      if (instruction->kind() == Instruction::START) started.push_back(instruction->collective());
+    }
+    EXPECT_EQ(started, std::vector(6, Instruction::ALL_REDUCE));
   }
 }
 
@@ -168,7 +171,7 @@ TEST(Buckets, StartWhileBackwardStillHasWorkToDo) {
   std::string backward;
   for (const Instruction* instruction : instructions_of(plan, Node::BACKWARD)) {
     if (instruction->weight_gradient()) backward += 'W';
-    if (instruction->kind() == Instruction::REDUCE_BUCKET) backward += 'r';
+    if (instruction->kind() == Instruction::START) backward += 'r';
   }
   EXPECT_EQ(backward, "WrWrWrWr");
 }

@@ -69,6 +69,30 @@ class Verifier : public testing::Test {
     return index_where(instructions(node), [&](const Instruction& i) { return i.kind() == kind; });
   }
 
+  int bucket_start(int node, Instruction::Collective collective = Instruction::ALL_REDUCE) {
+    return index_where(instructions(node), [&](const Instruction& i) {
+      return i.kind() == Instruction::START && i.collective() == collective &&
+             storage_of(i.outputs(0)).has_bucket();
+    });
+  }
+
+  int done_of(int node, const Instruction& start) {
+    return index_where(instructions(node), [&](const Instruction& i) {
+      return i.kind() == Instruction::DONE && i.outputs(0) == start.outputs(0);
+    });
+  }
+
+  // With its values, as if the builder had made it so.
+  void resize_bucket(int stage, int index, int64_t elements) {
+    plan_.mutable_stages(stage)->mutable_buckets(index)->set_elements(elements);
+    for (int id = 0; id < graph().values_size(); ++id) {
+      const Storage& storage = storage_of(id);
+      if (storage.has_bucket() && storage.bucket() == index && storage.stage() == stage) {
+        graph().mutable_values(id)->set_shape(0, elements);
+      }
+    }
+  }
+
   // The edge goes with its transfers, as if the builder had never derived it.
   void drop_edge(int dropped) {
     graph().mutable_edges()->DeleteSubrange(dropped, 1);
@@ -257,19 +281,17 @@ TEST_F(Verifier, CatchesCollectivesThatDisagreeOrCross) {
   EXPECT_TRUE(refused({"is GATHER_TOTALS on stage 0, but missing on stage 1"}));
 
   move_item(instructions(optimize), gather, 0);
-  EXPECT_TRUE(refused(
-      {"deadlock", "for stage 0 to join GATHER_TOTALS", "for stage 1 to join REDUCE_BUCKET"}));
+  EXPECT_TRUE(
+      refused({"deadlock", "for stage 0 to join GATHER_TOTALS", "for stage 1 to join ALL_REDUCE"}));
 
-  auto& buckets = *plan_.mutable_stages(1)->mutable_buckets();
-  auto& tied = buckets[index_where(
-      buckets, [&](const auto& bucket) { return plan_.rings(bucket.ring()).stages_size() == 2; })];
-  tied.set_elements(tied.elements() - 1);
-  EXPECT_TRUE(refused({"on stage 0, but REDUCE_BUCKET of", R"("table" at 0)"}));
+  const int tied = storage_of(instructions(optimize)[bucket_start(optimize)].outputs(0)).bucket();
+  resize_bucket(1, tied, plan_.stages(1).buckets(tied).elements() - 1);
+  EXPECT_TRUE(refused({"on stage 0, but ALL_REDUCE of", R"("table" at 0)"}));
 }
 
 TEST_F(Verifier, CatchesAGradientThatIsReducedEarlyLateOrNever) {
   const int backward = node(Node::BACKWARD, 0);
-  const int reduce = instruction(backward, Instruction::REDUCE_BUCKET);
+  const int reduce = bucket_start(backward);
   const Instruction reduction = instructions(backward)[reduce];
   move_item(instructions(backward), reduce, 0);
   EXPECT_TRUE(refused({"before the gradient of", "is complete"}));
@@ -288,10 +310,20 @@ TEST_F(Verifier, CatchesAGradientThatIsReducedEarlyLateOrNever) {
   move_item(instructions(optimize), instruction(optimize, Instruction::UPDATE), 0);
   EXPECT_TRUE(refused({"GATHER_TOTALS and then UPDATE"}));
 
-  plan_.mutable_stages(0)->mutable_buckets(reduction.index())->set_elements(0);
+  resize_bucket(0, storage_of(reduction.outputs(0)).bucket(), 0);
   EXPECT_TRUE(refused({"which other ranks share, in 0 buckets"}));
 
-  plan_.mutable_rings(reduction.ring())->set_spans_dp(false);
+  move_item(instructions(optimize), instruction(optimize, Instruction::ADD_NORM),
+            done_of(optimize, reduction));
+  EXPECT_TRUE(refused({"no ADD_NORM after it is done with bucket"}));
+
+  instructions(optimize).DeleteSubrange(instruction(optimize, Instruction::ADD_NORM), 1);
+  EXPECT_TRUE(refused({"ADD_NORM"}));
+
+  plan_.mutable_optimizer()->mutable_average();
+  EXPECT_TRUE(refused({"does not move the average once"}));
+
+  plan_.mutable_rings(reduction.ring())->clear_axes();
   EXPECT_TRUE(refused({"other ranks than those that share it"}));
 }
 
@@ -301,28 +333,79 @@ TEST_F(Verifier, CatchesShardsThatAreSummedEarlyUnevenOrNeverGathered) {
   plan_ = sharded;
   const int optimize = node(Node::OPTIMIZE, 0);
   const int backward = node(Node::BACKWARD, 0);
-  const int gather = instruction(optimize, Instruction::GATHER_WEIGHTS);
-  const int sum = instruction(optimize, Instruction::REDUCE_BUCKET);
-  const int scatter = instruction(backward, Instruction::REDUCE_BUCKET);
-  instructions(optimize).DeleteSubrange(gather, 1);
-  EXPECT_TRUE(refused({"does not run GATHER_WEIGHTS"}));
+  const int gather = bucket_start(optimize, Instruction::ALL_GATHER);
+  const int sum = bucket_start(optimize);
+  const int scatter = bucket_start(backward, Instruction::REDUCE_SCATTER);
+
+  instructions(optimize).DeleteSubrange(gather, 2);
+  EXPECT_TRUE(refused({"does not gather bucket 0"}));
 
   plan_ = sharded;
   move_item(instructions(optimize), gather, 0);
-  EXPECT_TRUE(refused({"GATHER_WEIGHTS along sharding once, after the update"}));
+  EXPECT_TRUE(refused({"from its updaters once, after the update"}));
 
   plan_ = sharded;
   instructions(optimize)[sum].Swap(&instructions(backward)[scatter]);
+  instructions(backward)[scatter].set_last_firing_only(true);
   EXPECT_TRUE(refused({"before the scatter that makes it"}));
 
   plan_ = sharded;
-  plan::Stage::Bucket& bucket = *plan_.mutable_stages(0)->mutable_buckets(0);
-  bucket.set_elements(bucket.elements() - 1);
+  move_item(instructions(optimize), sum, done_of(optimize, instructions(backward)[scatter]));
+  EXPECT_TRUE(refused({"before the scatter that makes it"}));
+
+  plan_ = sharded;
+  resize_bucket(0, 0, plan_.stages(0).buckets(0).elements() - 1);
   EXPECT_TRUE(refused({"does not scatter bucket 0 in equal parts"}));
 
   plan_ = sharded;
-  plan_.mutable_rings(instructions(optimize)[sum].ring())->set_spans_sharding(true);
+  plan_.mutable_rings(instructions(optimize)[sum].ring())->add_axes("sharding");
   EXPECT_TRUE(refused({"other ranks than those that share it"}));
+
+  plan_ = sharded;
+  graph().mutable_values(instructions(optimize)[sum].outputs(0))->clear_scattered();
+  EXPECT_TRUE(refused({"other ranks than those that share it"}));
+}
+
+TEST_F(Verifier, PairsEachStartWithItsDone) {
+  const int forward = node(Node::FORWARD, 0);
+  const int start = instruction(forward, Instruction::START);
+  const Instruction sum = instructions(forward)[start];
+  instructions(forward).DeleteSubrange(start + 1, 1);
+  EXPECT_TRUE(refused({R"(ALL_REDUCE of "x0" on ring "mp of stage 0")", "is never done"}));
+
+  instructions(forward).SwapElements(start, start + 1);
+  EXPECT_TRUE(refused({"has a DONE without its START"}));
+
+  instructions(forward)[start + 1] = sum;
+  EXPECT_TRUE(refused({"starts twice"}));
+
+  instructions(forward)[start + 1].set_last_firing_only(true);
+  EXPECT_TRUE(refused({"is not done within its firing"}));
+
+  const int optimize = node(Node::OPTIMIZE, 0);
+  const int backward = node(Node::BACKWARD, 0);
+  instructions(optimize).DeleteSubrange(
+      done_of(optimize, instructions(backward)[bucket_start(backward)]), 1);
+  EXPECT_TRUE(refused({"grad(bucket 0)", "is never done"}));
+}
+
+TEST_F(Verifier, ProtectsTheMemoryOfACollectiveUntilItIsDone) {
+  const int forward = node(Node::FORWARD, 0);
+  const int start = instruction(forward, Instruction::START);
+  const Instruction writer = instructions(forward)[start - 1];
+  *instructions(forward).Add() = writer;
+  move_item(instructions(forward), instructions(forward).size() - 1, start + 1);
+  EXPECT_TRUE(refused({"is under way while", "writes its input"}));
+
+  instructions(forward).SwapElements(start + 1, start + 2);
+  EXPECT_TRUE(refused({"is under way while", "reads its output"}));
+
+  // A kernel that reads a gradient, after its bucket has started.
+  const int backward = node(Node::BACKWARD, 0);
+  Instruction reader;
+  reader.add_inputs(instructions(backward)[bucket_start(backward) - 1].outputs(0));
+  *instructions(backward).Add() = reader;
+  EXPECT_TRUE(refused({"grad(bucket 0)", "reads its output"}));
 }
 
 // Stage 1 defers its Ws, which have scratch as they recompute what only they need.
@@ -359,13 +442,13 @@ TEST_F(Windows, AreOnlyForWs) {
 
 TEST_F(Windows, HoldNoCommunication) {
   firing(weight(), 3).set_lead(1);
-  EXPECT_TRUE(refused({"has an instruction REDUCE_BUCKET"}));
+  EXPECT_TRUE(refused({"has an instruction ALL_REDUCE"}));
 
   const int backward = node(Node::BACKWARD, 1);
-  instructions(weight())[0].set_kind(Instruction::ALL_REDUCE);
+  instructions(weight())[0].set_kind(Instruction::BROADCAST);
   instructions(weight())[0].set_ring(
-      instructions(backward)[instruction(backward, Instruction::ALL_REDUCE)].ring());
-  EXPECT_TRUE(refused({"has an instruction ALL_REDUCE"}));
+      instructions(backward)[instruction(backward, Instruction::START)].ring());
+  EXPECT_TRUE(refused({"has an instruction BROADCAST"}));
 }
 
 TEST_F(Windows, PassNoOtherWriterOfTheirGradient) {
@@ -387,7 +470,7 @@ TEST_F(Windows, NeedScratchOfTheirOwn) {
 }
 
 TEST_F(Windows, AReductionThatDoesNotWaitForTheLastWIsCaught) {
-  const int reduce = instruction(weight(), Instruction::REDUCE_BUCKET);
+  const int reduce = bucket_start(weight());
   *instructions(node(Node::BACKWARD, 1)).Add() = instructions(weight())[reduce];
   instructions(weight()).DeleteSubrange(reduce, 1);
   EXPECT_TRUE(refused({"before the gradient of", "is complete"}));
@@ -412,8 +495,10 @@ TEST_F(Verifier, RefusesEachIndexThatPointsNowhere) {
       [&](int i) { plan_.mutable_rings(0)->add_stages(i); },
       [&](int i) { plan_.mutable_params(0)->add_stages(i); },
       [&](int i) { plan_.mutable_stages(0)->mutable_params(0)->set_param(i); },
-      [&](int i) { plan_.mutable_stages(0)->mutable_buckets(0)->set_ring(i); },
-      [&](int i) { plan_.mutable_stages(0)->mutable_buckets(0)->set_sharding_ring(i); },
+      [&](int i) { graph().mutable_storages()->rbegin()->set_bucket(i); },
+      [&](int i) { instructions(node(Node::OPTIMIZE, 0))[0].set_ring(i); },
+      [&](int i) { plan_.mutable_rings(0)->add_axes(std::to_string(i)); },
+      [&](int i) { graph().mutable_values(0)->add_partial(std::to_string(i)); },
   };
   for (size_t setter = 0; setter < setters.size(); ++setter) {
     for (const int index : {-1, 1 << 20}) {

@@ -11,8 +11,8 @@ void add_decoding_loop(plan::Plan& plan, ir::Program program, const Generation& 
   // Decoding takes as long as reading the weights does. For one row, FLOPs count just those.
   settings.batch_size = 1;
   place_tasks(program, settings, map);
-  settings.batch_size = generation.chunk_tokens() * settings.degrees.dp *
-                        settings.degrees.sharding * settings.micro_batches.value();
+  settings.batch_size =
+      generation.chunk_tokens() * settings.degrees.replicas() * settings.micro_batches.value();
   split_over_mp(program, settings, false, map);
   const ir::ValueId chosen = program.fetches.at(0).value;
   program.fetches.clear();

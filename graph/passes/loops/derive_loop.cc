@@ -12,7 +12,7 @@
 #include "graph/passes/loops/loops.h"
 #include "graph/passes/plan_passes.h"
 #include "graph/passes/program_passes.h"
-#include "proto/views.h"
+#include "proto/bytes.h"
 
 namespace sortie {
 namespace {
@@ -137,7 +137,7 @@ int add_shelf(plan::Plan& plan, const ir::Value& value, int stage, int places) {
   shelf.set_dtype(planned.dtype());
   set_layout(shelf, value.type.shape, value.split);
   shelf.set_places(places);
-  shelf.set_bytes(bytes_of(plan, planned));
+  shelf.set_bytes(most_bytes(plan, planned));
   return plan.shelves_size() - 1;
 }
 

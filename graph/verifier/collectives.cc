@@ -1,0 +1,160 @@
+// A collective runs beside the lane's other work, from its START until its DONE. Meanwhile nothing
+// may write its input, or use its output.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "graph/verifier/checks.h"
+
+namespace sortie::verifier {
+namespace {
+
+using plan::Instruction;
+using plan::Storage;
+
+// The first and the last of a lane's entries at which a node runs its instructions.
+struct Runs {
+  int first = -1;
+  int last = -1;
+};
+
+// An instruction, and all the times at which it runs.
+struct Place {
+  const Instruction* instruction;
+  int node;
+  int index;
+  Runs runs;
+
+  std::pair<int, int> first() const { return {runs.first, index}; }
+  std::pair<int, int> last() const { return {runs.last, index}; }
+};
+
+class CollectiveCheck {
+ public:
+  CollectiveCheck(const Subject& subject, int stage, const std::map<int, Runs>& runs)
+      : subject_(subject), graph_(subject.graph), layout_(subject.plan.stages(stage)) {
+    for (const plan::Stage::Held& held : layout_.params()) offsets_[held.param()] = held.offset();
+
+    for (const auto& [node, all] : runs) {
+      const auto& instructions = graph_.nodes(node).instructions();
+      for (int i = 0; i < instructions.size(); ++i) {
+        const bool once = instructions[i].last_firing_only();
+        if (once && !runs_instructions(graph_.nodes(node), subject.last_firing[node])) continue;
+        places_.push_back({&instructions[i], node, i, once ? Runs{all.last, all.last} : all});
+      }
+    }
+    std::ranges::sort(places_, {}, &Place::last);
+    for (const Place& place : places_) {
+      for (const int id : place.instruction->inputs()) readers_[memory_of(id)].push_back(&place);
+      for (const int id : place.instruction->outputs()) writers_[memory_of(id)].push_back(&place);
+    }
+  }
+
+  void run() {
+    std::map<int, const Place*> started;  // by the output
+    for (const Place& place : places_) {
+      const Instruction& instruction = *place.instruction;
+      if (instruction.kind() == Instruction::START) {
+        if (!started.emplace(instruction.outputs(0), &place).second) fail(place, "starts twice");
+      } else if (instruction.kind() == Instruction::DONE) {
+        const auto start = started.extract(instruction.outputs(0));
+        if (!start || !are_alike(*start.mapped()->instruction, instruction)) {
+          fail(place, "has a DONE without its START");
+        }
+        check_pair(*start.mapped(), place);
+      }
+    }
+    if (!started.empty()) fail(*started.begin()->second, "is never done");
+  }
+
+ private:
+  using Memory = std::pair<int, int>;
+
+  // A parameter counts as the bucket that it lies in.
+  Memory memory_of(int value) const {
+    const Storage& storage = graph_.storages(subject_.storage_of(value));
+    if (storage.has_bucket()) return {storage.region(), storage.bucket()};
+    if (const auto held = offsets_.find(storage.has_param() ? storage.param() : -1);
+        held != offsets_.end()) {
+      const auto& buckets = layout_.buckets();
+      const auto bucket = std::ranges::upper_bound(
+          buckets, held->second, {}, [](const auto& one) { return one.offset() + one.elements(); });
+      if (bucket != buckets.end() && bucket->offset() <= held->second) {
+        return {storage.region(), static_cast<int>(bucket - buckets.begin())};
+      }
+    }
+    return {-1, subject_.storage_of(value)};
+  }
+
+  static bool are_alike(const Instruction& start, const Instruction& done) {
+    return start.collective() == done.collective() && start.ring() == done.ring() &&
+           start.inputs(0) == done.inputs(0);
+  }
+
+  [[noreturn]] void fail(const Place& place, const std::string& cause) const {
+    Instruction start = *place.instruction;
+    start.set_kind(Instruction::START);
+    subject_.fail(fmt::format("{}, in {}, {}.", subject_.collective_name(start),
+                              subject_.node_name(place.node), cause));
+  }
+
+  void check_pair(const Place& start, const Place& done) {
+    const bool one_firing = start.node == done.node && start.runs.first == done.runs.first;
+    const bool once = start.runs.first == start.runs.last && done.runs.first == done.runs.last;
+    const int output = start.instruction->outputs(0);
+    // The arena is planned one firing at a time.
+    if (!one_firing && (!once || !graph_.storages(subject_.storage_of(output)).has_bucket())) {
+      fail(start, "is not done within its firing");
+    }
+    const auto forbid = [&](const std::vector<const Place*>& uses, std::string_view what) {
+      for (const Place* use : uses) {
+        const bool between = one_firing ? use->node == start.node && use->index > start.index &&
+                                              use->index < done.index
+                                        : use->last() > start.last() && use->first() < done.last();
+        if (!between) continue;
+        fail(start, fmt::format("is under way while instruction {} of {} {}", use->index,
+                                subject_.node_name(use->node), what));
+      }
+    };
+    forbid(writers_[memory_of(output)], "writes its output");
+    forbid(readers_[memory_of(output)], "reads its output");
+    forbid(writers_[memory_of(start.instruction->inputs(0))], "writes its input");
+  }
+
+  const Subject& subject_;
+  const plan::Graph& graph_;
+  const plan::Stage& layout_;
+  std::map<int, int64_t> offsets_;  // by parameter
+  std::vector<Place> places_;       // by their last run
+  std::map<Memory, std::vector<const Place*>> readers_;
+  std::map<Memory, std::vector<const Place*>> writers_;
+};
+
+}  // namespace
+
+void check_collectives(const Subject& subject) {
+  const plan::Graph& graph = subject.graph;
+  std::vector<Runs> runs(graph.nodes_size());
+  for (const plan::Lane& lane : graph.lanes()) {
+    for (int at = 0; at < lane.order_size(); ++at) {
+      const plan::Lane::Entry& entry = lane.order(at);
+      if (entry.kind() != plan::Lane::Entry::FIRE ||
+          !runs_instructions(graph.nodes(entry.id()), entry.index())) {
+        continue;
+      }
+      if (runs[entry.id()].first < 0) runs[entry.id()].first = at;
+      runs[entry.id()].last = at;
+    }
+  }
+  std::vector<std::map<int, Runs>> by_stage(graph.lanes_size());
+  for (int node = 0; node < graph.nodes_size(); ++node) {
+    if (runs[node].first >= 0) by_stage[graph.nodes(node).stage()][node] = runs[node];
+  }
+  for (int stage = 0; stage < graph.lanes_size(); ++stage) {
+    CollectiveCheck(subject, stage, by_stage[stage]).run();
+  }
+}
+
+}  // namespace sortie::verifier
