@@ -1,97 +1,115 @@
 #include "graph/builder.h"
 
-#include <fmt/core.h>
+#include <algorithm>
+#include <array>
+#include <stdexcept>
 
-#include "graph/passes/add_tables.h"
-#include "graph/passes/delays.h"
-#include "graph/passes/loops/loops.h"
-#include "graph/passes/plan_passes.h"
-#include "graph/passes/program_passes.h"
-#include "graph/passes/sequences.h"
-#include "graph/passes/sparse_tables.h"
+#include "base/text.h"
+#include "graph/passes/build.h"
+#include "graph/print/ir_text.h"
+#include "graph/print/print.h"
 #include "graph/verifier/verifier.h"
 
 namespace sortie {
 namespace {
 
-constexpr int kMostTasks = 1 << 15;
-
-struct Analysis {
-  ir::Program program;
-  std::vector<LoopTasks> loops;
+struct Pass {
+  std::string_view name;
+  void (*run)(Build&);
 };
 
-Analysis analyze(const Job& job, const OpRegistry& registry, const SourceMap& map) {
-  if (const int tasks = job.program().task_size(); tasks > kMostTasks) {
-    map.fail(fmt::format("program.task[{}]", kMostTasks),
-             fmt::format("the program has {} tasks, and the most is {}. Put more ops in each task.",
-                         tasks, kMostTasks));
+std::string print(const Build& build) {
+  if (!build.plan.graphs().empty()) return plan_parts_to_text(build.plan);
+  if (build.graphs.empty()) return ir_to_text(build.program, {}, build.settings.degrees);
+  std::string text;
+  for (const GraphDraft& graph : build.graphs) {
+    text += "graph " + quote(graph.name) + '\n' +
+            ir_to_text(graph.program, graph.nodes, build.settings.degrees);
   }
-  ir::Program program = read_program(job.program(), registry, map);
-  cut_delayed_edges(program, map);
-  std::vector<LoopTasks> loops = find_loops(program, job, map);
-  sort_tasks(program, map);
-  infer_types(program, map);
-  resolve_losses(program, map);
-  trace_sequences(program, job.program(), !job.has_optimizer(), map);
-  return {std::move(program), std::move(loops)};
-}
-
-// Takes the program by value, as training and validation each lower their own.
-void add_graph(plan::Plan& plan, ir::Program program, const Settings& settings, bool training,
-               const SourceMap& map) {
-  split_over_mp(program, settings, training, map);
-  if (plan.graphs().empty()) declare_program(plan, program, settings);
-  ir::Nodes nodes{.forward = group_tasks(program)};
-  if (training) {
-    nodes.backward = differentiate(program, nodes.forward, settings, map);
-    if (settings.recompute) recompute(program, nodes.backward);
-    if (settings.schedule.splits_backward) split_backward(program, nodes.backward);
-    nodes.counting = count_ahead(program, nodes.backward, map);
-  }
-  order_graph(plan, derive_graph(plan, program, nodes, training, map), settings, map);
-  plan_memory(plan);
+  return text;
 }
 
 }  // namespace
 
-void check_program(const Job& job, const SourceMap& map, const Operators& operators) {
-  read_settings(job, map);
-  analyze(job, OpRegistry(operators), map);
+// A line of the list also declares its function, so a pass needs no header.
+// clang-format off
+#define PASS(name) \
+  Pass{#name, [](Build& build) { void name(Build&); name(build); }}
+#define ON_EACH_GRAPH(name) \
+  Pass{#name, [](Build& build) { \
+    void name(Build&, GraphDraft&); \
+    for (GraphDraft& graph : build.graphs) name(build, graph); \
+  }}
+// clang-format on
+
+constexpr std::array kPasses{
+    // The job's tasks: what they compute, how often and where.
+    PASS(read_program),
+    PASS(cut_delayed_edges),
+    PASS(find_loops),
+    PASS(sort_tasks),
+    PASS(infer_types),
+    PASS(resolve_losses),
+    PASS(trace_sequences),
+    PASS(declare_tables),
+    PASS(read_optimizer),
+    PASS(derive_rates),
+    PASS(check_skipped_rows),
+    PASS(check_delayed_cargo),
+    PASS(weigh_loops),
+    PASS(place_tasks),
+    PASS(place_loop_ends),
+    // Graphs of kernels on placed values.
+    PASS(add_graphs),
+    ON_EACH_GRAPH(lower_ops),
+    PASS(declare_program),
+    ON_EACH_GRAPH(add_decoding_loop),
+    PASS(cut_phases),
+    ON_EACH_GRAPH(group_tasks),
+    ON_EACH_GRAPH(differentiate),
+    ON_EACH_GRAPH(recompute),
+    ON_EACH_GRAPH(split_backward),
+    ON_EACH_GRAPH(count_ahead),
+    ON_EACH_GRAPH(lower_reshards),
+    // The Plan.
+    ON_EACH_GRAPH(derive_graph),
+    ON_EACH_GRAPH(order_graph),
+    ON_EACH_GRAPH(plan_memory),
+    PASS(find_holders),
+    PASS(mark_sparse_tables),
+    PASS(plan_row_tables),
+    PASS(lay_out_parameters),
+    PASS(add_tables),
+    PASS(write_update),
+    PASS(open_windows),
+    PASS(size_rings),
+    Pass{"verify", [](Build& build) { verify_plan(build.plan); }},
+};
+
+#undef PASS
+#undef ON_EACH_GRAPH
+
+void run_passes(Build& build, std::string_view first, std::string_view last,
+                const PassObserver& observer) {
+  const auto* const begin = std::ranges::find(kPasses, first, &Pass::name);
+  const auto* const end = std::ranges::find(begin, kPasses.end(), last, &Pass::name);
+  if (end == kPasses.end()) throw std::logic_error("the list has no such run of passes");
+  for (const Pass& pass : std::span(begin, end + 1)) {
+    pass.run(build);
+    if (observer) observer(pass.name, print(build));
+  }
 }
 
-plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& operators) {
-  plan::Plan plan;
-  Settings settings = read_settings(job, map);
-  declare_tables(plan, job, map);
-  const OpRegistry registry(operators);
-  auto [program, loops] = analyze(job, registry, map);
-  if (job.has_optimizer()) {
-    *plan.mutable_optimizer() = complete_optimizer(job, map);
-    apply_groups(program, plan.optimizer(), map);
-    program.fetches.clear();
-  }
-  if (job.has_generation()) {
-    add_decoding_loop(plan, std::move(program), job.generation(), settings, map);
-  } else if (!loops.empty()) {
-    add_phases(plan, std::move(program), std::move(loops), settings, map);
-  } else {
-    derive_rates(program, settings, map);
-    check_delayed_cargo(program, map);
-    place_tasks(program, settings, map);
-    add_graph(plan, program, settings, job.has_optimizer(), map);
-    if (job.has_validation()) add_graph(plan, program, settings, false, map);
-  }
-  find_holders(plan);
-  mark_sparse_tables(plan, job.program(), map);
-  plan_row_tables(plan);
-  lay_out_parameters(plan);
-  if (plan.has_tables()) add_tables(plan, map);
-  write_update(plan);
-  open_windows(plan);
-  size_rings(plan);
-  verify_plan(plan);
-  return plan;
+void check_program(const Job& job, const SourceMap& map, const Operators& operators) {
+  Build build(job, map, operators);
+  run_passes(build, kPasses.front().name, "trace_sequences");
+}
+
+plan::Plan build_plan(const Job& job, const SourceMap& map, const Operators& operators,
+                      const PassObserver& observer) {
+  Build build(job, map, operators);
+  run_passes(build, kPasses.front().name, kPasses.back().name, observer);
+  return std::move(build.plan);
 }
 
 }  // namespace sortie

@@ -6,10 +6,8 @@
 
 #include "base/random.h"
 #include "base/text.h"
-#include "graph/passes/plan_passes.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 #include "graph/passes/read_schedule.h"
-#include "graph/verifier/verifier.h"
 
 namespace sortie {
 namespace {
@@ -18,11 +16,12 @@ namespace {
 constexpr int64_t kFlopsPerLayer = 3'000'000;
 constexpr int64_t kPartsPerToken = 256;
 
-Settings chain_settings(const Job& job, const SourceMap& map) {
-  Settings settings = read_settings(job, map);
+Build chain_build(const Job& job, const SourceMap& map) {
+  Build build(job, map);
+  Settings& settings = build.settings;
   settings.micro_batches =
       settings.micro_batches.value_or(usual_micro_batches(settings.degrees.stages()));
-  return settings;
+  return build;
 }
 
 uint64_t digest_of(const Job& job, const ScheduleChoice& schedule) {
@@ -56,6 +55,7 @@ class ChainProgram {
       output_gradients_.push_back(add_token("the gradient for " + chunk.name, id));
     }
     for (const ChainSizes::Shared& shared : sizes.shared) add_param(shared);
+    program_.typed = true;
     program_.losses.push_back({.name = "loss", .weight = 1});
   }
 
@@ -107,6 +107,7 @@ class ChainProgram {
                     .index = index};
     program_.params.push_back({.value = program_.add(value), .init = ir::Initializer{}});
     value.kind = ir::Value::Kind::kGradient;
+    value.placement.partial = group::kReplicas;
     shared_gradients_.push_back(program_.add(value));
   }
 
@@ -145,20 +146,21 @@ void mark_weight_kernels(plan::Graph& graph) {
 
 ChainPlacement place_chain(const Job& job, const SourceMap& map,
                            const std::vector<std::string>& layers) {
-  const Settings settings = chain_settings(job, map);
+  Build build = chain_build(job, map);
+  const Settings& settings = build.settings;
   if (settings.degrees.stages() > std::ssize(layers)) {
     map.fail("mesh.pp",
              fmt::format("pp is {}, but the model has {}. Lower pp, or split a layer.",
                          settings.degrees.stages(), counted(std::ssize(layers), "layer")));
   }
-  ir::Program program;
+  ir::Program& program = build.program;
   for (const std::string& name : layers) {
     const int id = static_cast<int>(program.tasks.size());
     program.order.push_back(id);
     program.tasks.push_back({.name = name, .firings = settings.micro_batches.value()});
     if (id > 0) program.tasks.back().upstream = {id - 1};
   }
-  place_tasks(program, settings, map);
+  run_passes(build, "place_tasks", "place_tasks");
 
   ChainPlacement placement{.splits_backward = settings.schedule.splits_backward,
                            .digest = digest_of(job, settings.schedule)};
@@ -173,36 +175,37 @@ ChainPlacement place_chain(const Job& job, const SourceMap& map,
                      ? "layer " + task.name
                      : fmt::format("layers {} to {}", layers[chunk.first_layer], task.name);
   }
-  declare_program(placement.outline, {}, settings);
+  build.graphs.emplace_back();
+  run_passes(build, "declare_program", "declare_program");
+  placement.outline = std::move(build.plan);
   return placement;
 }
 
 plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
-                            const std::vector<ChainChunk>& chunks, const ChainSizes& sizes) {
-  Settings settings = chain_settings(job, map);
-  settings.batch_size = sizes.batch_rows;
-  const ChainProgram chain(chunks, sizes, settings);
-  plan::Plan plan;
+                            const std::vector<ChainChunk>& chunks, const ChainSizes& sizes,
+                            const PassObserver& observer) {
+  Build build = chain_build(job, map);
+  build.settings.batch_size = sizes.batch_rows;
+  const ChainProgram chain(chunks, sizes, build.settings);
+  for (const bool trains : {true, false}) {
+    build.graphs.push_back({.name = trains ? "training" : "validation",
+                            .training = trains,
+                            .program = chain.program(),
+                            .nodes = chain.nodes(trains)});
+  }
+  plan::Plan& plan = build.plan;
   Job training;
   training.mutable_optimizer()->set_name("sgd");  // one without state, for the owner's to replace
   *plan.mutable_optimizer() = complete_optimizer(training, map);
-  declare_program(plan, chain.program(), settings);
+  run_passes(build, "declare_program", "declare_program", observer);
   if (sizes.tokens_vary) plan.set_max_rows(kPartsPerToken);
-  for (const bool trains : {true, false}) {
-    order_graph(plan, derive_graph(plan, chain.program(), chain.nodes(trains), trains, map),
-                settings, map);
-    plan_memory(plan);
-  }
-  find_holders(plan);
-  lay_out_parameters(plan);
-  write_update(plan);
-  mark_weight_kernels(*plan.mutable_graphs(0));
-  open_windows(plan);
+
   // The totals have a sum and a count for each loss.
   while (2 * plan.losses_size() < sizes.sums) plan.add_losses()->set_name("the owner's sums");
-  size_rings(plan);
-  verify_plan(plan);
-  return plan;
+  // The owner differentiates, so the passes in between have nothing to do.
+  run_passes(build, "lower_reshards", "verify", observer);
+  mark_weight_kernels(*plan.mutable_graphs(0));
+  return std::move(plan);
 }
 
 }  // namespace sortie

@@ -7,8 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "graph/ir/source_map.h"
-#include "sortie/plan.pb.h"
+#include "graph/builder.h"
 
 namespace sortie {
 
@@ -55,6 +54,7 @@ struct ChainSizes {
 // A verified Plan with a graph that trains and one that evaluates. If tokens vary, its rows are
 // equal parts of a token, not samples. Throws InputError.
 plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
-                            const std::vector<ChainChunk>& chunks, const ChainSizes& sizes);
+                            const std::vector<ChainChunk>& chunks, const ChainSizes& sizes,
+                            const PassObserver& observer);
 
 }  // namespace sortie

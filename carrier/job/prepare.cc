@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "carrier/job/companions.h"
 #include "carrier/job/data_watch.h"
+#include "carrier/job/pass_log.h"
 #include "graph/builder.h"
 #include "graph/models/generation.h"
 #include "graph/models/model.h"
@@ -55,7 +56,7 @@ class Preparer {
     }
     if (job_.has_model()) expand_model();
     count_steps();
-    prepared_.plan = build_plan(job_, map_, operators_);
+    prepared_.plan = build_plan(job_, map_, operators_, pass_log());
     check_weights();
     if (job_.has_model() && prepared_.weights) check_tied_head();
     prepared_.program = std::move(*job_.mutable_program());

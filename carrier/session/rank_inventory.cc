@@ -20,11 +20,8 @@ void list_slot(StateItem item, const std::string& slot, float* data, Inventory& 
 void list_parameters(const RankState& rank, Inventory& inventory) {
   const RankMesh mesh = mesh_of(rank.plan);
   const int own = mesh.rank_of(rank.at);
-  std::vector<int> replicas;
-  for (const int other : mesh.group(own, Axis::kSharding)) {
-    std::ranges::copy(mesh.group(other, Axis::kDp), std::back_inserter(replicas));
-  }
-  const std::vector<int> with_same_state = mesh.group(own, Axis::kDp);
+  const std::vector<int> replicas = mesh.group(own, group::kReplicas);
+  const std::vector<int> with_same_state = mesh.group(own, group::kUpdateCopies);
   const std::vector<std::string> states = state_slots(rank.plan.optimizer());
 
   for (const Parameters::Held& held : rank.parameters.held()) {

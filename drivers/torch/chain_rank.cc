@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/totals.h"
+#include "carrier/job/pass_log.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
 
@@ -43,7 +44,7 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
       sizes_(std::move(sizes)),
       setup_(std::move(setup)),
       prepared_{.job = source.job,
-                .plan = build_chain_plan(source.job, source.map, chunks, sizes_)} {
+                .plan = build_chain_plan(source.job, source.map, chunks, sizes_, pass_log())} {
   plan::Plan& plan = prepared_.plan;
   const int rank = world.rank();
   const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).stage()).params();

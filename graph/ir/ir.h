@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "base/shard.h"
 #include "base/types.h"
+#include "graph/ir/placement.h"
 #include "sortie/operator.h"
 
 namespace sortie {
@@ -32,24 +32,27 @@ struct Value {
   };
   std::string name;
   TensorType type;
-  Split split;
+  Placement placement;
   Kind kind = Kind::kComputed;
   int index = 0;               // which input or parameter, or the place in the totals
   bool variable_rows = false;  // its rows do not follow from the batch
   bool is_state = false;       // keeps its contents from firing to firing, within one node
   // Of a sequence, whose axis 1 is cut to each micro-batch's longest row: which input tells that.
   std::optional<int> lengths = std::nullopt;
+
+  const Split& split() const { return placement.splits[group::kShards]; }
 };
 
 using GradientRule = void (*)(Gradient&);
 
-// First an op of the job; after split_over_mp, a step of computing one.
+// First an op of the job; after lower_ops, a step of computing one.
 struct Op {
   enum class Kind {
     kKernel,
-    kView,    // the output is the input's memory
-    kSum,     // of partial sums over mp
-    kGather,  // of a split value over mp
+    kView,       // the output is the input's memory
+    kReshard,    // from its input's placement to its output's; lower_reshards leaves none
+    kAllReduce,  // these two over `axes`
+    kAllGather,  // in place, of equal parts
     kOperator,
     kOperatorGradient,
     kKeep,    // puts its input on `shelf`, for a later graph or a cond
@@ -64,6 +67,7 @@ struct Op {
   bool accumulate = false;
   int loss = -1;  // the loss that it adds to
   int shelf = -1;
+  Axes axes;
   int task = -1;
   std::string field;  // of the job, for errors
   const OpDefinition* definition = nullptr;
@@ -121,6 +125,14 @@ struct Delay {
   std::string field;
 };
 
+// A COND task is cut in two, so that the program has no cycle.
+struct Loop {
+  int start = 0;          // gives the body its tensors
+  int end = 0;            // has the COND task's own ops, and takes tensors back
+  std::vector<int> body;  // what lies between them
+  int64_t max_iterations = 0;
+};
+
 struct Initializer {
   enum class Kind { kConstant, kNormal, kUniform };
   Kind kind = Kind::kNormal;
@@ -155,9 +167,11 @@ struct Program {
   std::vector<int> order;   // of the tasks: each comes after its upstream
   std::vector<Link> links;
   std::vector<Delay> delays;
+  std::vector<Loop> loops;
   std::vector<Mention> objectives;
   std::vector<Loss> losses;  // the means whose weighted sum is that of the objectives
   std::vector<Mention> fetches;
+  bool typed = false;  // until then, only inputs and parameters have their types
 
   ValueId add(Value value) {
     values.push_back(std::move(value));
@@ -185,6 +199,7 @@ struct Node {
 struct Nodes {
   std::vector<Node> forward;
   std::vector<Node> counting;
+  std::vector<Node> sharing;  // one for each of those, which sums its counts over the replicas
   std::vector<Node> backward;
 };
 

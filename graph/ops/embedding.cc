@@ -43,9 +43,9 @@ void lower_embedding(Lowering& l) {
     lookup.attributes.set("padding_index", row);
   }
   if (split.axis == 0) {
-    lookup.outputs = {l.temporary("partial", l.output_type())};
+    lookup.outputs = {l.partial()};
     l.emit(lookup);
-    return l.sum(lookup.outputs[0], l.output());
+    return l.reshard(lookup.outputs[0], l.output());
   }
   if (!split.replicated()) split.axis = l.output_type().shape.rank() - 1;
   lookup.outputs = {l.output(split)};

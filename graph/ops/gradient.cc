@@ -14,7 +14,7 @@ ir::ValueId Gradient::like(ir::ValueId id, const TensorType& type) {
   const ir::Value& value = (*this)[id];
   return program_.add({.name = "grad(" + value.name + ")",
                        .type = type,
-                       .split = value.split,
+                       .placement = value.placement.of_gradient(),
                        .variable_rows = has_rows(type.shape) && value.variable_rows,
                        .lengths = has_rows(type.shape) ? value.lengths : std::nullopt});
 }
@@ -41,6 +41,7 @@ void Gradient::accumulate(int index, ir::Op op) {
   const ir::ValueId gradient = like(input(index));
   if (is_param(index)) {
     program_.values[gradient].kind = ir::Value::Kind::kGradient;
+    program_.values[gradient].placement.partial = group::kReplicas;
     program_.values[gradient].index = (*this)[input(index)].index;
     op.accumulate = true;
   } else {

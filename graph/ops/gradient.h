@@ -6,7 +6,7 @@
 
 namespace sortie {
 
-// Writes the backward of one kernel. A gradient is shaped and split like its value.
+// Writes the backward of one kernel. A gradient is shaped like its value, and placed as that says.
 class Gradient : public Emitter {
  public:
   struct Request {

@@ -53,11 +53,11 @@ void emit_product(Lowering& l, std::vector<ir::ValueId> inputs, ir::ValueId y) {
 
 // Each rank multiplies its share of the features. The bias is added once, after the sum.
 void lower_split_by_inputs(Lowering& l, const Split& features) {
-  const ir::ValueId partial = l.temporary("partial", l.output_type());
+  const ir::ValueId partial = l.partial();
   emit_product(l, {l.cut(l.input(0), features), l.input(1)}, partial);
-  if (l.input_count() == 2) return l.sum(partial, l.output());
+  if (l.input_count() == 2) return l.reshard(partial, l.output());
   const ir::ValueId product = l.temporary("product", l.output_type());
-  l.sum(partial, product);
+  l.reshard(partial, product);
   l.emit({.type = "add",
           .inputs = {product, l.whole(l.input(2))},
           .outputs = {l.output()},

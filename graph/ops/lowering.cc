@@ -18,17 +18,13 @@ void gradient_by(Gradient& g) {
   g.compute(0, {.kind = kKind, .inputs = {g.of_output()}});
 }
 
-void gradient_by_slice(Gradient& g) {
-  g.compute(0, {.type = "shard_slice", .inputs = {g.of_output()}});
-}
-
 }  // namespace
 
-Split canonical_split(Split split, const Shape& shape, int mp) {
+ir::Placement sharded(Split split, const Shape& shape, int mp) {
   if (split.replicated() || mp == 1) return {};
   const int64_t extent = shape[split.axis] / split.groups;
   if (extent % split.unit == 0 && extent / split.unit % mp == 0) split.unit = extent / mp;
-  return split;
+  return ir::Placement::split(group::kShards, split);
 }
 
 int64_t Lowering::random_key() const {
@@ -37,7 +33,7 @@ int64_t Lowering::random_key() const {
 
 ir::ValueId Lowering::output(const Split& split, int index) {
   ir::Value& value = program_.values[origin_.outputs[index]];
-  value.split = canonical_split(split, value.type.shape, mp());
+  value.placement = sharded(split, value.type.shape, mp());
   return origin_.outputs[index];
 }
 
@@ -50,7 +46,7 @@ ir::ValueId Lowering::temporary(std::string_view what, const TensorType& type, c
   }
   return program_.add({.name = fmt::format("{}({})", what, (*this)[origin_.outputs[0]].name),
                        .type = type,
-                       .split = canonical_split(split, type.shape, mp()),
+                       .placement = sharded(split, type.shape, mp()),
                        .variable_rows = std::ranges::any_of(origin_.inputs, is_variable),
                        .lengths = lengths});
 }
@@ -62,59 +58,62 @@ ir::ValueId Lowering::state(std::string_view what, const TensorType& type, const
   return id;
 }
 
-ir::ValueId Lowering::relayout(ir::ValueId id, const Split& split, std::string_view what,
-                               ir::Op op) {
+ir::ValueId Lowering::partial() {
+  const ir::ValueId id = temporary("partial", output_type());
+  program_.values[id].placement.partial = group::kShards;
+  return id;
+}
+
+ir::ValueId Lowering::copy_of(ir::ValueId id, std::string_view what) {
   const ir::Value& from = (*this)[id];
-  const ir::ValueId to = program_.add({.name = fmt::format("{}({})", what, from.name),
-                                       .type = from.type,
-                                       .split = split,
-                                       .variable_rows = from.variable_rows,
-                                       .lengths = from.lengths});
-  op.inputs = {id};
-  op.outputs = {to};
-  emit(std::move(op));
-  return to;
+  return program_.add({.name = fmt::format("{}({})", what, from.name),
+                       .type = from.type,
+                       .placement = from.placement,
+                       .variable_rows = from.variable_rows,
+                       .lengths = from.lengths});
 }
 
 ir::ValueId Lowering::as(ir::ValueId id, DType dtype) {
   if ((*this)[id].type.dtype == dtype) return id;
-  const ir::ValueId cast = relayout(id, split_of(id), name_of(dtype), {.type = "cast"});
+  const ir::ValueId cast = copy_of(id, name_of(dtype));
   program_.values[cast].type.dtype = dtype;
+  emit({.type = "cast", .inputs = {id}, .outputs = {cast}});
   return cast;
+}
+
+void Lowering::reshard(ir::ValueId from, ir::ValueId to) {
+  emit({.kind = Kind::kReshard,
+        .inputs = {from},
+        .outputs = {to},
+        .gradient = gradient_by<Kind::kReshard>});
+}
+
+ir::ValueId Lowering::resharded(ir::ValueId id, std::string_view what,
+                                const ir::Placement& placement) {
+  const ir::ValueId to = copy_of(id, what);
+  program_.values[to].placement = placement;
+  reshard(id, to);
+  return to;
 }
 
 ir::ValueId Lowering::whole(ir::ValueId id) {
   if (split_of(id).replicated()) return id;
   const auto [entry, fresh] = scope_.gathered.try_emplace(id);
-  if (fresh) {
-    entry->second =
-        relayout(id, {}, "whole", {.kind = Kind::kGather, .gradient = gradient_by_slice});
-  }
+  if (fresh) entry->second = resharded(id, "whole", {});
   return entry->second;
 }
 
+// By way of the whole, which the task's other ops may need too.
 ir::ValueId Lowering::cut(ir::ValueId id, const Split& split) {
-  const Split wanted = canonical_split(split, (*this)[id].type.shape, mp());
-  if (split_of(id) == wanted) return id;
-  if (wanted.replicated()) return whole(id);
-  return relayout(whole(id), wanted, "shard",
-                  {.type = "shard_slice", .gradient = gradient_by<Kind::kGather>});
+  const ir::Placement wanted = sharded(split, (*this)[id].type.shape, mp());
+  if ((*this)[id].placement == wanted) return id;
+  return wanted == ir::Placement() ? whole(id) : resharded(whole(id), "shard", wanted);
 }
 
 ir::ValueId Lowering::shared(ir::ValueId id) {
   const auto [entry, fresh] = scope_.shared.try_emplace(id);
-  if (fresh) {
-    entry->second = relayout(whole(id), {}, "shared",
-                             {.kind = Kind::kView, .gradient = gradient_by<Kind::kSum>});
-  }
+  if (fresh) entry->second = resharded(whole(id), "shared", {.shared = group::kShards});
   return entry->second;
-}
-
-void Lowering::sum(ir::ValueId partial, ir::ValueId total) {
-  emit({.kind = Kind::kSum,
-        .inputs = {partial},
-        .outputs = {total},
-        .gradient = gradient_by<Kind::kView>});
 }
 
 void Lowering::view(ir::ValueId from, ir::ValueId to) {
@@ -129,6 +128,7 @@ void Lowering::view(ir::ValueId from, ir::ValueId to) {
 void Lowering::add_to_loss(ir::Op op) {
   op.outputs = {program_.add({.name = (*this)[origin_.outputs[0]].name,
                               .type = {DType::kF64, {2}},
+                              .placement = {.partial = group::kReplicas},
                               .kind = ir::Value::Kind::kTotal,
                               .index = totals::loss_sum(origin_.loss)})};
   op.accumulate = true;

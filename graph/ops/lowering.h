@@ -7,13 +7,13 @@
 
 namespace sortie {
 
-// The form of `split` in which two splits that cut `shape` alike are equal.
-Split canonical_split(Split split, const Shape& shape, int mp);
+// Cut over `mp` ranks as `split` says. Two splits that cut `shape` alike give equal placements.
+ir::Placement sharded(Split split, const Shape& shape, int mp);
 
-// Writes one op of the job as kernels over mp.
+// Writes one op of the job as kernels, and says in which placement each takes and gives its values.
 //
-// Between ops, a value is replicated or split; a partial sum is summed at once. A replicated value
-// has a replicated gradient, so replicated parameters get equal gradients with no further exchange.
+// Between ops, a value is replicated or split. A replicated value has a replicated gradient, so
+// replicated parameters get equal gradients with no further exchange.
 class Lowering : public Emitter {
  public:
   // What the ops of one task share.
@@ -34,7 +34,7 @@ class Lowering : public Emitter {
   int64_t random_key() const;  // of this op alone
   uint64_t seed() const { return scope_.seed; }
 
-  const Split& split_of(ir::ValueId id) const { return (*this)[id].split; }
+  const Split& split_of(ir::ValueId id) const { return (*this)[id].split(); }
   const TensorType& output_type() const { return (*this)[origin_.outputs[0]].type; }
 
   // The op's own output, which from now on is cut as `split` says.
@@ -44,12 +44,16 @@ class Lowering : public Emitter {
   // The same, but without rows, and keeping its contents from one firing to the next.
   ir::ValueId state(std::string_view what, const TensorType& type, const Split& split = {});
 
+  // The output, of which each rank has a partial sum.
+  ir::ValueId partial();
+
   ir::ValueId as(ir::ValueId id, DType dtype);  // of a value that has no gradient
+  // These three reshard a value, unless it is so placed already.
   ir::ValueId whole(ir::ValueId id);
   ir::ValueId cut(ir::ValueId id, const Split& split);
   // The whole value, for a kernel of which each rank runs a part: its gradient is a partial sum.
   ir::ValueId shared(ir::ValueId id);
-  void sum(ir::ValueId partial, ir::ValueId total);
+  void reshard(ir::ValueId from, ir::ValueId to);
 
   // Makes `to` the memory of `from`, or a copy where that would not last.
   void view(ir::ValueId from, ir::ValueId to);
@@ -57,7 +61,8 @@ class Lowering : public Emitter {
   void add_to_loss(ir::Op op);
 
  private:
-  ir::ValueId relayout(ir::ValueId id, const Split& split, std::string_view what, ir::Op op);
+  ir::ValueId copy_of(ir::ValueId id, std::string_view what);
+  ir::ValueId resharded(ir::ValueId id, std::string_view what, const ir::Placement& placement);
 
   Scope& scope_;
 };

@@ -12,6 +12,7 @@
 
 #include "base/ranges.h"
 #include "base/text.h"
+#include "graph/passes/build.h"
 #include "proto/tables.h"
 #include "proto/views.h"
 
@@ -142,7 +143,12 @@ int servers_of(const Job& job) {
   return job.has_optimizer() && job.updater() == "remote" ? std::max(job.servers(), 0) : 0;
 }
 
-void declare_tables(plan::Plan& plan, const Job& job, const SourceMap& map) {
+// Checks the updater's fields. If they ask for tables, marks the Plan so. A job without an
+// optimizer updates nothing, and has none.
+void declare_tables(Build& build) {
+  plan::Plan& plan = build.plan;
+  const Job& job = build.job;
+  const SourceMap& map = build.map;
   const bool remote = job.updater() == "remote";
   if (job.has_updater() && !remote && job.updater() != "local") {
     map.fail("updater", fmt::format("unknown updater {}.{}", quote(job.updater()),
@@ -155,13 +161,18 @@ void declare_tables(plan::Plan& plan, const Job& job, const SourceMap& map) {
   plan.mutable_tables()->set_staleness(job.staleness());
 }
 
-void add_tables(plan::Plan& plan, const SourceMap& map) {
+// Shares the parameters out among the tables, and has each stage push its gradients and pull its
+// values.
+void add_tables(Build& build) {
+  plan::Plan& plan = build.plan;
+  if (!plan.has_tables()) return;
   const int trainers = mesh_of(plan).size();
   const int first_rank = plan.tables().servers() > 0 ? trainers : 0;
   if (ranks_of(plan) - first_rank > kMostTables) {
-    map.fail("updater", fmt::format("each of the mesh's {} ranks would have a table, and the most "
-                                    "is {}. Give the tables ranks of their own with --servers.",
-                                    trainers, kMostTables));
+    build.map.fail("updater",
+                   fmt::format("each of the mesh's {} ranks would have a table, and the most "
+                               "is {}. Give the tables ranks of their own with --servers.",
+                               trainers, kMostTables));
   }
   for (int rank = first_rank; rank < ranks_of(plan); ++rank) {
     plan.mutable_tables()->add_tables()->set_rank(rank);

@@ -1,5 +1,3 @@
-#include "graph/passes/check_skipped_rows.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -9,7 +7,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -131,9 +129,11 @@ class RowCheck {
 
 }  // namespace
 
-void check_skipped_rows(const ir::Program& program, const SourceMap& map) {
-  RowCheck check(program, map);
-  for (const int task : program.order) check.check(task);
+// Refuses an op that would get rows in one input, and none in another because an amplifier skipped
+// that firing.
+void check_skipped_rows(Build& build) {
+  RowCheck check(build.program, build.map);
+  for (const int task : build.program.order) check.check(task);
 }
 
 }  // namespace sortie

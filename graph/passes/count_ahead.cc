@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "base/totals.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -31,6 +31,7 @@ class Counter {
     for (ir::Count& count : counts) {
       count.own = program_.add({.name = "own_" + program_.values[count.global].name,
                                 .type = {DType::kF64, {1}},
+                                .placement = {.partial = group::kReplicas},
                                 .kind = ir::Value::Kind::kTotal,
                                 .index = totals::early_count(count.loss)});
       Emitter(program_, node.ops, op_of(count)).emit(counting_op(count));
@@ -106,10 +107,13 @@ class Counter {
 
 }  // namespace
 
-std::vector<ir::Node> count_ahead(ir::Program& program, const std::vector<ir::Node>& backward,
-                                  const SourceMap& map) {
+// With several losses, each is divided by its count before backward mixes their gradients. Each
+// stage whose backward needs that gets a node that counts, and one that sums that over the
+// replicas.
+void count_ahead(Build& build, GraphDraft& graph) {
+  ir::Program& program = graph.program;
   std::map<int, std::vector<ir::Count>> counts_by_stage;
-  for (const ir::Node& node : backward) {
+  for (const ir::Node& node : graph.nodes.backward) {
     for (const ir::Count& count : node.counts) {
       counts_by_stage[program.tasks[node.tasks[0]].stage].push_back(count);
     }
@@ -118,12 +122,15 @@ std::vector<ir::Node> count_ahead(ir::Program& program, const std::vector<ir::No
   for (const int task : program.order) {
     for (const ir::Op& op : program.tasks[task].ops) forward.push_back(&op);
   }
-  std::vector<ir::Node> nodes;
-  nodes.reserve(counts_by_stage.size());
   for (const auto& [stage, counts] : counts_by_stage) {
-    nodes.push_back(Counter(program, forward, map).build(counts));
+    const ir::Node& counting =
+        graph.nodes.counting.emplace_back(Counter(program, forward, build.map).build(counts));
+    ir::Node& sharing = graph.nodes.sharing.emplace_back(ir::Node{.tasks = counting.tasks});
+    for (const ir::Count& count : counting.counts) {
+      sharing.ops.push_back(
+          {.kind = ir::Op::Kind::kReshard, .inputs = {count.own}, .outputs = {count.global}});
+    }
   }
-  return nodes;
 }
 
 }  // namespace sortie

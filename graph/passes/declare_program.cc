@@ -1,4 +1,4 @@
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -6,7 +6,7 @@ namespace {
 
 void declare_param(plan::Param& declared, const ir::Param& param, const ir::Value& value) {
   declared.set_name(value.name);
-  set_layout(declared, value.type.shape, value.split);
+  set_layout(declared, value.type.shape, value.split());
   declared.set_lr_scale(param.lr_scale);
   declared.set_weight_decay(param.weight_decay);
   const ir::Initializer& init = param.init.value();
@@ -22,7 +22,11 @@ void declare_param(plan::Param& declared, const ir::Param& param, const ir::Valu
 
 }  // namespace
 
-void declare_program(plan::Plan& plan, const ir::Program& program, const Settings& settings) {
+// Writes all that does not depend on a graph: settings, tasks, parameters, losses and fetches.
+void declare_program(Build& build) {
+  plan::Plan& plan = build.plan;
+  const ir::Program& program = build.graphs[0].program;
+  const Settings& settings = build.settings;
   Mesh& mesh = *plan.mutable_mesh();
   set_degrees(mesh, settings.degrees);
   for (const std::string& axis : settings.axis_order) mesh.add_order(axis);
@@ -52,6 +56,7 @@ void declare_program(plan::Plan& plan, const ir::Program& program, const Setting
     declared.set_name(loss.name);
     declared.set_weight(loss.weight);
   }
+  if (build.job.has_generation()) return;  // its cond takes what the model fetches
   for (const ir::Mention& fetch : program.fetches) {
     const TensorType& type = program.values[fetch.value].type;
     plan::Fetch& declared = *plan.add_fetches();

@@ -8,6 +8,7 @@
 
 #include "base/text.h"
 #include "graph/ops/op.h"
+#include "graph/passes/build.h"
 #include "graph/passes/delays.h"
 
 namespace sortie {
@@ -66,7 +67,10 @@ bool is_loss(const ir::Task& task, ir::ValueId id) {
 
 }  // namespace
 
-void cut_delayed_edges(ir::Program& program, const SourceMap& map) {
+// Finds each edge's cargo, and has its reader read new values instead.
+void cut_delayed_edges(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
   std::set<std::pair<int, int>> ends;
   for (const ir::Link& link : program.links) ends.emplace(link.from, link.to);
   const bool has_loop = std::ranges::count(program.tasks, ir::TaskType::kCond, &ir::Task::type) > 0;
@@ -88,7 +92,11 @@ void cut_delayed_edges(ir::Program& program, const SourceMap& map) {
   }
 }
 
-void check_delayed_cargo(ir::Program& program, const SourceMap& map) {
+// Refuses cargo that cannot be held or whose rates differ, and finds what follows from parameters
+// alone.
+void check_delayed_cargo(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
   if (program.delays.empty()) return;
   const std::vector<bool> per_step = find_per_step(program);
   for (ir::Delay& delay : program.delays) {

@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "graph/passes/delays.h"
 #include "graph/passes/graph_writer.h"
-#include "graph/passes/plan_passes.h"
 #include "graph/passes/rings.h"
 #include "proto/bytes.h"
 
@@ -50,7 +49,7 @@ void share_row_count(plan::Plan& plan, GraphWriter& writer, int node, Instructio
       group_ring(plan, group::kReplicas, {line.stage()}, "delayed rows");
   if (!ring) return;
   const int64_t bytes = replicas_of(plan) * most_bytes(plan, writer.graph().values(hold.inputs(0)));
-  const int staging = writer.add_staging(node, {.name = line.name()}, {bytes});
+  const int staging = writer.add_staging(node, line.name(), bytes);
   hold.add_outputs(staging);
   writer.add_collective(node, start_of(ir::Move::Kind::kAllGather, *ring, staging, staging));
   Instruction& others = writer.add_instruction(node, Instruction::HOLD);

@@ -15,17 +15,10 @@ class Plan;
 }  // namespace plan
 class GraphWriter;
 
-// Finds each edge's cargo, and has its reader read new values instead. Before sort_tasks.
-void cut_delayed_edges(ir::Program& program, const SourceMap& map);
-
-// Gives those values their types, even on a cycle. `infer` types an op's outputs, or throws
+// Gives the delivered values their types, even on a cycle. `infer` types an op's outputs, or throws
 // InputError.
 void type_delayed_values(ir::Program& program, const std::function<void(ir::Op&)>& infer,
                          const SourceMap& map);
-
-// Refuses cargo that cannot be held or whose rates differ, and finds what follows from parameters
-// alone. After derive_rates.
-void check_delayed_cargo(ir::Program& program, const SourceMap& map);
 
 // For derive_graph, in this order: before the forward nodes, after them, and once all edges exist.
 void add_deliveries(plan::Plan& plan, const ir::Program& program, GraphWriter& writer);

@@ -3,9 +3,10 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "graph/passes/build.h"
 #include "graph/passes/delays.h"
 #include "graph/passes/graph_writer.h"
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/loops/loops.h"
 #include "graph/passes/rings.h"
 #include "proto/views.h"
 
@@ -70,7 +71,7 @@ class Deriver {
 
   // One amplifier counts over all micro-batches. Another sums that over replicas, for every
   // backward.
-  void add_counting(const ir::Node& node) {
+  void add_counting(const ir::Node& node, const ir::Node& sharing) {
     NodeSpec spec = like_tasks(node, "count", plan::Node::COUNT);
     spec.type = Task::AMPLIFIER;
     spec.amplification = {.send_down_per_steps = micro_batches_};
@@ -79,19 +80,7 @@ class Deriver {
 
     spec.name = "share count";
     spec.amplification = {.run_per_steps = micro_batches_, .reply_up_per_steps = micro_batches_};
-    const int share = writer_.add_node(spec);
-    for (const ir::Count& loss : node.counts) {
-      const int own = writer_.read(loss.own, share);
-      const int global = writer_.write(loss.global, share);
-      if (const auto ring = group_ring(plan_, group::kReplicas, {spec.stage})) {
-        writer_.add_collective(share, start_of(ir::Move::Kind::kAllReduce, *ring, own, global));
-        continue;
-      }
-      Instruction& copy = writer_.add_instruction(share, Instruction::KERNEL);
-      copy.set_type("copy");
-      copy.add_inputs(own);
-      copy.add_outputs(global);
-    }
+    const int share = add_with_ops(spec, sharing);
     writer_.connect(count, share, "it sums the counts of all replicas");
     count_of_stage_[spec.stage] = share;
   }
@@ -251,22 +240,28 @@ class Deriver {
 
 }  // namespace
 
-std::vector<const ir::Link*> derive_graph(plan::Plan& plan, const ir::Program& program,
-                                          const ir::Nodes& nodes, bool training,
-                                          const SourceMap& map) {
+// Appends a graph with each stage's nodes by role, and the edges between them. An edge's buffer is
+// 0 unless the job sizes it.
+void derive_graph(Build& build, GraphDraft& draft) {
+  plan::Plan& plan = build.plan;
+  if (draft.cond) return derive_loop(plan, draft);
+  const ir::Program& program = draft.program;
+  const ir::Nodes& nodes = draft.nodes;
   Deriver deriver(plan, program);
-  plan::Graph& graph = *plan.mutable_graphs()->rbegin();
-  graph.set_training(training);
-  graph.set_name(training ? "training" : plan.has_optimizer() ? "validation" : "forward");
+  build.planned(draft).set_training(draft.training);
+  build.planned(draft).set_name(draft.name);
   add_deliveries(plan, program, deriver.writer());
   for (const ir::Node& node : nodes.forward) deriver.add_forward(node);
   add_holds(plan, program, deriver.writer());
   deriver.add_fetches();
-  for (const ir::Node& node : nodes.counting) deriver.add_counting(node);
+  for (size_t i = 0; i < nodes.counting.size(); ++i) {
+    deriver.add_counting(nodes.counting[i], nodes.sharing[i]);
+  }
   for (const ir::Node& node : nodes.backward) deriver.add_backward(node);
-  for (int stage = 0; stage < plan.mesh().pp(); ++stage) deriver.add_step_end(stage, training);
-  deriver.check_skipped_outputs(map);
-  return deriver.add_links();
+  for (int stage = 0; stage < plan.mesh().pp(); ++stage)
+    deriver.add_step_end(stage, draft.training);
+  deriver.check_skipped_outputs(build.map);
+  draft.sized_by = deriver.add_links();
 }
 
 }  // namespace sortie

@@ -4,8 +4,7 @@
 #include <numeric>
 
 #include "base/text.h"
-#include "graph/passes/check_skipped_rows.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -55,7 +54,14 @@ int64_t usual_micro_batches(const Settings& settings) {
 
 }  // namespace
 
-void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map) {
+// Finds how often each task fires, and chooses the micro-batch count if the job did not.
+void derive_rates(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
+  Settings& settings = build.settings;
+  if (build.job.has_generation() && !settings.micro_batches) {
+    settings.micro_batches = settings.schedule.chunks();
+  }
   std::vector<Rate> fired(program.tasks.size());
   std::vector<Rate> sent(program.tasks.size());
   const auto refuse_rate = [&](const ir::Task& task) {
@@ -87,7 +93,10 @@ void derive_rates(ir::Program& program, Settings& settings, const SourceMap& map
     if (firings > kMostTaskFirings) refuse_rate(program.tasks[id]);
     program.tasks[id].firings = static_cast<int>(firings);
   }
-  check_skipped_rows(program, map);
+  if (build.job.has_generation()) {
+    settings.batch_size = build.job.generation().chunk_tokens() * settings.degrees.replicas() *
+                          *settings.micro_batches;
+  }
 }
 
 }  // namespace sortie

@@ -4,7 +4,7 @@
 
 #include "base/text.h"
 #include "base/totals.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -130,20 +130,22 @@ class Differentiator {
 
 }  // namespace
 
-std::vector<ir::Node> differentiate(ir::Program& program, const std::vector<ir::Node>& forward,
-                                    const Settings& settings, const SourceMap& map) {
+// The backward nodes, producers first.
+void differentiate(Build& build, GraphDraft& graph) {
+  if (!graph.training) return;
+  ir::Program& program = graph.program;
+  const SourceMap& map = build.map;
+  const std::vector<ir::Node>& forward = graph.nodes.forward;
   if (program.losses.empty()) {
     map.fail("optimizer",
              "the job has an optimizer but no loss. Add `loss: \"NAME\"` to the "
              "program, or remove the optimizer for a forward pass.");
   }
-  Differentiator differentiator(program, forward, *settings.micro_batches, map);
-  std::vector<ir::Node> backward;
+  Differentiator differentiator(program, forward, *build.settings.micro_batches, map);
   for (auto id = static_cast<int>(forward.size()); id-- > 0;) {
     ir::Node node = differentiator.backward_of(forward[id], id);
-    if (!node.ops.empty()) backward.push_back(std::move(node));
+    if (!node.ops.empty()) graph.nodes.backward.push_back(std::move(node));
   }
-  return backward;
 }
 
 }  // namespace sortie

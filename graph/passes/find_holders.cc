@@ -2,11 +2,12 @@
 #include <set>
 #include <vector>
 
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 
-void find_holders(plan::Plan& plan) {
+void find_holders(Build& build) {
+  plan::Plan& plan = build.plan;
   std::vector<std::set<int>> stages(plan.params_size());
   for (const plan::Graph& graph : plan.graphs()) {
     for (const plan::Storage& storage : graph.storages()) {

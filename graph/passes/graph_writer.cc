@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "graph/passes/plan_passes.h"
 #include "graph/passes/rings.h"
 #include "proto/views.h"
 
@@ -56,7 +55,7 @@ plan::Instruction& GraphWriter::add_instruction(int node, plan::Instruction::Kin
 
 plan::Instruction& GraphWriter::add_step(int node, plan::Instruction::Kind kind, const ir::Op& op) {
   plan::Instruction& instruction = add_instruction(node, kind);
-  instruction.set_task(op.task);
+  if (op.task >= 0) instruction.set_task(op.task);
   return instruction;
 }
 
@@ -70,21 +69,21 @@ void GraphWriter::add_collective(int node, plan::Instruction start, int task) {
 void GraphWriter::add_op(int node, const ir::Op& op) {
   std::vector<int> inputs(op.inputs.size());
   std::ranges::transform(op.inputs, inputs.begin(), [&](ir::ValueId id) { return read(id, node); });
+  const auto collect = [&](ir::Move::Kind move, int output) {
+    const int ring = group_ring(plan_, op.axes, {stage_of(node)}).value();
+    add_collective(node, start_of(move, ring, inputs[0], output), op.task);
+  };
   plan::Instruction::Kind kind = plan::Instruction::KERNEL;
   switch (op.kind) {
     case ir::Op::Kind::kView:
-      producers_[op.outputs[0]] = node;
-      seen_[{op.outputs[0], node}] =
-          add_value(program_.values[op.outputs[0]], graph_.values(inputs[0]).storage());
+      view(op.outputs[0], inputs[0], node);
       return;
-    case ir::Op::Kind::kGather:
-      return add_gather(node, op);
-    case ir::Op::Kind::kSum:
-      return add_collective(node,
-                            start_of(ir::Move::Kind::kAllReduce,
-                                     group_ring(plan_, group::kShards, {stage_of(node)}).value(),
-                                     inputs[0], write(op.outputs[0], node)),
-                            op.task);
+    case ir::Op::Kind::kAllReduce:
+      return collect(ir::Move::Kind::kAllReduce, write(op.outputs[0], node));
+    case ir::Op::Kind::kAllGather:
+      return collect(ir::Move::Kind::kAllGather, view(op.outputs[0], inputs[0], node));
+    case ir::Op::Kind::kReshard:
+      throw std::logic_error("a reshard was not lowered");
     case ir::Op::Kind::kOperator:
       kind = plan::Instruction::OPERATOR;
       break;
@@ -120,43 +119,15 @@ void GraphWriter::add_op(int node, const ir::Op& op) {
   }
 }
 
-int GraphWriter::add_staging(int node, const ir::Value& value, const Shape& bytes) {
+int GraphWriter::add_staging(int node, const std::string& name, int64_t bytes) {
   const int storage = add_storage(plan::Storage::SCRATCH, stage_of(node));
   graph_.mutable_storages(storage)->set_writer(node);
-  return add_value({.name = "staging(" + value.name + ")",
-                    .type = {DType::kU8, bytes},
-                    .lengths = value.lengths},
-                   storage);
+  return add_value({.name = "staging(" + name + ")", .type = {DType::kU8, {bytes}}}, storage);
 }
 
-// Shards may differ in size and be strided, while a collective wants equal parts side by side.
-void GraphWriter::add_gather(int node, const ir::Op& op) {
-  const ir::Value& shard = program_.values[op.inputs[0]];
-  const int mp = plan_.mesh().mp();
-  const Shape largest = with_rows(Shard(shard.type.shape, shard.split, mp, 0).local(), 1);
-  const int64_t bytes = mp * largest.elements() * static_cast<int64_t>(size_of(shard.type.dtype));
-  Shape shape = has_rows(shard.type.shape) ? Shape{kBatch, bytes} : Shape{bytes};
-  if (shard.lengths) shape = {kBatch, largest[1], bytes / largest[1]};
-  const int staging = add_staging(node, shard, shape);
-
-  const auto add = [&](plan::Instruction::Kind kind, const char* type, int input, int output) {
-    plan::Instruction& instruction = add_step(node, kind, op);
-    instruction.set_type(type);
-    instruction.add_inputs(input);
-    instruction.add_outputs(output);
-    return &instruction;
-  };
-  add(plan::Instruction::KERNEL, "shard_pack", read(op.inputs[0], node), staging);
-  add_collective(
-      node,
-      start_of(ir::Move::Kind::kAllGather,
-               group_ring(plan_, group::kShards, {stage_of(node)}).value(), staging, staging),
-      op.task);
-  plan::Instruction* unpack =
-      add(plan::Instruction::KERNEL, "shard_unpack", staging, write(op.outputs[0], node));
-  set_attributes(*unpack->mutable_attrs(), {{"axis", int64_t{shard.split.axis}},
-                                            {"groups", shard.split.groups},
-                                            {"unit", shard.split.unit}});
+int GraphWriter::view(ir::ValueId id, int viewed, int node) {
+  producers_[id] = node;
+  return seen_[{id, node}] = add_value(program_.values[id], graph_.values(viewed).storage());
 }
 
 int GraphWriter::read(ir::ValueId id, int node) {
@@ -255,7 +226,8 @@ int GraphWriter::add_value(const ir::Value& value, int storage) {
   plan::Value& added = *graph_.add_values();
   added.set_name(value.name);
   added.set_dtype(element_type_of(value.type.dtype));
-  set_layout(added, value.type.shape, value.split);
+  set_layout(added, value.type.shape, value.split());
+  set_axes(*added.mutable_partial(), degrees_of(plan_).spread(value.placement.partial));
   added.set_storage(storage);
   if (value.lengths) added.set_lengths(*value.lengths);
   return graph_.values_size() - 1;

@@ -42,8 +42,8 @@ class GraphWriter {
   // The value as `node` sees it.
   int read(ir::ValueId id, int node);
   int write(ir::ValueId id, int node);
-  // Bytes that live within one firing of `node`, for a collective on `value`.
-  int add_staging(int node, const ir::Value& value, const Shape& bytes);
+  // Bytes that live within one firing of `node`, for a collective.
+  int add_staging(int node, const std::string& name, int64_t bytes);
   int producer_of(ir::ValueId id) const { return producers_[id]; }
 
   // The edges from one node to another. If there is none yet, it adds one for `reason`.
@@ -60,7 +60,7 @@ class GraphWriter {
   int load(ir::ValueId id, int source);
   int carry(int value, bool variable_rows, int from, int to);
   plan::Instruction& add_step(int node, plan::Instruction::Kind kind, const ir::Op& op);
-  void add_gather(int node, const ir::Op& op);
+  int view(ir::ValueId id, int viewed, int node);
   int stage_of(int node) const { return graph_.nodes(node).stage(); }
 
   plan::Plan& plan_;

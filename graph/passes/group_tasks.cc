@@ -1,14 +1,16 @@
 #include <algorithm>
 
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 
-std::vector<ir::Node> group_tasks(const ir::Program& program) {
+// The forward nodes, producers first. Neighbouring compute tasks of a chunk share one.
+void group_tasks(Build& /*build*/, GraphDraft& graph) {
+  const ir::Program& program = graph.program;
   std::vector<std::vector<int>> linked_from(program.tasks.size());
   for (const ir::Link& link : program.links) linked_from[link.to].push_back(link.from);
 
-  std::vector<ir::Node> nodes;
+  std::vector<ir::Node>& nodes = graph.nodes.forward;
   std::vector<size_t> node_of(program.tasks.size());
   const auto joins_last_node = [&](int id) {
     if (nodes.empty()) return false;
@@ -27,7 +29,6 @@ std::vector<ir::Node> group_tasks(const ir::Program& program) {
     nodes.back().ops.insert(nodes.back().ops.end(), ops.begin(), ops.end());
     node_of[id] = nodes.size() - 1;
   }
-  return nodes;
 }
 
 }  // namespace sortie

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "graph/passes/build.h"
 #include "graph/passes/delays.h"
-#include "graph/passes/program_passes.h"
 
 namespace sortie {
 namespace {
@@ -91,7 +91,11 @@ std::string explain(const ir::Op& op, const ir::Program& program, std::string_vi
 
 }  // namespace
 
-void infer_types(ir::Program& program, const SourceMap& map) {
+// Gives every value its type, and every parameter without an `init` the usual one.
+void infer_types(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
+  program.typed = true;
   for (const ir::Value& value : program.values) {
     try {
       check_size(value);

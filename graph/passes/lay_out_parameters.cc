@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "graph/passes/build.h"
 #include "graph/passes/gradient_order.h"
-#include "graph/passes/plan_passes.h"
 #include "proto/views.h"
 
 namespace sortie {
@@ -90,7 +90,8 @@ class StageLayout {
 
 }  // namespace
 
-void lay_out_parameters(plan::Plan& plan) {
+void lay_out_parameters(Build& build) {
+  plan::Plan& plan = build.plan;
   std::vector<std::vector<int>> held(plan.mesh().pp());
   for (int id = 0; id < plan.params_size(); ++id) {
     if (plan.params(id).by_rows()) continue;

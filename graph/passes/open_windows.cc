@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -13,8 +13,10 @@ bool starts_reduction(const plan::Node& node) {
 
 }  // namespace
 
+// Says how early each W may run to fill a bubble.
 // Only Ws write gradients, and they keep their order. So a W may run as soon as its I has.
-void open_windows(plan::Plan& plan) {
+void open_windows(Build& build) {
+  plan::Plan& plan = build.plan;
   if (!plan.fill_bubbles()) return;
   plan::Graph& graph = *plan.mutable_graphs(0);
   std::vector<int> input_node(graph.nodes_size());  // of a W, the one node that feeds it

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "base/text.h"
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 #include "graph/passes/read_schedule.h"
 #include "graph/schedules/rules.h"
 #include "graph/schedules/wanted_order.h"
@@ -157,9 +157,15 @@ void write_lanes(plan::Graph& graph, const Dataflow& flow, const Timeline& timel
 
 }  // namespace
 
-void order_graph(plan::Plan& plan, const std::vector<const ir::Link*>& links,
-                 const Settings& settings, const SourceMap& map) {
-  plan::Graph& graph = *plan.mutable_graphs()->rbegin();
+// Gives a graph its global order and its buffers. Refuses the job's own buffers if no order suits
+// them.
+void order_graph(Build& build, GraphDraft& draft) {
+  if (draft.cond) return;  // a loop's order is fixed
+  plan::Plan& plan = build.plan;
+  plan::Graph& graph = build.planned(draft);
+  const Settings& settings = build.settings;
+  const SourceMap& map = build.map;
+  const std::vector<const ir::Link*>& links = draft.sized_by;
   check_firings(graph, map);
   if (graph.training()) {
     const Pipeline pipeline = pipeline_of(plan, graph);

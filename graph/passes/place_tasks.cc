@@ -5,7 +5,7 @@
 #include <set>
 
 #include "base/text.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -237,7 +237,11 @@ void number_chunks(ir::Program& program) {
 
 }  // namespace
 
-void place_tasks(ir::Program& program, const Settings& settings, const SourceMap& map) {
+// Gives each task a virtual stage, and so a stage and a chunk, and reorders the tasks by chunk.
+void place_tasks(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
+  const Settings& settings = build.settings;
   const int stages = settings.degrees.stages();
   if (settings.cuts.empty()) check_pins(program, settings, map);
   if (stages > std::ssize(program.tasks)) {
@@ -246,7 +250,8 @@ void place_tasks(ir::Program& program, const Settings& settings, const SourceMap
                          "Lower pp, or split a task in two.",
                          stages, map.where("program"), counted(std::ssize(program.tasks), "task")));
   }
-  estimate_costs(program, settings.max_rows(), map);
+  // Decoding takes as long as reading the weights does. For one row, FLOPs count just those.
+  estimate_costs(program, build.job.has_generation() ? 1 : settings.max_rows(), map);
 
   // Up to the last line, a task's stage is its virtual stage.
   if (settings.cuts.empty()) {

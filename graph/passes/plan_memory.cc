@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 #include "graph/schedules/simulator.h"
 #include "proto/bytes.h"
 
@@ -153,14 +153,15 @@ int64_t pack_scratch(plan::Graph& graph, const plan::Node& node, int64_t base) {
   return end;
 }
 
-// Where the newest graph starts on each stage. Graphs take turns in one arena, but state lasts
+// Where `next` starts on each stage. Graphs take turns in one arena, but state lasts
 // through the others' turns, so a stage that has any keeps them apart.
-std::vector<int64_t> arena_starts(const plan::Plan& plan) {
+std::vector<int64_t> arena_starts(const plan::Plan& plan, const plan::Graph& next) {
   std::set<int> with_state;
   for (const plan::Graph& graph : plan.graphs()) {
     for (const Storage& storage : graph.storages()) {
       if (storage.region() == Storage::STATE) with_state.insert(storage.stage());
     }
+    if (&graph == &next) break;
   }
   std::vector<int64_t> starts(plan.mesh().pp());
   for (const plan::Graph& graph : plan.graphs()) {
@@ -173,11 +174,13 @@ std::vector<int64_t> arena_starts(const plan::Plan& plan) {
 
 }  // namespace
 
-void plan_memory(plan::Plan& plan) {
-  plan::Graph& graph = *plan.mutable_graphs()->rbegin();
+// Gives every storage its size, its slots and its place in the arena.
+void plan_memory(Build& build, GraphDraft& draft) {
+  const plan::Plan& plan = build.plan;
+  plan::Graph& graph = build.planned(draft);
   size_storages(plan, graph);
   count_slots(graph);
-  std::vector<int64_t> slots_end = arena_starts(plan);
+  std::vector<int64_t> slots_end = arena_starts(plan, graph);
   for (Storage& storage : *graph.mutable_storages()) {
     if (!outlives_firing(storage)) continue;
     storage.set_offset(slots_end[storage.stage()]);

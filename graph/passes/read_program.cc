@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "graph/ops/loop_ops.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 #include "graph/passes/sequences.h"
 #include "proto/views.h"
 
@@ -156,12 +156,13 @@ class Reader {
                                               quote(param.name()), name_of(type.dtype)));
     }
     ir::Param read{.frozen = param.frozen()};
-    read.value = declare({.name = param.name(),
-                          .type = type,
-                          .split = read_split(param, type.shape, field),
-                          .kind = ir::Value::Kind::kParam,
-                          .index = index},
-                         field);
+    read.value = declare(
+        {.name = param.name(),
+         .type = type,
+         .placement = ir::Placement::split(group::kShards, read_split(param, type.shape, field)),
+         .kind = ir::Value::Kind::kParam,
+         .index = index},
+        field);
     if (param.has_init()) read.init = read_init(param.init(), field + ".init");
     program_.params.push_back(read);
   }
@@ -373,8 +374,16 @@ class Reader {
 
 }  // namespace
 
-ir::Program read_program(const Program& program, const OpRegistry& registry, const SourceMap& map) {
-  return Reader(registry, map).read(program);
+// Checks each declaration, and resolves names to values.
+void read_program(Build& build) {
+  constexpr int kMostTasks = 1 << 15;
+  if (const int tasks = build.job.program().task_size(); tasks > kMostTasks) {
+    build.map.fail(
+        fmt::format("program.task[{}]", kMostTasks),
+        fmt::format("the program has {} tasks, and the most is {}. Put more ops in each task.",
+                    tasks, kMostTasks));
+  }
+  build.program = Reader(build.registry, build.map).read(build.job.program());
 }
 
 std::string describe(const ir::Program& program, const ir::Op& op) {

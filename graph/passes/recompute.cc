@@ -2,7 +2,7 @@
 #include <map>
 #include <set>
 
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -68,8 +68,12 @@ class Replay {
 
 }  // namespace
 
-void recompute(ir::Program& program, std::vector<ir::Node>& backward) {
-  for (ir::Node& node : backward) {
+// Has backward run each task's forward again, as far as its gradients need that. Of the forward
+// pass, only the tasks' inputs and what users' operators made are then kept.
+void recompute(Build& build, GraphDraft& graph) {
+  if (!build.settings.recompute) return;
+  ir::Program& program = graph.program;
+  for (ir::Node& node : graph.nodes.backward) {
     Replay replay(program);
     for (auto begin = node.ops.begin(); begin != node.ops.end();) {
       const int task = begin->task;

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "base/text.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -63,7 +63,10 @@ void check_fetches(const ir::Program& program, const Sums& sums, const SourceMap
 
 }  // namespace
 
-void resolve_losses(ir::Program& program, const SourceMap& map) {
+// Finds the weighted means that the objectives add up, and removes the ops that combine them.
+void resolve_losses(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
   const Sums sums = find_sums(program, map);
   check_fetches(program, sums, map);
   Terms total;

@@ -10,7 +10,7 @@
 
 #include "base/text.h"
 #include "graph/ops/sequences.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -209,13 +209,15 @@ std::vector<Input> inputs_of(const Program& program) {
   return inputs;
 }
 
-void trace_sequences(ir::Program& program, const Program& given, bool fetches,
-                     const SourceMap& map) {
-  Tracer tracer(program, map);
-  tracer.mark_inputs(given);
+// Marks the inputs that have lengths, and all that follows from them position by position. Refuses
+// an op that would see the cut, and hides the padding from losses and fetches.
+void trace_sequences(Build& build) {
+  ir::Program& program = build.program;
+  Tracer tracer(program, build.map);
+  tracer.mark_inputs(build.job.program());
   for (const int task : program.order) tracer.trace(program.tasks[task]);
   for (const ir::Delay& delay : program.delays) tracer.check_delay(delay);
-  if (!fetches) return;
+  if (build.job.has_optimizer()) return;
   for (ir::Mention& fetch : program.fetches) tracer.pad_fetch(fetch);
 }
 

@@ -4,18 +4,11 @@
 
 #include <vector>
 
-#include "graph/ir/ir.h"
-#include "graph/ir/source_map.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
 
 // The columns of the data: the declared inputs, then those that only their `lengths` name.
 std::vector<Input> inputs_of(const Program& program);
-
-// Marks the inputs that have lengths, and all that follows from them position by position. Refuses
-// an op that would see the cut, and hides the padding from losses and, with `fetches`, from those.
-void trace_sequences(ir::Program& program, const Program& given, bool fetches,
-                     const SourceMap& map);
 
 }  // namespace sortie

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "base/totals.h"
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 #include "proto/bytes.h"
 #include "proto/sparse.h"
 
@@ -28,7 +28,8 @@ int64_t collective_bytes(const plan::Plan& plan, const plan::Graph& graph,
 
 }  // namespace
 
-void size_rings(plan::Plan& plan) {
+void size_rings(Build& build) {
+  plan::Plan& plan = build.plan;
   for (const plan::Graph& graph : plan.graphs()) {
     std::vector<int64_t> bytes(plan.rings_size());
     for (const plan::Edge& edge : graph.edges()) {

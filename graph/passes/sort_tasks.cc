@@ -4,7 +4,7 @@
 #include <queue>
 
 #include "base/text.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -104,7 +104,10 @@ void check_ends(const ir::Task& task, const ir::Task& upstream, const std::strin
 
 }  // namespace
 
-void sort_tasks(ir::Program& program, const SourceMap& map) {
+// Orders the tasks, and the ops within each, so that producers come first.
+void sort_tasks(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
   std::vector<Producer> producers(program.values.size());
   for (const ir::Task& task : program.tasks) {
     for (int i = 0; i < std::ssize(task.ops); ++i) {

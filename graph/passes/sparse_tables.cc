@@ -1,5 +1,3 @@
-#include "graph/passes/sparse_tables.h"
-
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -7,7 +5,7 @@
 #include <optional>
 
 #include "base/text.h"
-#include "graph/passes/plan_passes.h"
+#include "graph/passes/build.h"
 #include "proto/optimizers.h"
 #include "proto/views.h"
 
@@ -108,7 +106,10 @@ void mark_instructions(plan::Plan& plan) {
 
 }  // namespace
 
-void mark_sparse_tables(plan::Plan& plan, const Program& program, const SourceMap& map) {
+// Marks the job's sparse parameters that only lookups read, and notes why the others are dense.
+void mark_sparse_tables(Build& build) {
+  plan::Plan& plan = build.plan;
+  const Program& program = build.job.program();
   if (std::ranges::none_of(program.param(), &Param::sparse)) return;
   const std::vector<Uses> uses = find_uses(plan);
   for (int id = 0; id < program.param_size(); ++id) {
@@ -118,9 +119,10 @@ void mark_sparse_tables(plan::Plan& plan, const Program& program, const SourceMa
     if (!param.trained()) continue;
     if (!param.sparse() && plan.optimizer().name() == "lazy_adamw") {
       // A dense update would be another optimizer, and only on some meshes.
-      map.fail(fmt::format("program.param[{}]", id),
-               fmt::format("lazy_adamw updates {} by rows, but {}. Remove `sparse`, or use adamw.",
-                           quote(param.name()), uses[id].other));
+      build.map.fail(
+          fmt::format("program.param[{}]", id),
+          fmt::format("lazy_adamw updates {} by rows, but {}. Remove `sparse`, or use adamw.",
+                      quote(param.name()), uses[id].other));
     }
     if (!param.sparse()) {
       param.set_dense_because(uses[id].other);
@@ -130,7 +132,9 @@ void mark_sparse_tables(plan::Plan& plan, const Program& program, const SourceMa
   }
 }
 
-void plan_row_tables(plan::Plan& plan) {
+// Has the marked ones go by rows where that gives the dense result.
+void plan_row_tables(Build& build) {
+  plan::Plan& plan = build.plan;
   if (std::ranges::none_of(plan.params(), &plan::Param::sparse)) return;
   for (plan::Param& param : *plan.mutable_params()) {
     // Rows are all that a trainer has of a remote table, however that is updated.

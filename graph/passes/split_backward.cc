@@ -1,12 +1,15 @@
 #include <algorithm>
 
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
 
-bool communicates(const ir::Op& op) {
-  return op.kind == ir::Op::Kind::kSum || op.kind == ir::Op::Kind::kGather;
+bool communicates(const ir::Program& program, const ir::Op& op) {
+  if (op.kind != ir::Op::Kind::kReshard) return false;
+  return std::ranges::any_of(
+      ir::route(program.values[op.inputs[0]].placement, program.values[op.outputs[0]].placement),
+      [](const ir::Move& move) { return move.kind != ir::Move::Kind::kSlice; });
 }
 
 // The gradients that one backward node makes and another reads.
@@ -27,7 +30,11 @@ std::vector<bool> find_passed_back(const ir::Program& program,
 
 }  // namespace
 
-void split_backward(const ir::Program& program, std::vector<ir::Node>& backward) {
+// Moves all that feeds only parameters' gradients to each node's W. Collectives stay in I.
+void split_backward(Build& build, GraphDraft& graph) {
+  if (!build.settings.schedule.splits_backward) return;
+  const ir::Program& program = graph.program;
+  std::vector<ir::Node>& backward = graph.nodes.backward;
   std::vector<bool> urgent = find_passed_back(program, backward);
   const auto makes_urgent = [&](const ir::Op& op) {
     return std::ranges::any_of(op.outputs, [&](ir::ValueId id) { return urgent[id]; });
@@ -40,7 +47,7 @@ void split_backward(const ir::Program& program, std::vector<ir::Node>& backward)
     }
     std::vector<ir::Op> input_ops;
     for (auto op = node.ops.rbegin(); op != node.ops.rend(); ++op) {
-      const bool stays = communicates(*op) || makes_urgent(*op);
+      const bool stays = communicates(program, *op) || makes_urgent(*op);
       for (const ir::ValueId id : op->inputs) urgent[id] = urgent[id] || stays;
       (stays ? input_ops : node.weight_ops).push_back(std::move(*op));
     }

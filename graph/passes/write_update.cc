@@ -7,8 +7,8 @@
 #include <iterator>
 #include <map>
 
+#include "graph/passes/build.h"
 #include "graph/passes/gradient_order.h"
-#include "graph/passes/plan_passes.h"
 #include "graph/passes/rings.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
@@ -167,7 +167,8 @@ class UpdateWriter {
 
 }  // namespace
 
-void write_update(plan::Plan& plan) {
+void write_update(Build& build) {
+  plan::Plan& plan = build.plan;
   if (!plan.has_optimizer() || plan.has_tables()) return;
   for (int stage = 0; stage < plan.stages_size(); ++stage) UpdateWriter(plan, stage).write();
 }

@@ -19,6 +19,8 @@ std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::s
 std::vector<std::string> sparse_warnings(const plan::Plan& plan);
 
 std::string plan_to_text(const plan::Plan& plan);
+// The rings, parameters and graphs of that text. The Plan need not be complete.
+std::string plan_parts_to_text(const plan::Plan& plan);
 std::string plan_to_dot(const plan::Plan& plan);
 std::string plan_to_json(const plan::Plan& plan);
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "graph/print/print.h"
@@ -24,15 +25,7 @@ std::string describe_shape(const Tensor& tensor) {
   if constexpr (requires { tensor.has_lengths(); }) {
     if (tensor.has_lengths()) shape.insert(shape.find(' ') + 1, "up to ");
   }
-  return tensor.has_split() ? shape + ' ' + describe_split(tensor.split()) : shape;
-}
-
-std::string describe_attr(const Attr& attr) {
-  const std::string name = printable(attr.name());
-  if (attr.has_f()) return fmt::format("{}={}", name, attr.f());
-  if (attr.has_i()) return fmt::format("{}={}", name, attr.i());
-  if (attr.has_b()) return fmt::format("{}={}", name, attr.b());
-  return fmt::format("{}={}", name, quote(attr.s()));
+  return tensor.has_split() ? shape + ' ' + describe_split(shard_of(tensor, 1, 0).split()) : shape;
 }
 
 std::string describe_ring(const plan::Ring& ring) {
@@ -72,10 +65,10 @@ class GraphText {
   GraphText(const plan::Plan& plan, const plan::Graph& graph) : plan_(plan), graph_(graph) {}
 
   std::string print() const {
-    std::vector<std::string> stages(graph_.lanes_size());
+    std::vector<std::string> stages(plan_.mesh().pp());
     for (int i = 0; i < graph_.nodes_size(); ++i) stages[graph_.nodes(i).stage()] += print_node(i);
     std::string text = fmt::format("\ngraph {}\n", quote(graph_.name()));
-    for (int stage = 0; stage < graph_.lanes_size(); ++stage) {
+    for (int stage = 0; stage < plan_.mesh().pp(); ++stage) {
       text += fmt::format("stage {}\n{}", stage, stages[stage]);
     }
     text += "edges\n";
@@ -143,7 +136,8 @@ class GraphText {
     for (const int index : instruction.inputs()) {
       arguments.push_back(quote(graph_.values(index).name()));
     }
-    for (const Attr& attr : instruction.attrs()) arguments.push_back(describe_attr(attr));
+    std::ranges::move(describe_attributes(attributes_of(instruction.attrs())),
+                      std::back_inserter(arguments));
 
     std::string text = join(outputs);
     if (!text.empty()) text += instruction.accumulate() ? " += " : " = ";
@@ -205,14 +199,18 @@ class GraphText {
 }  // namespace
 
 std::string plan_to_text(const plan::Plan& plan) {
-  std::string text = plan_summary(plan);
+  return plan_summary(plan) + plan_parts_to_text(plan) + tables_to_text(plan);
+}
+
+std::string plan_parts_to_text(const plan::Plan& plan) {
+  std::string text;
   if (!plan.rings().empty()) text += "\nrings\n";
   for (const plan::Ring& ring : plan.rings()) {
     text += fmt::format("  {}: {}\n", quote(ring.name()), describe_ring(ring));
   }
   for (int stage = 0; stage < plan.stages_size(); ++stage) text += print_layout(plan, stage);
   for (const plan::Graph& graph : plan.graphs()) text += GraphText(plan, graph).print();
-  return text + tables_to_text(plan);
+  return text;
 }
 
 }  // namespace sortie

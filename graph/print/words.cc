@@ -43,10 +43,25 @@ std::string describe_kind(const plan::Node& node) {
   return text;
 }
 
-std::string describe_split(const plan::Split& split) {
-  std::string text = fmt::format("split {}", split.axis());
-  if (split.groups() > 1) text += fmt::format(" in {} groups", split.groups());
-  if (split.unit() > 1) text += fmt::format(" in units of {}", split.unit());
+std::vector<std::string> describe_attributes(const Attributes& attributes) {
+  const auto describe = []<typename Value>(const Value& value) {
+    if constexpr (std::is_same_v<Value, std::string>) {
+      return quote(value);
+    } else {
+      return fmt::format("{}", value);
+    }
+  };
+  std::vector<std::string> words;
+  for (const auto& [name, value] : attributes.entries()) {
+    words.push_back(printable(name) + '=' + std::visit(describe, value));
+  }
+  return words;
+}
+
+std::string describe_split(const Split& split) {
+  std::string text = fmt::format("split {}", split.axis);
+  if (split.groups > 1) text += fmt::format(" in {} groups", split.groups);
+  if (split.unit > 1) text += fmt::format(" in units of {}", split.unit);
   return text;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "graph/verifier/checks.h"
+#include "proto/views.h"
 
 namespace sortie::verifier {
 namespace {
@@ -63,6 +64,7 @@ class CollectiveCheck {
         if (!start || !are_alike(*start.mapped()->instruction, instruction)) {
           fail(place, "has a DONE without its START");
         }
+        check_sum(place);
         check_pair(*start.mapped(), place);
       }
     }
@@ -98,6 +100,20 @@ class CollectiveCheck {
     start.set_kind(Instruction::START);
     subject_.fail(fmt::format("{}, in {}, {}.", subject_.collective_name(start),
                               subject_.node_name(place.node), cause));
+  }
+
+  // Else it would count some numbers twice, or leave a partial sum that looks whole.
+  void check_sum(const Place& place) const {
+    const Instruction& instruction = *place.instruction;
+    const plan::Ring& ring = subject_.plan.rings(instruction.ring());
+    Axes summed = axes_of(ring.axes());
+    if (ring.stages_size() > 1) summed = summed | group::kPipeline;
+    if (instruction.collective() == Instruction::ALL_GATHER) summed = {};
+    const Axes before = axes_of(graph_.values(instruction.inputs(0)).partial());
+    const Axes after = axes_of(graph_.values(instruction.outputs(0)).partial());
+    if (!before.contains(summed) || after != before - summed) {
+      fail(place, "does not sum along just those axes on which its input ceases to be partial");
+    }
   }
 
   void check_pair(const Place& start, const Place& done) {

@@ -102,6 +102,10 @@ class StageGradients {
         const plan::Storage& storage = subject_.graph.storages(subject_.storage_of(value));
         if (storage.region() == plan::Storage::GRADIENTS && storage.has_param()) {
           writes_[storage.param()].add(firings.count, moment);
+          if (!group::kReplicas.contains(axes_of(subject_.graph.values(value).partial()))) {
+            fail(
+                fmt::format("leaves {} a partial sum", quote(subject_.graph.values(value).name())));
+          }
         }
       }
     }

@@ -389,6 +389,22 @@ TEST_F(Verifier, PairsEachStartWithItsDone) {
   EXPECT_TRUE(refused({"grad(bucket 0)", "is never done"}));
 }
 
+TEST_F(Verifier, CatchesASumThatThePlacementsDoNotCallFor) {
+  const int forward = node(Node::FORWARD, 0);
+  const Instruction sum = instructions(forward)[instruction(forward, Instruction::START)];
+  graph().mutable_values(sum.inputs(0))->clear_partial();
+  EXPECT_TRUE(refused({"does not sum along just those axes"}));
+
+  graph().mutable_values(sum.inputs(0))->add_partial("dp");
+  EXPECT_TRUE(refused({"does not sum along just those axes"}));
+
+  const int backward = node(Node::BACKWARD, 0);
+  graph()
+      .mutable_values(instructions(backward)[bucket_start(backward) - 1].outputs(0))
+      ->add_partial("mp");
+  EXPECT_TRUE(refused({"leaves", "a partial sum"}));
+}
+
 TEST_F(Verifier, ProtectsTheMemoryOfACollectiveUntilItIsDone) {
   const int forward = node(Node::FORWARD, 0);
   const int start = instruction(forward, Instruction::START);

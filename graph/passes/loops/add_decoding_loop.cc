@@ -1,27 +1,19 @@
 #include "graph/passes/loops/loops.h"
-#include "graph/passes/plan_passes.h"
-#include "graph/passes/program_passes.h"
 
 namespace sortie {
 
-void add_decoding_loop(plan::Plan& plan, ir::Program program, const Generation& generation,
-                       Settings settings, const SourceMap& map) {
-  if (!settings.micro_batches) settings.micro_batches = settings.schedule.chunks();
-  derive_rates(program, settings, map);
-  // Decoding takes as long as reading the weights does. For one row, FLOPs count just those.
-  settings.batch_size = 1;
-  place_tasks(program, settings, map);
-  settings.batch_size =
-      generation.chunk_tokens() * settings.degrees.replicas() * settings.micro_batches.value();
-  split_over_mp(program, settings, false, map);
+// Makes the graph of a model that decodes a loop, whose cond serves the prompts.
+void add_decoding_loop(Build& build, GraphDraft& graph) {
+  if (!build.job.has_generation()) return;
+  plan::Plan& plan = build.plan;
+  ir::Program& program = graph.program;
   const ir::ValueId chosen = program.fetches.at(0).value;
   program.fetches.clear();
-  declare_program(plan, program, settings);
 
   const int task = program.order[0];
   Cond cond{.task = task,
             .stage = program.tasks[task].stage,
-            .attributes = {{"lanes", generation.max_sequences()}}};
+            .attributes = {{"lanes", build.job.generation().max_sequences()}}};
   cond.loop.set_name("generate");
   cond.loop.set_decodes(true);
   cond.loop.set_slots(plan.micro_batches());
@@ -36,7 +28,9 @@ void add_decoding_loop(plan::Plan& plan, ir::Program program, const Generation& 
   keep = {.kind = ir::Op::Kind::kKeep, .inputs = {chosen}, .task = task};
   keep.shelf = add_shelf(plan, program.values[chosen], cond.stage, 1);
   cond.loop.mutable_carries(0)->set_next(keep.shelf);
-  derive_loop(plan, std::move(program), std::move(cond));
+  chunk_by_stage(program, cond.stage);
+  graph.name = cond.loop.name();
+  graph.cond = std::move(cond);
 }
 
 }  // namespace sortie

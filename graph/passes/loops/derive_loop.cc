@@ -10,8 +10,6 @@
 
 #include "graph/passes/graph_writer.h"
 #include "graph/passes/loops/loops.h"
-#include "graph/passes/plan_passes.h"
-#include "graph/passes/program_passes.h"
 #include "proto/bytes.h"
 
 namespace sortie {
@@ -130,38 +128,39 @@ void chunk_by_stage(ir::Program& program, int first_stage) {
 int add_shelf(plan::Plan& plan, const ir::Value& value, int stage, int places) {
   plan::Value planned;
   planned.set_dtype(element_type_of(value.type.dtype));
-  set_layout(planned, value.type.shape, value.split);
+  set_layout(planned, value.type.shape, value.split());
   plan::Shelf& shelf = *plan.add_shelves();
   shelf.set_name(value.name);
   shelf.set_stage(stage);
   shelf.set_dtype(planned.dtype());
-  set_layout(shelf, value.type.shape, value.split);
+  set_layout(shelf, value.type.shape, value.split());
   shelf.set_places(places);
   shelf.set_bytes(most_bytes(plan, planned));
   return plan.shelves_size() - 1;
 }
 
-void derive_loop(plan::Plan& plan, ir::Program program, Cond cond) {
+void derive_loop(plan::Plan& plan, GraphDraft& draft) {
+  ir::Program& program = draft.program;
+  Cond& cond = draft.cond.value();
   for (ir::Value& value : program.values) value.variable_rows = has_rows(value.type.shape);
-  chunk_by_stage(program, cond.stage);
   const int depth = program.tasks[program.order.back()].chunk + 1;
   cond.loop.set_depth(depth);
   cond.loop.set_slots(std::max(cond.loop.slots(), depth));
 
   Delays delays(program);
   for (ir::Op& op : cond.recalls) delays.pass(op, cond.stage, 0);
-  for (const int id : program.order) {
-    ir::Task& task = program.tasks[id];
-    for (ir::Op& op : task.ops) delays.pass(op, task.stage, task.chunk);
+  for (ir::Node& node : draft.nodes.forward) {
+    const ir::Task& task = program.tasks[node.tasks[0]];
+    for (ir::Op& op : node.ops) delays.pass(op, task.stage, task.chunk);
   }
   for (ir::Op& op : cond.keeps) delays.pass(op, cond.stage, depth);
 
   GraphWriter writer(plan, program);
   plan::Graph& graph = writer.graph();
-  graph.set_name(cond.loop.name());
+  graph.set_name(draft.name);
   *graph.mutable_loop() = cond.loop;
   const int cond_node = add_cond(writer, cond);
-  for (const ir::Node& part : group_tasks(program)) {
+  for (const ir::Node& part : draft.nodes.forward) {
     const ir::Task& task = program.tasks[part.tasks[0]];
     const int node = writer.add_node(
         {.name = "forward", .stage = task.stage, .chunk = task.chunk, .tasks = part.tasks});
@@ -172,7 +171,6 @@ void derive_loop(plan::Plan& plan, ir::Program program, Cond cond) {
   }
   writer.explain_edges();
   write_lanes(graph, plan.mesh().pp());
-  plan_memory(plan);
 }
 
 }  // namespace sortie

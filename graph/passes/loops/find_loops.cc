@@ -6,8 +6,7 @@
 
 #include "base/text.h"
 #include "graph/ops/loop_ops.h"
-#include "graph/passes/loops/loops.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 namespace {
@@ -15,7 +14,7 @@ namespace {
 constexpr int kNone = -1;
 
 // Moves the ops that start the loop to a task of their own.
-LoopTasks cut_in_two(ir::Program& program, int cond, int64_t max_iterations) {
+ir::Loop cut_in_two(ir::Program& program, int cond, int64_t max_iterations) {
   const auto start = static_cast<int>(program.tasks.size());
   ir::Task& end = program.tasks[cond];
   end.type = ir::TaskType::kCompute;
@@ -56,9 +55,9 @@ class LoopFinder {
     for (const ir::Link& link : program.links) join(link.from, link.to);
   }
 
-  void find_bodies(std::vector<LoopTasks>& loops) {
-    for (const LoopTasks& loop : loops) loop_of_[loop.start] = loop_of_[loop.end] = loop.end;
-    for (LoopTasks& loop : loops) find_body(loop);
+  void find_bodies(std::vector<ir::Loop>& loops) {
+    for (const ir::Loop& loop : loops) loop_of_[loop.start] = loop_of_[loop.end] = loop.end;
+    for (ir::Loop& loop : loops) find_body(loop);
     for (const ir::Task& task : program_.tasks) {
       for (const ir::Op& op : task.ops) check_op(op);
     }
@@ -68,7 +67,7 @@ class LoopFinder {
   }
 
   // A tensor from outside goes round with its rows, as a carry that never changes.
-  void carry_constants(const LoopTasks& loop) {
+  void carry_constants(const ir::Loop& loop) {
     std::map<ir::ValueId, ir::ValueId> carried;
     std::vector<int> readers = loop.body;
     readers.push_back(loop.end);
@@ -96,7 +95,7 @@ class LoopFinder {
   }
 
   // An edge into a loop holds back its start.
-  void redirect_edges(const LoopTasks& loop) {
+  void redirect_edges(const ir::Loop& loop) {
     for (ir::Link& link : program_.links) {
       const bool from_loop = loop_of_[link.from] == loop.end;
       const bool to_loop = loop_of_[link.to] == loop.end;
@@ -143,7 +142,7 @@ class LoopFinder {
     return reached;
   }
 
-  void find_body(LoopTasks& loop) {
+  void find_body(ir::Loop& loop) {
     const std::set<int> leading_back = reach(leaders_, loop.end, loop.start);
     for (const int id : reach(followers_, loop.start, loop.end)) {
       if (!leading_back.contains(id)) continue;
@@ -200,8 +199,12 @@ class LoopFinder {
 
 }  // namespace
 
-std::vector<LoopTasks> find_loops(ir::Program& program, const Job& job, const SourceMap& map) {
-  std::vector<LoopTasks> loops;
+// Finds each loop's body, and has the cond carry whatever else the body reads.
+void find_loops(Build& build) {
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
+  const Job& job = build.job;
+  std::vector<ir::Loop>& loops = program.loops;
   for (int id = 0; id < job.program().task_size(); ++id) {
     if (program.tasks[id].type != ir::TaskType::kCond) continue;
     if (job.has_optimizer()) {
@@ -212,14 +215,13 @@ std::vector<LoopTasks> find_loops(ir::Program& program, const Job& job, const So
     }
     loops.push_back(cut_in_two(program, id, job.program().task(id).max_iterations()));
   }
-  if (loops.empty()) return loops;
+  if (loops.empty()) return;
   LoopFinder finder(program, map);
   finder.find_bodies(loops);
-  for (const LoopTasks& loop : loops) {
+  for (const ir::Loop& loop : loops) {
     finder.carry_constants(loop);
     finder.redirect_edges(loop);
   }
-  return loops;
 }
 
 }  // namespace sortie

@@ -3,15 +3,17 @@
 #include <unordered_map>
 #include <vector>
 
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 
 namespace sortie {
 
-void split_over_mp(ir::Program& program, const Settings& settings, bool training,
-                   const SourceMap& map) {
+// Rewrites each op as kernels and reshards, and gives every value its placement.
+void lower_ops(Build& build, GraphDraft& graph) {
+  ir::Program& program = graph.program;
+  const Settings& settings = build.settings;
   for (const ir::Param& param : program.params) {
     ir::Value& value = program.values[param.value];
-    value.split = canonical_split(value.split, value.type.shape, settings.degrees.shards());
+    value.placement = sharded(value.split(), value.type.shape, settings.degrees.shards());
   }
   // What leaves the step does so whole.
   std::unordered_map<ir::ValueId, std::vector<ir::ValueId*>> leaving;
@@ -23,7 +25,7 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
   for (const int id : program.order) {
     ir::Task& task = program.tasks[id];
     Lowering::Scope scope{.mp = settings.degrees.shards(),
-                          .training = training,
+                          .training = graph.training,
                           .seed = settings.seed,
                           .may_view = task.amplification.plain()};
     std::vector<ir::Op> lowered;
@@ -32,7 +34,7 @@ void split_over_mp(ir::Program& program, const Settings& settings, bool training
       try {
         op.definition->lower(lowering);
       } catch (const InputError& error) {
-        map.fail(op.field, fmt::format("{}: {}.", describe(program, op), error.what()));
+        build.map.fail(op.field, fmt::format("{}: {}.", describe(program, op), error.what()));
       }
       for (const ir::ValueId output : op.outputs) {
         if (!leaving.contains(output)) continue;

@@ -2,7 +2,7 @@
 #include <fnmatch.h>
 
 #include "base/text.h"
-#include "graph/passes/program_passes.h"
+#include "graph/passes/build.h"
 #include "sortie/job.pb.h"
 
 namespace sortie {
@@ -43,7 +43,13 @@ void apply_group(const Group& group, const std::string& pattern, const std::stri
 
 }  // namespace
 
-void apply_groups(ir::Program& program, const Optimizer& optimizer, const SourceMap& map) {
+// Completes the optimizer, and applies its weight decay and its groups to the parameters.
+void read_optimizer(Build& build) {
+  if (!build.job.has_optimizer()) return;
+  ir::Program& program = build.program;
+  const SourceMap& map = build.map;
+  const Optimizer& optimizer = *build.plan.mutable_optimizer() = complete_optimizer(build.job, map);
+  program.fetches.clear();
   for (ir::Param& param : program.params) param.weight_decay = optimizer.weight_decay();
   for (int i = 0; i < optimizer.group_size(); ++i) {
     const Group& group = optimizer.group(i);

@@ -7,72 +7,36 @@
 #include "base/text.h"
 #include "graph/ops/loop_ops.h"
 #include "graph/passes/loops/loops.h"
-#include "graph/passes/plan_passes.h"
-#include "graph/passes/program_passes.h"
 
 namespace sortie {
 namespace {
 
 using Kind = ir::Op::Kind;
 
-// How often a body is taken to run, at most, when tasks are balanced.
-constexpr int64_t kMostExpectedIterations = 64;
 constexpr int kInLoop = -1;
-
-void place(ir::Program& program, const std::vector<LoopTasks>& loops, const Settings& settings,
-           const SourceMap& map) {
-  const auto fire_bodies = [&](int64_t most) {
-    for (const LoopTasks& loop : loops) {
-      const auto firings =
-          static_cast<int>(*settings.micro_batches * std::min(loop.max_iterations, most));
-      for (const int id : loop.body) program.tasks[id].firings = firings;
-      program.tasks[loop.end].firings = firings;
-    }
-  };
-  fire_bodies(kMostExpectedIterations);
-  place_tasks(program, settings, map);
-  fire_bodies(1);
-
-  // A stage that only started or ended a loop would make each iteration a round longer.
-  for (const LoopTasks& loop : loops) {
-    std::vector<int> stages;
-    for (const int id : program.order) {
-      if (std::ranges::count(loop.body, id) > 0) stages.push_back(program.tasks[id].stage);
-    }
-    ir::Task& end = program.tasks[loop.end];
-    const bool computes = std::ranges::any_of(end.ops, [](const ir::Op& op) {
-      return op.definition != &next_op() && op.definition != &until_op();
-    });
-    if (!computes && !stages.empty()) end.stage = stages.back();
-    ir::Task& start = program.tasks[loop.start];
-    if (!start.pin) start.stage = stages.empty() ? end.stage : stages.front();
-  }
-}
 
 // Phase k runs just before loop k.
 class PhaseCutter {
  public:
-  PhaseCutter(plan::Plan& plan, const ir::Program& program, const std::vector<LoopTasks>& loops,
-              const SourceMap& map)
+  PhaseCutter(plan::Plan& plan, const ir::Program& program, const SourceMap& map)
       : plan_(plan),
         program_(program),
-        loops_(loops),
+        loops_(program.loops),
         map_(map),
-        phases_(loops.size() + 1),
+        phases_(loops_.size() + 1),
         phase_of_(program.tasks.size()),
-        bodies_(loops.size()),
-        conds_(loops.size()) {
+        bodies_(loops_.size()),
+        conds_(loops_.size()) {
     number_phases();
     for (const int id : program.order) {
       if (phase_of_[id] != kInLoop) phases_[phase_of_[id]][id] = program.tasks[id];
     }
-    for (int loop = 0; loop < std::ssize(loops); ++loop) cut_loop(loop);
+    for (int loop = 0; loop < std::ssize(loops_); ++loop) cut_loop(loop);
     shelve_what_passes_a_loop();
   }
 
-  void add_graphs(Settings settings) {
-    // A schedule orders training, and these graphs have only some of its chunks.
-    settings.schedule = {.name = "1f1b"};
+  std::vector<GraphDraft> graphs() const {
+    std::vector<GraphDraft> graphs;
     for (int phase = 0; phase < std::ssize(phases_); ++phase) {
       ir::Program part = part_with(phases_[phase]);
       std::ranges::copy_if(program_.links, std::back_inserter(part.links), [&](const auto& link) {
@@ -80,14 +44,18 @@ class PhaseCutter {
       });
       if (phase == last_phase()) part.fetches = program_.fetches;
       chunk_by_stage(part, part.tasks[part.order[0]].stage);
-      const ir::Nodes nodes{.forward = group_tasks(part)};
-      order_graph(plan_, derive_graph(plan_, part, nodes, false, map_), settings, map_);
-      plan_memory(plan_);
-      plan_.mutable_graphs()->rbegin()->set_name(phase == last_phase()
-                                                     ? "after " + conds_.back().loop.name()
-                                                     : "before " + conds_[phase].loop.name());
-      if (phase < last_phase()) derive_loop(plan_, part_with(bodies_[phase]), conds_[phase]);
+      if (phase == last_phase()) {
+        graphs.push_back(
+            {.name = "after " + conds_.back().loop.name(), .program = std::move(part)});
+        break;
+      }
+      const Cond& cond = conds_[phase];
+      graphs.push_back({.name = "before " + cond.loop.name(), .program = std::move(part)});
+      graphs.push_back(
+          {.name = cond.loop.name(), .program = part_with(bodies_[phase]), .cond = cond});
+      chunk_by_stage(graphs.back().program, cond.stage);
     }
+    return graphs;
   }
 
  private:
@@ -122,7 +90,7 @@ class PhaseCutter {
     }
   }
 
-  std::string name_of(const LoopTasks& loop) const { return quote(program_.tasks[loop.end].name); }
+  std::string name_of(const ir::Loop& loop) const { return quote(program_.tasks[loop.end].name); }
 
   // Gives a keep or a recall a new shelf.
   int shelve(ir::Op& op, int stage, int places) {
@@ -132,7 +100,7 @@ class PhaseCutter {
 
   // The start's keeps run before the loop, and the end's recalls after it. The rest is the cond's.
   void cut_loop(int index) {
-    const LoopTasks& tasks = loops_[index];
+    const ir::Loop& tasks = loops_[index];
     ir::Task& start = phases_[index].at(tasks.start);
     ir::Task& after = phases_[index + 1].at(tasks.end);
     Cond& cond = conds_[index];
@@ -236,7 +204,7 @@ class PhaseCutter {
 
   plan::Plan& plan_;
   const ir::Program& program_;
-  const std::vector<LoopTasks>& loops_;
+  const std::vector<ir::Loop>& loops_;
   const SourceMap& map_;
   std::vector<Tasks> phases_;
   std::vector<int> phase_of_;  // by task; a loop's end counts to the phase after it
@@ -246,16 +214,12 @@ class PhaseCutter {
 
 }  // namespace
 
-void add_phases(plan::Plan& plan, ir::Program program, std::vector<LoopTasks> loops,
-                Settings settings, const SourceMap& map) {
-  derive_rates(program, settings, map);
-  place(program, loops, settings, map);
-  std::ranges::sort(loops, {}, [&](const LoopTasks& loop) {
-    return std::ranges::find(program.order, loop.start) - program.order.begin();
-  });
-  split_over_mp(program, settings, false, map);
-  declare_program(plan, program, settings);
-  PhaseCutter(plan, program, loops, map).add_graphs(settings);
+// Replaces the graph of a job with loops by one for each phase and loop.
+void cut_phases(Build& build) {
+  if (build.graphs[0].program.loops.empty()) return;
+  build.graphs = PhaseCutter(build.plan, build.graphs[0].program, build.map).graphs();
+  // A schedule orders training, and these graphs have only some of its chunks.
+  build.settings.schedule = {.name = "1f1b"};
 }
 
 }  // namespace sortie

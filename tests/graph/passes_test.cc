@@ -1,0 +1,196 @@
+// Each pass on the printed form: what the IR or the Plan is just after it has run.
+#include <gmock/gmock.h>
+
+#include <string>
+#include <vector>
+
+#include "graph/builder.h"
+#include "graph/ir/placement.h"
+#include "graph/passes/build.h"
+#include "tests/support/jobs.h"
+
+namespace sortie {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+// A column-split product and a row-split one.
+constexpr std::string_view kBlock = R"(
+    program {
+      input { name: "x" shape: [-1, 4] }
+      param { name: "gain" shape: [4] }
+      param { name: "up" shape: [6, 4] split: 0 }
+      param { name: "down" shape: [4, 6] split: 1 }
+      task {
+        name: "block"
+        op { type: "mul" inputs: ["x", "gain"] outputs: "a" }
+        op { type: "linear" inputs: ["a", "up"] outputs: "h" }
+        op { type: "linear" inputs: ["h", "down"] outputs: "y" }
+        op { type: "mean" inputs: "y" outputs: "loss" }
+      }
+      loss: "loss"
+    }
+    data { path: "unread" batch_size: 8 }
+    optimizer { name: "sgd" })";
+
+std::string printed_after(std::string_view pass, std::string_view job, std::string_view more = "") {
+  const JobSource source = parse_job(std::string(job) + std::string(more));
+  Build build(source.job, source.map);
+  std::string text;
+  run_passes(build, "read_program", pass,
+             [&](std::string_view /*pass*/, const std::string& printed) { text = printed; });
+  return text;
+}
+
+TEST(Passes, AllAreHeardOnceAndTheVerifierLast) {
+  const JobSource source = parse_job(std::string(kBlock));
+  std::vector<std::string_view> heard;
+  const plan::Plan plan = build_plan(source.job, source.map, {},
+                                     [&](std::string_view pass, const std::string& printed) {
+                                       EXPECT_THAT(printed, HasSubstr("block")) << pass;
+                                       EXPECT_THAT(heard, Not(testing::Contains(pass)));
+                                       heard.push_back(pass);
+                                     });
+  EXPECT_EQ(heard.back(), "verify");
+  EXPECT_EQ(plan.SerializeAsString(), build_plan(source.job, source.map).SerializeAsString());
+}
+
+TEST(Passes, InferTypesGivesEachValueItsType) {
+  EXPECT_THAT(printed_after("sort_tasks", kBlock), HasSubstr("  h = linear(a, up)\n"));
+  EXPECT_THAT(printed_after("infer_types", kBlock),
+              HasSubstr("  h: F32 [-1, 6] = linear(a, up)\n"));
+}
+
+TEST(Passes, LowerOpsStatesPlacementsAndNoCollective) {
+  EXPECT_EQ(printed_after("lower_ops", kBlock, "mesh { dp: 2 mp: 2 }"), R"(graph "training"
+input x: F32 [-1, 4]
+param gain: F32 [4]
+param up: F32 [6, 4] split 0 in units of 3 over mp
+param down: F32 [4, 6] split 1 in units of 3 over mp
+task block: stage 0, chunk 0, 1 firing
+  a: F32 [-1, 4] = mul(x, gain)
+  shared(a): F32 [-1, 4] shared over mp = reshard(a)
+  h: F32 [-1, 6] split 1 in units of 3 over mp = linear(shared(a), up)
+  partial(y): F32 [-1, 4] partial over mp = linear(h, down)
+  y: F32 [-1, 4] = reshard(partial(y))
+  loss: F64 [2] partial over dp += mean_sum(y)
+loss loss x 1
+)");
+  EXPECT_THAT(printed_after("lower_ops", kBlock), Not(HasSubstr("reshard")));
+}
+
+TEST(Passes, DifferentiateGivesAReshardAReshardAndAParameterAPartialSum) {
+  EXPECT_THAT(printed_after("differentiate", kBlock, "mesh { dp: 2 mp: 2 }"), HasSubstr(R"(
+  grad(y): F32 [-1, 4] = mean_sum_grad(y, weight=1)
+  grad(partial(y)): F32 [-1, 4] = reshard(grad(y))
+  grad(h): F32 [-1, 6] split 1 in units of 3 over mp = linear_grad_input(grad(partial(y)), down)
+  grad(down): F32 [4, 6] split 1 in units of 3 over mp partial over dp += linear_grad_weight(grad(partial(y)), h)
+  grad(shared(a)): F32 [-1, 4] partial over mp = linear_grad_input(grad(h), up)
+  grad(up): F32 [6, 4] split 0 in units of 3 over mp partial over dp += linear_grad_weight(grad(h), shared(a))
+  grad(a): F32 [-1, 4] = reshard(grad(shared(a)))
+  grad(a)#2: F32 [-1, 4] = mul(grad(a), x)
+  grad(gain): F32 [4] partial over dp += sum_to(grad(a)#2)
+)"));
+}
+
+TEST(Passes, RecomputeMakesAgainWhatTheGradientsRead) {
+  EXPECT_THAT(printed_after("recompute", kBlock, "recompute: true"), HasSubstr(R"(
+backward block: stage 0, chunk 0, 1 firing
+  again(a): F32 [-1, 4] = mul(x, gain)
+  again(h): F32 [-1, 6] = linear(again(a), up)
+  again(y): F32 [-1, 4] = linear(again(h), down)
+  grad(y): F32 [-1, 4] = mean_sum_grad(again(y), weight=1)
+)"));
+  EXPECT_EQ(printed_after("recompute", kBlock), printed_after("differentiate", kBlock));
+}
+
+TEST(Passes, SplitBackwardLeavesCollectivesInI) {
+  EXPECT_THAT(printed_after("split_backward", kBlock, "mesh { mp: 2 } schedule { name: 'zb-h1' }"),
+              HasSubstr(R"(
+  grad(a): F32 [-1, 4] = reshard(grad(shared(a)))
+weight block: stage 0, chunk 0, 1 firing
+  grad(down): F32 [4, 6] split 1 in units of 3 over mp += linear_grad_weight(grad(partial(y)), h)
+)"));
+}
+
+TEST(Passes, LowerReshardsSumsWhatIsPartialAndViewsWhatIsThere) {
+  const std::string text = printed_after("lower_reshards", kBlock, "mesh { mp: 2 }");
+  EXPECT_THAT(text, Not(HasSubstr("reshard")));
+  for (const char* line : {"shared(a): F32 [-1, 4] shared over mp = view(a)",
+                           "y: F32 [-1, 4] = all_reduce(partial(y)) over mp",
+                           "grad(partial(y)): F32 [-1, 4] = view(grad(y))",
+                           "grad(a): F32 [-1, 4] = all_reduce(grad(shared(a))) over mp"}) {
+    EXPECT_THAT(text, HasSubstr(line));
+  }
+}
+
+// The losses take a split value whole, and are counted ahead.
+constexpr std::string_view kTwoLosses = R"(
+    program {
+      input { name: "x" shape: [-1, 4] }
+      param { name: "w" shape: [5, 4] split: 0 }
+      task {
+        name: "t"
+        op { type: "linear" inputs: ["x", "w"] outputs: "h" }
+        op { type: "mean" inputs: "h" outputs: "one" }
+        op { type: "mean" inputs: "h" outputs: "two" }
+      }
+      loss: ["one", "two"]
+    }
+    data { path: "unread" batch_size: 8 }
+    optimizer { name: "sgd" })";
+
+TEST(Passes, LowerReshardsGathersInEqualPartsAndSlicesTheGradient) {
+  const std::string text = printed_after("lower_reshards", kTwoLosses, "mesh { mp: 2 }");
+  EXPECT_THAT(text, HasSubstr(R"(
+  packed(h): U8 [-1, 24] = shard_pack(h)
+  gathered(h): U8 [-1, 24] = all_gather(packed(h)) over mp
+  whole(h): F32 [-1, 5] = shard_unpack(gathered(h), axis=1, groups=1, unit=1)
+)"));
+  EXPECT_THAT(text, HasSubstr("grad(h): F32 [-1, 5] split 1 over mp = shard_slice("));
+}
+
+TEST(Passes, CountAheadReshardsEachCountOverAllReplicas) {
+  const std::string_view mesh = "mesh { dp: 2 sharding: 2 }";
+  EXPECT_THAT(printed_after("count_ahead", kTwoLosses, mesh),
+              HasSubstr("own_count(one): F64 [1] partial over dp and sharding += count_elements("));
+  EXPECT_THAT(printed_after("lower_reshards", kTwoLosses, mesh),
+              HasSubstr("count(one): F64 [1] = all_reduce(own_count(one)) over dp and sharding"));
+  EXPECT_THAT(printed_after("lower_reshards", kTwoLosses),
+              HasSubstr("count(one): F64 [1] = copy(own_count(one))"));
+}
+
+TEST(Passes, WriteUpdateScattersSumsUpdatesAndGathers) {
+  const std::string text = printed_after("write_update", kBlock, "mesh { dp: 2 sharding: 2 }");
+  EXPECT_THAT(text, HasSubstr(R"x(
+    "grad(bucket 0)" F32 [256] scattered over sharding partial over dp = start reduce_scatter("grad(bucket 0)") on ring "sharding of stage 0"
+  node 3 lr: role lr, amplifier, 1 firing
+    learning_rate
+  node 4 optimize: role optimize, amplifier, 1 firing
+    "grad(bucket 0)" F32 [256] scattered over sharding partial over dp = done reduce_scatter("grad(bucket 0)") on ring "sharding of stage 0"
+    "grad(bucket 0)" F32 [256] scattered over sharding = start all_reduce("grad(bucket 0)") on ring "dp of stage 0"
+    "grad(bucket 0)" F32 [256] scattered over sharding = done all_reduce("grad(bucket 0)") on ring "dp of stage 0"
+    add_norm
+    gather_totals on ring "world"
+    "bucket 0" F32 [256] scattered over sharding = update("grad(bucket 0)")
+    "bucket 0" F32 [256] = start all_gather("bucket 0") on ring "sharding of stage 0"
+    "bucket 0" F32 [256] = done all_gather("bucket 0") on ring "sharding of stage 0"
+)x"));
+  EXPECT_THAT(printed_after("write_update", kBlock),
+              HasSubstr("    add_norm\n    gather_totals\n    update\n  node"));
+}
+
+TEST(Route, FromOneSplitToAnotherIsAGatherAndASlice) {
+  const ir::Placement to = ir::Placement::split(group::kShards, {1});
+  const std::vector<ir::Move> moves = ir::route(ir::Placement::split(group::kShards, {0}), to);
+  ASSERT_EQ(moves.size(), 2);
+  EXPECT_EQ(moves[0].kind, ir::Move::Kind::kAllGather);
+  EXPECT_EQ(moves[0].result, ir::Placement());
+  EXPECT_EQ(moves[1].kind, ir::Move::Kind::kSlice);
+  EXPECT_EQ(moves[1].result, to);
+  EXPECT_THROW(ir::route({}, {.partial = group::kShards}), std::logic_error);
+}
+
+}  // namespace
+}  // namespace sortie
