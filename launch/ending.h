@@ -1,7 +1,9 @@
 #pragma once
 
 #include <exception>
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "sortie/errors.h"
 
@@ -25,11 +27,22 @@ struct Ending {
 
   Reason reason = Reason::kFailed;
   std::string text;
-  int rank = -1;  // of a RankFailure
+  int rank = -1;          // whose last words these are, or that a RankFailure blames
+  std::string traceback;  // of a script
 
   static Ending of(const std::exception_ptr& error);
   [[noreturn]] void raise() const;
+  // Throws the message that ends a run in which these last words came first.
+  [[noreturn]] void raise_verdict() const;
   int exit_status() const;
+
+  // Both ends are the same program. A long text is cut.
+  std::string encode() const;
+  static std::optional<Ending> decode(std::string_view bytes);
+
+  // Through a file, or a Pipe of messages. Gives up if nobody reads.
+  void send(int descriptor) const;
+  static std::optional<Ending> receive(int descriptor);
 };
 
 }  // namespace sortie

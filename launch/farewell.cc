@@ -1,7 +1,6 @@
 #include "launch/farewell.h"
 
 #include "launch/exit_status.h"
-#include "launch/last_words.h"
 #include "launch/rank_environment.h"
 #include "launch/say.h"
 
@@ -28,14 +27,17 @@ int Farewell::bid(const std::exception_ptr& error) {
   if (status_) return *status_;
   const Ending ending = Ending::of(error);
   if (!tell_launcher(ending)) say(ending.text);
-  if (caller_ >= 0) LastWords(ending.rank, ending).send(caller_);
+  if (caller_ >= 0) ending.send(caller_);
   status_ = ending.exit_status();
   return *status_;
 }
 
 bool Farewell::tell_launcher(const Ending& ending, const std::string& traceback) const {
-  if (has_launcher()) LastWords(rank_, ending, traceback).send(launcher_);
-  return has_launcher();
+  if (!has_launcher()) return false;
+  // A traceback has all of its exception's message, so then only the first line is kept.
+  const size_t kept = traceback.empty() ? std::string::npos : ending.text.find('\n');
+  Ending{ending.reason, ending.text.substr(0, kept), rank_, traceback}.send(launcher_);
+  return true;
 }
 
 }  // namespace sortie

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <sstream>
 #include <utility>
 
 #include "base/text.h"
@@ -74,21 +73,13 @@ void fill_mesh(Mesh& mesh, int ranks) {
 }  // namespace
 
 std::string encode_script_flags(const FlagValues& flags) {
-  std::string text;
-  for (const auto& [name, value] : flags) text += fmt::format("{}={}{}", name, value, kSeparator);
-  return text;
+  return join(arguments_of(flags), {&kSeparator, 1});
 }
 
 std::optional<FlagValues> script_flags() {
   const char* const text = std::getenv(kScriptFlagsVariable);
   if (text == nullptr) return std::nullopt;
-  FlagValues flags;
-  std::istringstream entries(text);
-  for (std::string entry; std::getline(entries, entry, kSeparator);) {
-    const size_t equals = entry.find('=');
-    flags[entry.substr(0, equals)] = entry.substr(equals + 1);
-  }
-  return flags;
+  return *text == '\0' ? FlagValues() : flags_in(split_at(kSeparator, text));
 }
 
 Checkpoint take_checkpoint_settings(JobSource& source) {

@@ -8,15 +8,15 @@
 
 #include "base/printable_lines.h"
 #include "carrier/control/token.h"
+#include "launch/ending.h"
 #include "launch/exit_status.h"
-#include "launch/last_words.h"
 #include "launch/rank_environment.h"
 #include "sortie/errors.h"
 
 namespace sortie {
 namespace {
 
-using Reason = LastWords::Reason;
+using Reason = Ending::Reason;
 
 // Ranks hear of a failure within milliseconds; this is their time to tidy up and leave.
 constexpr auto kGrace = std::chrono::milliseconds(500);
@@ -43,7 +43,7 @@ class Supervisor {
     pid_t pid = 0;
     bool stopped = false;
     std::optional<int> status;  // from waitpid, once it has ended
-    std::optional<LastWords> words;
+    std::optional<Ending> words;
 
     bool alive() const { return !status; }
     bool running() const { return !status && !stopped; }
@@ -65,8 +65,7 @@ class Supervisor {
   SignalWatch& signals_;
   std::chrono::milliseconds heartbeat_timeout_;
   int first_rank_;
-  Pipe last_words_;
-  LastWordsReader words_reader_;
+  Pipe last_words_{Pipe::kMessages};
   std::vector<Rank> ranks_;
   bool stopping_ = false;
   std::optional<int> first_failed_;  // these three are indices of ranks_
@@ -145,7 +144,7 @@ void Supervisor::take_news() {
 
   // Read second: a rank speaks before it ends, so one that has ended silently really is silent.
   std::optional<int> first_to_own_up;
-  while (const std::optional<LastWords> words = words_reader_.receive(last_words_.reader())) {
+  while (const std::optional<Ending> words = Ending::receive(last_words_.reader())) {
     const int index = words->rank - first_rank_;
     ranks_.at(index).words = words;
     std::optional<int>& first = words->reason == Reason::kFollowed  ? first_follower_
@@ -181,7 +180,7 @@ void Supervisor::throw_verdict() const {
   const Rank& rank = ranks_[first];
   if (rank.words) {
     std::fputs(printable_lines(rank.words->traceback).c_str(), stderr);
-    rank.words->throw_verdict();
+    rank.words->raise_verdict();
   }
   const int number = first_rank_ + first;
   throw RankFailure(number,

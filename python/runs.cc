@@ -12,7 +12,6 @@
 #include "carrier/job/memory_budget.h"
 #include "drivers/run_rank.h"
 #include "graph/print/print.h"
-#include "launch/last_words.h"
 #include "launch/rank_environment.h"
 #include "launch/run/carrier.h"
 #include "launch/run/job.h"
@@ -149,11 +148,9 @@ int spawn(const Words& program, const std::string& command, const RunRequest& re
 
 // What such a file holds: the reason, the text, and the rank that failed first or -1.
 std::optional<std::tuple<Ending::Reason, std::string, int>> read_ending(int file) {
-  LastWordsReader reader;
-  std::optional<LastWords> words;
-  while (std::optional<LastWords> more = reader.receive(file)) words = std::move(more);
-  if (!words) return std::nullopt;
-  return std::tuple(words->reason, printable_lines(words->text), words->rank);
+  const std::optional<Ending> ending = Ending::receive(file);
+  if (!ending) return std::nullopt;
+  return std::tuple(ending->reason, printable_lines(ending->text), ending->rank);
 }
 
 // The far end of spawn(), for `program`. As a launcher, it starts that again for each rank.

@@ -226,12 +226,7 @@ class Agent {
 
   void send_ending(const std::exception_ptr& error) {
     HostFrame frame;
-    frame.mutable_ending();
-    if (error) {
-      const Ending ending = Ending::of(error);
-      frame.mutable_ending()->set_reason(static_cast<int>(ending.reason));
-      frame.mutable_ending()->set_text(ending.text);
-    }
+    frame.set_ending(error ? Ending::of(error).encode() : "");
     line_.send(frame);
   }
 

@@ -167,8 +167,7 @@ class HostsLaunch {
 
   void await_news(std::optional<Clock::time_point> deadline) {
     signals_.wait(news_.reader(), deadline);
-    for (char byte = 0; read(news_.reader(), &byte, 1) == 1;) {
-    }
+    news_.drain();
     note_endings();
   }
 

@@ -23,11 +23,6 @@ using wire::HostFrame;
 
 constexpr std::chrono::minutes kPatienceWithTheReader{10};
 
-std::optional<Ending> ending_of(const wire::HostEnding& sent) {
-  if (!sent.has_reason()) return std::nullopt;
-  return Ending{static_cast<Ending::Reason>(sent.reason()), sent.text()};
-}
-
 }  // namespace
 
 RemoteHost::RemoteHost(std::string name, int first_rank, int ranks, const HostsJob& job,
@@ -76,7 +71,7 @@ template <typename Change>
 void RemoteHost::update(Change change) {
   const std::scoped_lock lock(mutex_);
   change();
-  [[maybe_unused]] const ssize_t written = write(news_.writer(), "", 1);
+  news_.wake();
 }
 
 // Results that cannot be brought back turn a success or a stop into a failure.
@@ -137,7 +132,7 @@ HostFrame RemoteHost::await(HostFrame::KindCase kind) {
   while (true) {
     HostFrame frame = session_.line().receive();
     if (frame.kind_case() == kind) return frame;
-    if (const std::optional<Ending> ending = ending_of(frame.ending())) ending->raise();
+    if (const std::optional<Ending> ending = Ending::decode(frame.ending())) ending->raise();
   }
 }
 
@@ -189,7 +184,7 @@ void RemoteHost::take_in() {
   };
   for (HostFrame frame; !frame.has_done();) {
     frame = session_.line().receive();
-    if (frame.has_ending()) end_with(ending_of(frame.ending()));
+    if (frame.has_ending()) end_with(Ending::decode(frame.ending()));
     if (frame.has_out() && !job_.offer.out().empty()) receive(frame.out());
     if (frame.has_output()) print(frame.output());
   }

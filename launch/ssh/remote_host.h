@@ -35,7 +35,7 @@ class RemoteHost {
     bool closed = false;                   // nothing more will come
   };
 
-  // Writes a byte to `news` whenever its state changes. `job` and `news` must outlive it.
+  // Wakes the reader of `news` whenever its state changes. `job` and `news` must outlive it.
   RemoteHost(std::string name, int first_rank, int ranks, const HostsJob& job, const Pipe& news);
   ~RemoteHost();
 

@@ -12,8 +12,8 @@
 #include "carrier/control/socket.h"
 #include "cli/commands.h"
 #include "drivers/run_rank.h"
+#include "launch/ending.h"
 #include "launch/exit_status.h"
-#include "launch/last_words.h"
 #include "launch/say.h"
 #include "launch/standard_output.h"
 #include "proto/views.h"
@@ -23,7 +23,7 @@ namespace sortie {
 namespace {
 
 using Clock = SignalWatch::Clock;
-using Reason = LastWords::Reason;
+using Reason = Ending::Reason;
 
 // Ranks hear of a failure within milliseconds; this is their time to leave.
 constexpr auto kGrace = std::chrono::seconds(5);
@@ -47,7 +47,7 @@ class RankThreads {
     threads_.emplace_back([this, &job, setup] {
       run(job, setup);
       --running_;
-      [[maybe_unused]] const ssize_t written = write(news_.writer(), "", 1);
+      news_.wake();
     });
   }
 
@@ -60,8 +60,7 @@ class RankThreads {
       if (signals.stop_requested()) requests_.stop = true;
       if (signals.take_report_request()) requests_.report = true;
       signals.wait(news_.reader(), deadline);
-      for (char byte = 0; read(news_.reader(), &byte, 1) == 1;) {
-      }
+      news_.drain();
     }
     threads_.clear();
     throw_failure(signals);
@@ -76,19 +75,19 @@ class RankThreads {
       const Ending ending = Ending::of(std::current_exception());
       const std::scoped_lock lock(mutex_);
       if (!first_ || (first_->reason == Reason::kFollowed && ending.reason != Reason::kFollowed)) {
-        first_.emplace(rank, ending);
+        first_ = {ending.reason, ending.text, rank};
       }
     }
   }
 
-  std::optional<LastWords> first_failure() {
+  std::optional<Ending> first_failure() {
     const std::scoped_lock lock(mutex_);
     return first_;
   }
 
   void throw_failure(SignalWatch& signals) {
     signals.throw_if_interrupted();
-    if (const std::optional<LastWords> words = first_failure()) words->throw_verdict();
+    if (const std::optional<Ending> words = first_failure()) words->raise_verdict();
   }
 
   // A thread cannot be killed, so the process ends under it.
@@ -107,7 +106,7 @@ class RankThreads {
   Pipe news_;
   std::atomic<int> running_ = 0;
   std::mutex mutex_;
-  std::optional<LastWords> first_;
+  std::optional<Ending> first_;
   std::vector<std::jthread> threads_;
 };
 
