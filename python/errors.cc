@@ -1,10 +1,9 @@
-#include "python/errors.h"
-
-#include <nanobind/stl/string.h>
-
+// InputError, RunError, PeerFailure and Stopped that leave a bound function become the exceptions
+// of those names in sortie._errors.
 #include <cstring>
 
 #include "carrier/control/control.h"
+#include "python/areas.h"
 
 namespace sortie::python {
 namespace {
@@ -31,11 +30,6 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 }  // namespace
-
-std::string describe(const nb::python_error& error) {
-  const nb::object text = nb::module_::import_("sortie._errors").attr("describe")(error.value());
-  return nb::cast<std::string>(text);
-}
 
 void bind_errors(nb::module_& /*module*/) {
   nb::register_exception_translator(translate);

@@ -5,7 +5,6 @@
 
 #include <filesystem>
 
-#include "carrier/job/job_files.h"
 #include "graph/load/job_forms.h"
 #include "python/areas.h"
 #include "sortie/errors.h"

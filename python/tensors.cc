@@ -1,11 +1,7 @@
 #include "python/tensors.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <array>
-
-#include "sortie/errors.h"
 
 namespace sortie::python {
 namespace {
@@ -60,37 +56,6 @@ nb::object to_numpy(const Tensor& tensor, nb::handle owner, bool writable) {
       tensor.dtype == DType::kBF16 ? nb::dtype<uint16_t>() : dlpack_dtype(tensor.dtype);
   return writable ? view_of<nb::numpy>(tensor, dtype, owner, {})
                   : view_of<nb::numpy, nb::ro>(tensor, dtype, owner, {});
-}
-
-TensorType type_of(const Array& array) {
-  const std::optional<DType> dtype = dtype_from(array.dtype());
-  if (!dtype) {
-    throw InputError(fmt::format(
-        "Sortie has no such {}-bit dtype. Use float32, float64, float16, bfloat16, int64, int32, "
-        "uint8 or bool.",
-        array.dtype().bits));
-  }
-  TensorType type{.dtype = *dtype};
-  for (size_t axis = 0; axis < array.ndim(); ++axis) {
-    type.shape.push_back(static_cast<int64_t>(array.shape(axis)));
-  }
-  return type;
-}
-
-bool is_dense(const Array& array) {
-  if (array.size() == 0) return true;
-  int64_t stride = 1;
-  for (size_t axis = array.ndim(); axis-- > 0;) {
-    if (array.shape(axis) != 1 && array.stride(axis) != stride) return false;
-    stride *= static_cast<int64_t>(array.shape(axis));
-  }
-  return true;
-}
-
-Tensor tensor_of(const Array& array) {
-  const TensorType type = type_of(array);
-  if (!is_dense(array)) throw InputError("the tensor is not contiguous.");
-  return {const_cast<void*>(array.data()), type.dtype, type.shape};
 }
 
 }  // namespace sortie::python

@@ -20,14 +20,4 @@ nb::object to_dlpack(const Tensor& tensor, nb::handle owner, std::optional<int> 
 // The same for NumPy, of host memory. NumPy has no BF16, which it gets as uint16.
 nb::object to_numpy(const Tensor& tensor, nb::handle owner, bool writable);
 
-// Any library's tensor, on any device.
-using Array = nb::ndarray<nb::ro>;
-
-// Throws InputError for a dtype or a rank that Sortie lacks.
-TensorType type_of(const Array& array);
-// Whether it is row-major, with no gaps.
-bool is_dense(const Array& array);
-// Valid while `array` lives. Throws InputError, also if it is not dense.
-Tensor tensor_of(const Array& array);
-
 }  // namespace sortie::python

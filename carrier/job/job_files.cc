@@ -9,7 +9,6 @@
 #include <filesystem>
 #include <memory>
 
-#include "graph/schedules/csv.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
 
@@ -82,24 +81,6 @@ std::vector<std::string> files_in(const fs::path& folder,
 }
 
 }  // namespace
-
-std::vector<JobPath> paths_in(Job& job) {
-  using Use = JobPath::Use;
-  std::vector<JobPath> paths;
-  paths.reserve(job.data().path_size() + job.validation().path_size());
-  for (int i = 0; i < job.data().path_size(); ++i) {
-    paths.push_back({Use::kData, job.mutable_data()->mutable_path(i)});
-  }
-  for (int i = 0; i < job.validation().path_size(); ++i) {
-    paths.push_back({Use::kValidation, job.mutable_validation()->mutable_path(i)});
-  }
-  if (job.has_weights()) paths.push_back({Use::kWeights, job.mutable_weights()});
-  if (job.model().has_path()) paths.push_back({Use::kModel, job.mutable_model()->mutable_path()});
-  if (is_schedule_file(job.schedule().name())) {
-    paths.push_back({Use::kSchedule, job.mutable_schedule()->mutable_name()});
-  }
-  return paths;
-}
 
 std::vector<std::string> files_behind(const JobPath& path) {
   if (path.use == JobPath::Use::kModel) {

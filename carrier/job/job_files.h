@@ -6,18 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "sortie/job.pb.h"
+#include "graph/load/job_loader.h"
 
 namespace sortie {
-
-// A path in a job.
-struct JobPath {
-  enum class Use { kData, kValidation, kWeights, kModel, kSchedule };
-  Use use;
-  std::string* path;
-};
-
-std::vector<JobPath> paths_in(Job& job);
 
 // The file itself, with the shards beside an index; or what a model's folder holds for the model.
 std::vector<std::string> files_behind(const JobPath& path);

@@ -114,7 +114,7 @@ fs::path tidy(const fs::path& path) {
 
 void make_paths_absolute(JobSource& source, const std::string& job_path) {
   const fs::path folder = fs::absolute(job_path).parent_path();
-  const auto resolve = [&](std::string* path, const std::string& field) {
+  for (const auto& [use, path, field] : paths_in(source.job)) {
     if (path->empty() || path->size() >= PATH_MAX || path->find('\0') != std::string::npos) {
       source.map.fail(field, fmt::format("{} is not a path.", quote(shortened(*path))));
     }
@@ -122,22 +122,31 @@ void make_paths_absolute(JobSource& source, const std::string& job_path) {
     if (!is_utf8(*path)) {
       source.map.fail(field, "the name of the job's folder is not valid UTF-8. Rename it.");
     }
-  };
-  Job& job = source.job;
-  if (job.has_weights()) resolve(job.mutable_weights(), "weights");
-  if (is_schedule_file(job.schedule().name())) {
-    resolve(job.mutable_schedule()->mutable_name(), "schedule.name");
-  }
-  if (job.model().has_path()) resolve(job.mutable_model()->mutable_path(), "model.path");
-  for (int i = 0; i < job.data().path_size(); ++i) {
-    resolve(job.mutable_data()->mutable_path(i), fmt::format("data.path[{}]", i));
-  }
-  for (int i = 0; i < job.validation().path_size(); ++i) {
-    resolve(job.mutable_validation()->mutable_path(i), fmt::format("validation.path[{}]", i));
   }
 }
 
 }  // namespace
+
+std::vector<JobPath> paths_in(Job& job) {
+  using enum JobPath::Use;
+  std::vector<JobPath> paths;
+  paths.reserve(job.data().path_size() + job.validation().path_size());
+  for (int i = 0; i < job.data().path_size(); ++i) {
+    paths.push_back({kData, job.mutable_data()->mutable_path(i), fmt::format("data.path[{}]", i)});
+  }
+  for (int i = 0; i < job.validation().path_size(); ++i) {
+    paths.push_back({kValidation, job.mutable_validation()->mutable_path(i),
+                     fmt::format("validation.path[{}]", i)});
+  }
+  if (job.has_weights()) paths.push_back({kWeights, job.mutable_weights(), "weights"});
+  if (job.model().has_path()) {
+    paths.push_back({kModel, job.mutable_model()->mutable_path(), "model.path"});
+  }
+  if (is_schedule_file(job.schedule().name())) {
+    paths.push_back({kSchedule, job.mutable_schedule()->mutable_name(), "schedule.name"});
+  }
+  return paths;
+}
 
 JobSource read_job(const std::string& path) {
   JobSource source = read_any_form(read_small_file(path, "job file"), path);

@@ -12,7 +12,7 @@ import numpy as np
 from sortie import _native
 from sortie._errors import InputError
 from sortie._files import PathLike, replacing
-from sortie._message import Message, from_json_mapping, to_json_mapping
+from sortie._message import Message, from_json_mapping
 from sortie._operator import Operator
 
 Function = Operator | Callable[..., Any]
@@ -168,7 +168,9 @@ class Job(Message):
 
 
 def encode(fields: dict[str, Any], form: str, move_path: Callable[[str], str]) -> bytes:
-    return _native.encode_job(json.dumps(to_json_mapping(fields)), form, move_path)
+    # Protobuf's JSON has NaN and Infinity in quotes.
+    quoted = json.loads(json.dumps(fields), parse_constant=str)
+    return _native.encode_job(json.dumps(quoted), form, move_path)
 
 
 def operators_of(job: Job) -> dict[str, Operator]:

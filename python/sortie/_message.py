@@ -2,7 +2,6 @@
 
 import copy
 import difflib
-import math
 import numbers
 import os
 from collections.abc import Iterable, Mapping
@@ -210,17 +209,6 @@ def _coerce(owner: str, field: Field, value: Any) -> Any:
     if field.type in ("double", "float") and isinstance(value, numbers.Real) and not is_bool:
         return float(value)
     raise refuse(_WANTED[field.type])
-
-
-def to_json_mapping(plain: Any) -> Any:
-    """Protobuf's JSON spells the numbers that JSON lacks as strings."""
-    if isinstance(plain, dict):
-        return {name: to_json_mapping(value) for name, value in plain.items()}
-    if isinstance(plain, list):
-        return [to_json_mapping(value) for value in plain]
-    if isinstance(plain, float) and not math.isfinite(plain):
-        return "NaN" if math.isnan(plain) else "Infinity" if plain > 0 else "-Infinity"
-    return plain
 
 
 def from_json_mapping(type_name: str, value: Any) -> Any:

@@ -111,6 +111,12 @@ def test_a_saved_job_loads_and_the_command_takes_it(tmp_path, name):
     command("check", tmp_path / name).expect(0)
 
 
+def test_numbers_that_json_lacks_are_saved_too(tmp_path):
+    sortie.Job(optimizer={"lr": np.nan, "eps": -np.inf, "name": "NaN"}).save(tmp_path / "job.json")
+    optimizer = sortie.load(tmp_path / "job.json").optimizer
+    np.testing.assert_equal([optimizer.lr, optimizer.eps, optimizer.name], [np.nan, -np.inf, "NaN"])
+
+
 def test_relative_paths_start_from_the_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(CASES)
     job = sortie.load("mlp/job.pbtxt")

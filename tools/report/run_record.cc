@@ -3,9 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
-#include <fstream>
-#include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "carrier/folder/json_file.h"
@@ -14,33 +13,24 @@
 #include "carrier/timing/profile.h"
 #include "graph/load/text_file.h"
 #include "sortie/errors.h"
+#include "tools/report/metrics.h"
 
 namespace sortie {
 namespace {
 
 namespace fs = std::filesystem;
 
-void read_metrics(const std::string& path, RunRecord& run) {
-  std::ifstream file(path);
-  if (!file) throw InputError(about_file(path, "cannot be read."));
-  int64_t unreadable = 0;
-  for (std::string line; std::getline(file, line);) {
-    if (line.find_first_not_of(" \t\r") == std::string::npos) continue;
-    const nlohmann::json step = nlohmann::json::parse(line, nullptr, false);
-    const auto has = [&](const char* name) {
-      return step.contains(name) && step[name].is_number();
+void read_series(const std::string& path, RunRecord& run) {
+  const int64_t unreadable = read_metrics(path, [&](const StepRecord& line) {
+    const auto add = [&](RunRecord::Series& series, StepRecord::Value value) {
+      if (value && !std::isnan(*value)) series.push_back({line.step, *value});
     };
-    if (!has("step")) {
-      ++unreadable;
-      continue;
-    }
-    for (const auto& [name, series] :
-         {std::pair("loss", &run.loss), std::pair("validation_loss", &run.validation_loss),
-          std::pair("grad_norm", &run.grad_norm), std::pair("step_ms", &run.step_ms),
-          std::pair("tokens_per_s", &run.tokens_per_s)}) {
-      if (has(name)) series->push_back({step["step"].get<double>(), step[name].get<double>()});
-    }
-  }
+    add(run.loss, line.loss);
+    add(run.validation_loss, line.validation_loss);
+    add(run.grad_norm, line.grad_norm);
+    add(run.step_ms, line.step_ms);
+    add(run.tokens_per_s, line.tokens_per_s);
+  });
   if (unreadable > 0) {
     run.gaps.push_back(
         fmt::format("{} of {} cannot be read.", counted(unreadable, "line"), kMetricsFile));
@@ -110,7 +100,7 @@ RunRecord read_run(const std::string& folder, const Operators& operators) {
         folder, fmt::format("expected the folder that a run wrote with --out, but {}.", found)));
   }
   RunRecord run{.folder = folder};
-  read_metrics(root / kMetricsFile, run);
+  read_series(root / kMetricsFile, run);
   read_timings(root / kTimingsFile, run);
   read_job_file(root / kJobFile, operators, run);
   return run;

@@ -1,16 +1,12 @@
 #include "tools/verify/compare.h"
 
 #include <fmt/core.h>
-#include <google/protobuf/struct.pb.h>
-#include <google/protobuf/util/json_util.h>
 
 #include <array>
 #include <cmath>
-#include <fstream>
 
 #include "base/text.h"
 #include "runtime/io/encoding.h"
-#include "sortie/errors.h"
 
 namespace sortie {
 namespace {
@@ -115,25 +111,6 @@ Mismatch compare_floats(const Side& mesh, const Side& single, double tolerance, 
 }
 
 }  // namespace
-
-std::vector<StepRecord> read_metrics(const std::string& path) {
-  std::ifstream file(path);
-  if (!file) throw RunError(about_file(path, "the run did not write it."));
-  std::vector<StepRecord> steps;
-  for (std::string line; std::getline(file, line);) {
-    google::protobuf::Struct object;
-    if (!google::protobuf::util::JsonStringToMessage(line, &object).ok()) {
-      throw RunError(about_file(path, fmt::format("line {} is not JSON.", steps.size() + 1)));
-    }
-    const auto number = [&](const std::string& key) -> std::optional<double> {
-      const auto field = object.fields().find(key);
-      if (field == object.fields().end()) return std::nullopt;
-      return field->second.has_number_value() ? field->second.number_value() : NAN;
-    };
-    steps.push_back({number("loss"), number("grad_norm"), number("validation_loss"), number("lr")});
-  }
-  return steps;
-}
 
 std::optional<std::string> compare_metrics(const std::vector<StepRecord>& mesh,
                                            const std::vector<StepRecord>& single,

@@ -6,18 +6,9 @@
 #include <vector>
 
 #include "runtime/io/safetensors.h"
+#include "tools/report/metrics.h"
 
 namespace sortie {
-
-// One line of metrics.jsonl. A value that is not finite is NaN.
-struct StepRecord {
-  std::optional<double> loss;
-  std::optional<double> grad_norm;
-  std::optional<double> validation_loss;
-  std::optional<double> lr;
-};
-
-std::vector<StepRecord> read_metrics(const std::string& path);
 
 // These describe the first difference beyond `tolerance`, if there is one.
 

@@ -129,14 +129,14 @@ class RunPair {
         prepare_job({on_one_rank(source.job, mesh_.plan), source.map}, operators);
     run(mesh_, "mesh", options, signals);
     run(single, "one-rank", options, signals);
-    steps_ = read_metrics(folder_.path("one-rank/metrics.jsonl"));
+    steps_ = steps_of("one-rank");
   }
 
   int64_t steps() const { return std::ssize(steps_); }
   int tensors() const { return trains() ? plan().params_size() : plan().fetches_size(); }
 
   std::optional<std::string> metrics_difference() const {
-    return compare_metrics(read_metrics(folder_.path("mesh/metrics.jsonl")), steps_, tolerance_);
+    return compare_metrics(steps_of("mesh"), steps_, tolerance_);
   }
 
   struct TensorDifference {
@@ -164,6 +164,15 @@ class RunPair {
  private:
   const plan::Plan& plan() const { return mesh_.plan; }
   bool trains() const { return plan().has_optimizer(); }
+
+  std::vector<StepRecord> steps_of(const std::string& name) const {
+    const std::string path = folder_.path(name + "/metrics.jsonl");
+    std::vector<StepRecord> steps;
+    if (read_metrics(path, [&](const StepRecord& step) { steps.push_back(step); }) > 0) {
+      throw RunError(about_file(path, "a line is not JSON."));
+    }
+    return steps;
+  }
 
   void run(const PreparedJob& prepared, const std::string& name, const VerifyOptions& options,
            SignalWatch& signals) const {
