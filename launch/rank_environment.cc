@@ -13,6 +13,7 @@
 #include "carrier/control/control.h"
 #include "carrier/control/socket.h"
 #include "graph/passes/add_tables.h"
+#include "proto/views.h"
 
 namespace sortie {
 namespace {
@@ -220,16 +221,15 @@ void fit_to_world(JobSource& source, std::optional<int> rank_flag) {
   const Mesh& mesh = source.job.mesh();
   if (!world || mesh.has_dp()) return;
   double replica = 1;  // the builder judges the degrees, which may be absurd
-  for (const int degree : {mesh.pp(), mesh.sharding(), mesh.mp()}) replica *= std::max(degree, 1);
+  for (const Axis axis : kAxes) replica *= std::max(degrees_of(mesh)[axis], 1);
   const int servers = servers_of(source.job);
   const int trainers = std::max(world->value, 0) - servers;
   if (trainers < replica || trainers % static_cast<int>(replica) != 0) {
     throw InputError(
-        fmt::format("{} is {}, but a replica (pp x sharding x mp) has {:.0f} ranks. Start a "
-                    "multiple of that{}, "
-                    "or change the mesh.",
-                    world->name, world->value, replica,
-                    servers > 0 ? " and " + counted(servers, "server") : ""));
+        fmt::format("{} is {}, but a replica ({}) has {:.0f} ranks. Start a multiple of that{}, or "
+                    "change the mesh.",
+                    world->name, world->value, join((group::kAll - Axis::kDp).names(), " x "),
+                    replica, servers > 0 ? " and " + counted(servers, "server") : ""));
   }
   if (trainers == replica) return;
   source.job.mutable_mesh()->set_dp(trainers / static_cast<int>(replica));

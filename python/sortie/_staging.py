@@ -50,8 +50,10 @@ class Staged:
 
 def _as_flag(name: str, value: Any) -> str:
     """Empty for a flag that is not given."""
-    if name in _SWITCHES or isinstance(value, bool | np.bool_):
-        return "true" if value else "false"
+    if name in _SWITCHES:
+        return "true" if value else ""
+    if isinstance(value, bool | np.bool_):
+        return str(value).lower()
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(map(str, value))
     return "" if value is None else str(value)

@@ -154,7 +154,7 @@ def test_a_gradient_trains_as_the_built_in_one_does():
 
 def test_verify_finds_a_task_that_depends_on_the_mesh():
     with pytest.raises(sortie.RunError, match=r'(?s)differs from one rank.*in task "mine"'):
-        sortie.verify(through(lambda x: x + sortie.context().rank), data=ROWS, pp=2)
+        sortie.verify(through(lambda x: x + sortie.context().rank), data=ROWS, pp=2, quiet=False)
 
 
 def test_a_job_file_names_its_operators(tmp_path):
