@@ -16,7 +16,7 @@ constexpr auto kRequestFlags = std::to_array<Flag>({
     {"--quiet", "", "Show no progress"},
     {"--resume", "", "Go on from the newest checkpoint in --out"},
     {"--no-save", "", "Keep nothing; default: a new folder in out/"},
-    {"--v", "LEVEL", "3 traces the derivation, and every message, firing and wait"},
+    {"--v", "LEVEL", "3 traces the derivation, messages, firings and waits; 4 also each pass"},
 });
 
 constexpr auto kSwitches = std::to_array<std::pair<const char*, bool RunRequest::*>>({

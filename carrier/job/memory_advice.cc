@@ -35,9 +35,9 @@ constexpr auto kLevers = std::to_array<Lever>({
       return dp > 1;
     },
     [](Choice& choice, int /*factor*/) { return !std::exchange(choice.recompute, true); },
-    [](Choice& choice, int factor) { return (choice.degrees[Axis::kPp] *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees[group::kPipeline] *= factor) > 0; },
     [](Choice& choice, int factor) { return (choice.degrees[Axis::kSharding] *= factor) > 0; },
-    [](Choice& choice, int factor) { return (choice.degrees[Axis::kMp] *= factor) > 0; },
+    [](Choice& choice, int factor) { return (choice.degrees[group::kShards] *= factor) > 0; },
 });
 constexpr size_t kFreeLevers = 2;  // cost neither ranks nor compute
 constexpr std::array kFactors{2, 3, 4, 8};

@@ -53,13 +53,10 @@ std::string describe_updater(const plan::Plan& plan) {
 
 std::string opening_line(const PreparedJob& prepared) {
   const plan::Plan& plan = prepared.plan;
-  const Mesh& mesh = plan.mesh();
   return fmt::format(
-      "{} {} on {} (dp {}, pp {}, {}mp {}){}, {}{}.",
-      plan.has_optimizer() ? "Training for" : "Running",
+      "{} {} on {} ({}){}, {}{}.", plan.has_optimizer() ? "Training for" : "Running",
       prepared.steps ? counted(*prepared.steps, "step") : "a stream",
-      counted(mesh_of(plan).size(), "rank"), mesh.dp(), mesh.pp(),
-      mesh.sharding() > 1 ? fmt::format("sharding {}, ", mesh.sharding()) : "", mesh.mp(),
+      counted(mesh_of(plan).size(), "rank"), describe_mesh(degrees_of(plan)),
       describe_updater(plan),
       plan.has_optimizer() ? printable(plan.schedule()) + " with " : "forward only, with ",
       counted(plan.micro_batches(), "micro-batch"));

@@ -28,9 +28,7 @@ constexpr int kMostStaleness = 64;
 
 void check_remote_count(const std::string& field, int value, int most, bool remote,
                         const SourceMap& map) {
-  if (value < 0 || value > most) {
-    map.fail(field, fmt::format("{} is {}, but must be from 0 to {}.", field, value, most));
-  }
+  check_between(field, value, 0, most, map);
   if (value == 0 || remote) return;
   map.fail(field, fmt::format("{0} is {1}, but the updater is local. Add --updater remote, or "
                               "leave {0} out.",

@@ -5,6 +5,7 @@
 
 #include "base/text.h"
 #include "graph/passes/build.h"
+#include "graph/passes/read_schedule.h"
 
 namespace sortie {
 namespace {
@@ -45,13 +46,6 @@ Rate input_rate(const ir::Task& task, const ir::Program& program, const std::vec
   return rate;
 }
 
-// Enough to keep the bubble under a fifth of the step, if there are that many rows.
-int64_t usual_micro_batches(const Settings& settings) {
-  if (settings.degrees.stages() == 1) return 1;
-  return std::min<int64_t>(4 * settings.degrees.stages(),
-                           divide_up(settings.batch_size, settings.degrees.replicas()));
-}
-
 }  // namespace
 
 // Finds how often each task fires, and chooses the micro-batch count if the job did not.
@@ -86,7 +80,9 @@ void derive_rates(Build& build) {
     }
   }
   if (!settings.micro_batches) {
-    settings.micro_batches = static_cast<int>(round_up(usual_micro_batches(settings), multiple));
+    const int64_t rows = divide_up(settings.batch_size, settings.degrees.replicas());
+    const int64_t usual = std::min<int64_t>(usual_micro_batches(settings.degrees.stages()), rows);
+    settings.micro_batches = static_cast<int>(round_up(usual, multiple));
   }
   for (const int id : program.order) {
     const int64_t firings = *settings.micro_batches / fired[id].per * fired[id].times;

@@ -7,6 +7,7 @@
 
 #include "base/text.h"
 #include "graph/load/text_file.h"
+#include "graph/passes/settings.h"
 #include "graph/schedules/csv.h"
 #include "graph/schedules/playback.h"
 #include "graph/schedules/rules.h"
@@ -17,11 +18,6 @@ namespace {
 
 constexpr int kMostChunks = 256;
 constexpr int64_t kMostVisits = 1 << 23;  // of a micro-batch to a virtual stage, in a step
-
-void check_count(const std::string& field, int value, int most, const SourceMap& map) {
-  if (value >= 1 && value <= most) return;
-  map.fail(field, fmt::format("{} is {}, but must be from 1 to {}.", field, value, most));
-}
 
 ScheduleChoice read_named(const Schedule& given, int stages, const SourceMap& map) {
   const std::string name = given.has_name() ? given.name() : "1f1b";
@@ -37,9 +33,9 @@ ScheduleChoice read_named(const Schedule& given, int stages, const SourceMap& ma
                          "for other counts.",
                          chunks, named->usual_chunks, name));
   }
-  check_count("schedule.chunks", chunks, kMostChunks, map);
+  check_between("schedule.chunks", chunks, 1, kMostChunks, map);
   if (given.has_micro_batches()) {
-    check_count("schedule.micro_batches", given.micro_batches(), kMostMicroBatches, map);
+    check_between("schedule.micro_batches", given.micro_batches(), 1, kMostMicroBatches, map);
   }
   const int64_t virtual_stages = int64_t{stages} * chunks;
   if (virtual_stages * std::max(given.micro_batches(), 1) > kMostVisits) {
@@ -60,7 +56,7 @@ ScheduleChoice read_schedule(const Schedule& given, int stages, const SourceMap&
   ScheduleChoice choice = is_schedule_file(given.name()) ? read_schedule_file(given.name())
                                                          : read_named(given, stages, map);
   if (given.has_max_in_flight()) {
-    check_count("schedule.max_in_flight", given.max_in_flight(), kMostMicroBatches, map);
+    check_between("schedule.max_in_flight", given.max_in_flight(), 1, kMostMicroBatches, map);
     choice.max_in_flight = given.max_in_flight();
   }
   if (!given.cuts().empty() && given.cuts_size() != choice.chunks() - 1) {

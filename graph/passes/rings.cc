@@ -22,6 +22,15 @@ int ring_named(plan::Plan& plan, const std::string& name, Axes axes,
   return plan.rings_size() - 1;
 }
 
+std::string usual_name(const Degrees& degrees, Axes axes, bool joins_stages) {
+  if (!joins_stages && axes.names().size() == 1) return axes.names()[0] + " of stage";
+  if (joins_stages && axes == degrees.spread(group::kUpdateCopies))
+    return "weights tied across stages";
+  const bool replicas = axes == degrees.spread(group::kReplicas);
+  return (replicas ? "replicas" : join(axes.names(), " and ")) +
+         (joins_stages ? " of stages" : " of stage");
+}
+
 }  // namespace
 
 int link_ring(plan::Plan& plan, int from_stage, int to_stage) {
@@ -32,20 +41,12 @@ int link_ring(plan::Plan& plan, int from_stage, int to_stage) {
 }
 
 std::optional<int> group_ring(plan::Plan& plan, Axes axes, const std::vector<int>& stages,
-                              std::string purpose) {
+                              const std::string& purpose) {
   const Degrees degrees = degrees_of(plan);
   axes = degrees.spread(axes - group::kPipeline);
-  const bool one_stage = stages.size() == 1;
-  if (axes.empty() && one_stage) return std::nullopt;
-  if (purpose.empty()) {
-    const bool replicas = axes == degrees.spread(group::kReplicas);
-    purpose = replicas && (!one_stage || axes.names().size() > 1) ? "replicas"
-                                                                  : join(axes.names(), " and ");
-  }
-  std::string name = purpose + (one_stage ? " of stage" : " of stages");
-  if (!one_stage && axes == degrees.spread(group::kUpdateCopies)) {
-    name = "weights tied across stages";
-  }
+  if (axes.empty() && stages.size() == 1) return std::nullopt;
+  std::string name =
+      purpose.empty() ? usual_name(degrees, axes, stages.size() > 1) : purpose + " of stage";
   for (const int stage : stages) name += fmt::format(" {}", stage);
   return ring_named(plan, name, axes, stages);
 }

@@ -16,7 +16,7 @@ int link_ring(plan::Plan& plan, int from_stage, int to_stage);
 // Of the groups along `axes` in all of `stages`; none if a rank would be alone in it. With a
 // `purpose`, it is a ring apart from the group's usual one.
 std::optional<int> group_ring(plan::Plan& plan, Axes axes, const std::vector<int>& stages,
-                              std::string purpose = "");
+                              const std::string& purpose = "");
 std::optional<int> world_ring(plan::Plan& plan);
 
 // The START of a move that is a collective, and its DONE.

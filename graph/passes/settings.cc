@@ -34,7 +34,7 @@ class Checker {
   }
 
   void between(const std::string& field, int64_t value, int64_t least, int64_t most) const {
-    that(value >= least && value <= most, field, value, fmt::format("from {} to {}", least, most));
+    check_between(field, value, least, most, map_);
   }
 
   void not_negative(const std::string& field, double value) const {
@@ -178,6 +178,12 @@ void refuse_foreign_settings(const Optimizer& given, const SourceMap& map) {
 }
 
 }  // namespace
+
+void check_between(const std::string& field, int64_t value, int64_t least, int64_t most,
+                   const SourceMap& map) {
+  Checker(map).that(value >= least && value <= most, field, value,
+                    fmt::format("from {} to {}", least, most));
+}
 
 int64_t Settings::max_rows() const {
   return divide_up(divide_up(batch_size, degrees.replicas()), micro_batches.value());

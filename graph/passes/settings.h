@@ -28,6 +28,9 @@ struct Settings {
   int64_t max_rows() const;  // of a micro-batch
 };
 
+void check_between(const std::string& field, int64_t value, int64_t least, int64_t most,
+                   const SourceMap& map);
+
 // Checks every field of the job outside its program and its optimizer.
 Settings read_settings(const Job& job, const SourceMap& map);
 

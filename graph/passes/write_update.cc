@@ -27,8 +27,9 @@ Instruction bare(Instruction::Kind kind) {
 
 class UpdateWriter {
  public:
-  UpdateWriter(plan::Plan& plan, int stage)
+  UpdateWriter(plan::Plan& plan, int stage, const std::vector<Axes>& partial)
       : plan_(plan),
+        partial_(partial),
         graph_(*plan.mutable_graphs(0)),
         stage_(stage),
         degrees_(degrees_of(plan)),
@@ -66,8 +67,7 @@ class UpdateWriter {
         std::prev(std::ranges::lower_bound(layout.params(), end, {}, &plan::Stage::Held::offset))
             ->param();
     const std::vector<int> holders = holders_of(last);
-    Axes summed = degrees_.spread(group::kReplicas);
-    if (holders.size() > 1) summed = summed | group::kPipeline;
+    const Axes summed = holders.size() > 1 ? partial_[last] | group::kPipeline : partial_[last];
 
     update_.add_inputs(
         reshard(plan::Storage::GRADIENTS, bucket, {.partial = summed}, updated_, holders, sums_)
@@ -153,6 +153,7 @@ class UpdateWriter {
   }
 
   plan::Plan& plan_;
+  const std::vector<Axes>& partial_;  // by parameter: of its gradient on one stage
   plan::Graph& graph_;
   int stage_;
   Degrees degrees_;
@@ -170,7 +171,14 @@ class UpdateWriter {
 void write_update(Build& build) {
   plan::Plan& plan = build.plan;
   if (!plan.has_optimizer() || plan.has_tables()) return;
-  for (int stage = 0; stage < plan.stages_size(); ++stage) UpdateWriter(plan, stage).write();
+  std::vector<Axes> partial(plan.params_size());
+  for (const plan::Value& value : plan.graphs(0).values()) {
+    const plan::Storage& storage = plan.graphs(0).storages(value.storage());
+    if (storage.region() == plan::Storage::GRADIENTS)
+      partial[storage.param()] = axes_of(value.partial());
+  }
+  for (int stage = 0; stage < plan.stages_size(); ++stage)
+    UpdateWriter(plan, stage, partial).write();
 }
 
 }  // namespace sortie

@@ -8,6 +8,7 @@
 #include <numeric>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "base/text.h"
 #include "graph/planner/prediction.h"
@@ -28,12 +29,23 @@ constexpr int64_t kHopelessExcess = 2;
 // Cuts of its own must gain this much over the builder's to be worth a flag.
 constexpr double kLeastGain = 0.01;
 
-std::vector<int> divisors_of(int number) {
+// All with that many ranks.
+std::vector<Degrees> meshes_of(int ranks) {
   std::vector<int> divisors;
-  for (int divisor = 1; divisor <= number; ++divisor) {
-    if (number % divisor == 0) divisors.push_back(divisor);
+  for (int divisor = 1; divisor <= ranks; ++divisor) {
+    if (ranks % divisor == 0) divisors.push_back(divisor);
   }
-  return divisors;
+  std::vector<Degrees> meshes(1);
+  for (const Axis axis : kAxes) {
+    for (Degrees mesh : std::exchange(meshes, {})) {
+      const int left = ranks / mesh.size();
+      for (const int degree : divisors) {
+        mesh[axis] = degree;
+        if (axis == kAxes.back() ? degree == left : left % degree == 0) meshes.push_back(mesh);
+      }
+    }
+  }
+  return meshes;
 }
 
 template <typename Value>
@@ -42,7 +54,7 @@ bool allows(const std::optional<Value>& fixed, const Value& value) {
 }
 
 auto family_of(const JobLayout& layout) {
-  return std::tie(layout.dp, layout.pp, layout.sharding, layout.mp, layout.schedule, layout.chunks);
+  return std::tie(layout.degrees, layout.schedule, layout.chunks);
 }
 
 class Search {
@@ -51,7 +63,7 @@ class Search {
       : job_(job), costs_(costs), request_(request) {}
 
   SearchResult run() && {
-    for (const JobLayout& mesh : meshes()) {
+    for (const Degrees& mesh : meshes()) {
       for (JobLayout layout : schedules(mesh)) {
         for (const int micro_batches : micro_batch_counts(mesh)) {
           layout.micro_batches = micro_batches;
@@ -80,37 +92,39 @@ class Search {
     double guess_ms = 0;  // only orders the search
   };
 
-  std::vector<JobLayout> meshes() const {
-    std::vector<JobLayout> meshes;
-    for (const int mp : divisors_of(request_.ranks)) {
-      if (request_.mp ? *request_.mp != mp : mp > 1 && !job_.splits_over_mp) continue;
-      for (const int pp : divisors_of(request_.ranks / mp)) {
-        const int replicas = request_.ranks / mp / pp;
-        for (const int sharding : divisors_of(replicas)) {
-          const int dp = replicas / sharding;
-          const bool usual = sharding == 1 || (job_.training && dp == 1);
-          if (allows(request_.pp, pp) && allows(request_.dp, dp) &&
-              allows(request_.sharding, sharding) && (usual || request_.dp || request_.sharding)) {
-            meshes.push_back({.dp = dp, .pp = pp, .sharding = sharding, .mp = mp});
-          }
-        }
-      }
+  // Unless the user fixes them, either all replicas share out the update, or none do.
+  bool is_worth_trying(const Degrees& mesh) const {
+    Axes fixed;
+    for (const Axis axis : kAxes) {
+      if (!allows(request_.degrees[axis], mesh[axis])) return false;
+      if (request_.degrees[axis]) fixed = fixed | axis;
     }
+    const int updaters = mesh.size(group::kUpdaters);
+    return (mesh.shards() == 1 || job_.splits_over_mp || fixed.contains(group::kShards)) &&
+           (updaters == 1 || (job_.training && updaters == mesh.replicas()) ||
+            !(fixed & group::kReplicas).empty());
+  }
+
+  // The simplest first, as those win a tie.
+  std::vector<Degrees> meshes() const {
+    std::vector<Degrees> meshes = meshes_of(request_.ranks);
+    std::erase_if(meshes, [&](const Degrees& mesh) { return !is_worth_trying(mesh); });
+    std::ranges::stable_sort(meshes, {}, [](const Degrees& mesh) {
+      return std::tuple(mesh.shards(), mesh.stages(), mesh.size(group::kUpdaters));
+    });
     return meshes;
   }
 
   // gpipe is never faster than 1f1b, and auto makes a search of its own for each Plan.
-  std::vector<JobLayout> schedules(const JobLayout& mesh) const {
+  std::vector<JobLayout> schedules(const Degrees& mesh) const {
     std::vector<JobLayout> layouts;
     for (const NamedSchedule& schedule : named_schedules()) {
       const std::string name(schedule.name);
-      const bool useful =
-          name == "1f1b" || (job_.training && mesh.pp > 1 && name != "gpipe" && name != "auto");
+      const bool useful = name == "1f1b" ||
+                          (job_.training && mesh.stages() > 1 && name != "gpipe" && name != "auto");
       if (request_.schedule ? *request_.schedule != name : !useful) continue;
-      JobLayout layout = mesh;
-      layout.schedule = name;
-      layout.chunks = request_.chunks.value_or(schedule.usual_chunks);
-      const int64_t stages = int64_t{layout.pp} * layout.chunks;
+      const JobLayout layout{mesh, name, request_.chunks.value_or(schedule.usual_chunks)};
+      const int64_t stages = int64_t{layout.degrees.stages()} * layout.chunks;
       if (stages >= 1 && stages <= std::ssize(job_.tasks) && allows(request_.cut_stages, stages)) {
         layouts.push_back(layout);
       }
@@ -118,13 +132,13 @@ class Search {
     return layouts;
   }
 
-  int64_t replica_rows(const JobLayout& mesh) const {
-    return divide_up(job_.batch_size, int64_t{mesh.dp} * mesh.sharding);
+  int64_t replica_rows(const Degrees& mesh) const {
+    return divide_up(job_.batch_size, mesh.replicas());
   }
 
-  std::set<int> micro_batch_counts(const JobLayout& mesh) const {
+  std::set<int> micro_batch_counts(const Degrees& mesh) const {
     if (request_.micro_batches) return {*request_.micro_batches};
-    const int replicas = mesh.dp * mesh.sharding;
+    const int replicas = mesh.replicas();
     if (job_.all_micro_batches) {
       if (*job_.all_micro_batches % replicas != 0) return {};
       return {*job_.all_micro_batches / replicas};
@@ -138,22 +152,24 @@ class Search {
   }
 
   std::vector<double> task_costs(const JobLayout& layout) const {
-    const double rows = static_cast<double>(replica_rows(layout)) / layout.micro_batches;
+    const double rows = static_cast<double>(replica_rows(layout.degrees)) / layout.micro_batches;
     std::vector<double> costs;
     costs.reserve(job_.tasks.size());
     for (const std::string& task : job_.tasks) {
-      costs.push_back(costs_.task(task, rows, layout.mp).total());
+      costs.push_back(costs_.task(task, rows, layout.degrees.shards()).total());
     }
     return costs;
   }
 
   void add_candidate(const JobLayout& layout) {
     const std::vector<double> costs = task_costs(layout);
-    const double stage_ms = std::max(std::ranges::max(costs),
-                                     std::accumulate(costs.begin(), costs.end(), 0.0) / layout.pp);
+    const double stage_ms =
+        std::max(std::ranges::max(costs),
+                 std::accumulate(costs.begin(), costs.end(), 0.0) / layout.degrees.stages());
     const double least_ms = stage_ms * layout.micro_batches;
     const int ramps = layout.chunks * (find_schedule(layout.schedule)->splits_backward ? 3 : 1);
-    candidates_.push_back({layout, least_ms, least_ms + stage_ms * (layout.pp - 1) / ramps});
+    candidates_.push_back(
+        {layout, least_ms, least_ms + stage_ms * (layout.degrees.stages() - 1) / ramps});
   }
 
   double time_to_beat(const JobLayout& layout) const {
@@ -166,7 +182,8 @@ class Search {
   // None where the split is not the search's to choose.
   std::vector<size_t> even_cuts_for(const JobLayout& layout) const {
     if (job_.pinned || request_.cut_stages) return {};
-    return even_cuts(task_costs(layout), static_cast<size_t>(layout.pp) * layout.chunks);
+    return even_cuts(task_costs(layout),
+                     static_cast<size_t>(layout.degrees.stages()) * layout.chunks);
   }
 
   JobLayout cut_at(JobLayout layout, const std::vector<size_t>& cuts) const {

@@ -7,16 +7,14 @@
 #include <string>
 #include <vector>
 
+#include "base/mesh.h"
 #include "graph/planner/cost_model.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {
 
 struct JobLayout {
-  int dp = 1;
-  int pp = 1;
-  int sharding = 1;
-  int mp = 1;
+  Degrees degrees;
   std::string schedule = "1f1b";
   int chunks = 1;
   int micro_batches = 1;
@@ -48,7 +46,8 @@ struct SearchRequest {
   size_t wanted = 5;
 
   // What the user has fixed.
-  std::optional<int> dp, pp, sharding, mp, chunks, micro_batches;
+  PerAxis<std::optional<int>> degrees;
+  std::optional<int> chunks, micro_batches;
   std::optional<std::string> schedule;
   std::optional<bool> recompute;
   std::optional<int64_t> cut_stages;  // the virtual stages of the user's own cuts

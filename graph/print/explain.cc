@@ -72,7 +72,7 @@ std::vector<std::string> explain_rank(const plan::Plan& plan, int rank) {
   const Coordinates at = mesh.coordinates_of(rank);
   std::vector<std::string> lines{fmt::format("rank {} = {}", rank, to_string(at))};
   for (const Axis axis : kAxes) {
-    if (group::kUpdaters.contains(axis) && mesh.degrees()[axis] == 1) continue;
+    if (!is_worth_naming(axis, mesh.degrees())) continue;
     lines.push_back(fmt::format("{} group: {}", name_of(axis), list_ranks(mesh.group(rank, axis))));
   }
   for (const plan::Ring& ring : plan.rings()) {

@@ -5,9 +5,14 @@
 #include <string>
 #include <vector>
 
+#include "base/mesh.h"
 #include "sortie/plan.pb.h"
 
 namespace sortie {
+
+// People are told of the updaters only if there are several.
+bool is_worth_naming(Axis axis, const Degrees& degrees);
+std::string describe_mesh(const Degrees& degrees);  // dp 2, pp 1, mp 1
 
 // A few lines: mesh, schedule, and each stage's tasks and bytes.
 std::string plan_summary(const plan::Plan& plan);

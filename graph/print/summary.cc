@@ -30,6 +30,19 @@ std::string describe_bytes(const plan::Plan& plan, int stage) {
 
 }  // namespace
 
+bool is_worth_naming(Axis axis, const Degrees& degrees) {
+  return degrees[axis] > 1 || !group::kUpdaters.contains(axis);
+}
+
+std::string describe_mesh(const Degrees& degrees) {
+  std::vector<std::string> words;
+  for (const Axis axis : kAxes) {
+    if (is_worth_naming(axis, degrees))
+      words.push_back(fmt::format("{} {}", name_of(axis), degrees[axis]));
+  }
+  return join(words);
+}
+
 std::optional<std::string> schedule_warning(const plan::Plan& plan, const std::string& named) {
   if (named.empty() || named == plan.schedule()) return std::nullopt;
   return fmt::format(

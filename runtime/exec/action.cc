@@ -14,9 +14,9 @@ namespace {
 
 using plan::Instruction;
 
-Action kernel_action(const ActionSite& site, const std::string& type) {
+Action kernel_action(const ActionSite& site) {
   const RankState& rank = site.rank;
-  KernelSpec spec{.type = type,
+  KernelSpec spec{.type = site.instruction.type(),
                   .attributes = attributes_of(site.instruction.attrs()),
                   .accumulate = site.instruction.accumulate(),
                   .max_rows = rank.plan.max_rows(),
@@ -73,7 +73,7 @@ Action make_action(const ActionSite& site) {
   switch (site.instruction.kind()) {
     case Instruction::KERNEL:
       if (site.instruction.by_rows()) return row_kernel_action(site);
-      return kernel_action(site, site.instruction.type());
+      return kernel_action(site);
     case Instruction::OPERATOR:
       return operator_action(site);
     case Instruction::OPERATOR_GRADIENT:

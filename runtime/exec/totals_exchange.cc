@@ -58,12 +58,13 @@ bool RoundTotals::allow_update(const plan::Plan& plan) const {
 TotalsExchange::TotalsExchange(const plan::Plan& plan, int rank, Device& device)
     : device_(device),
       size_(totals::size(plan.losses_size())),
-      mp_(plan.mesh().mp()),
       ranks_(world_members(plan, rank)),
       index_(static_cast<int>(std::ranges::find(ranks_, rank) - ranks_.begin())),
       memory_(device.allocate(ranks_.size() * size_ * sizeof(double))),
       staging_(device.allocate_staging(ranks_.size() * size_ * sizeof(double) + sizeof(Notes))) {
   result_.losses.resize(plan.losses_size());
+  const RankMesh mesh = mesh_of(plan);
+  for (const int member : ranks_) adds_loss_.push_back(mesh.coordinates_of(member).shard() == 0);
 }
 
 void TotalsExchange::begin_round() {
@@ -127,7 +128,7 @@ void TotalsExchange::add_up() {
         (!result_.first_non_finite || sequence < result_.first_non_finite->sequence)) {
       result_.first_non_finite = {sequence, ranks_[member]};
     }
-    if (member % mp_ != 0) continue;  // every mp rank has the whole loss
+    if (!adds_loss_[member]) continue;
     for (int loss = 0; loss < std::ssize(result_.losses); ++loss) {
       result_.losses[loss].sum += theirs[totals::loss_sum(loss)];
       result_.losses[loss].count += theirs[totals::loss_count(loss)];

@@ -90,8 +90,8 @@ class TotalsExchange {
 
   Device& device_;
   int size_;
-  int mp_;
-  std::vector<int> ranks_;  // in the order of the world ring
+  std::vector<int> ranks_;       // in the order of the world ring
+  std::vector<bool> adds_loss_;  // of each: all shards of a layer have the whole loss
   int index_;
   DeviceMemory memory_;
   DeviceMemory staging_;

@@ -99,6 +99,17 @@ def test_a_huge_mesh_is_explained_in_part():
     assert "64 of 4096 ranks" in trace
 
 
+def test_level_four_prints_what_each_pass_has_made():
+    def trace(level: int) -> str:
+        return sortie("check", case_job("mlp"), "--mp", 2, "--v", level).expect(0).stderr
+
+    passes = re.findall(r"\] after (\w+):", printed := trace(4))
+    assert (passes[0], passes[-1]) == ("read_program", "verify")
+    assert printed.index("= reshard(") < printed.index("after lower_reshards:")
+    assert printed.index("after derive_graph:") < printed.index("= start all_reduce(")
+    assert "after read_program" not in trace(3)
+
+
 def test_level_three_traces_every_rank_and_leaves_no_log_file(job, tmp_path):
     logs = tmp_path / "logs"
     logs.mkdir()

@@ -16,6 +16,7 @@
 #include "carrier/job/memory_budget.h"
 #include "graph/planner/median_costs.h"
 #include "graph/planner/trial_costs.h"
+#include "graph/print/print.h"
 #include "launch/say.h"
 #include "proto/views.h"
 #include "sortie/errors.h"
@@ -68,7 +69,8 @@ class Measurer {
       // Its figures are medians already.
       if (round == 1) measure_link({sizes.front(), sizes.back()});
       for (int mp = 2; mp <= at_hand_ && outline_.splits_over_mp; ++mp) {
-        if (request_.ranks % mp != 0 || request_.mp.value_or(mp) != mp) continue;
+        if (request_.ranks % mp != 0 || request_.degrees[group::kShards].value_or(mp) != mp)
+          continue;
         attempt([&] { measure_tasks(mp); });
       }
       all.push_back(std::exchange(costs_, {}));
@@ -95,10 +97,17 @@ class Measurer {
     double trained = 0;  // parameters, over all ranks
   };
 
+  static JobLayout along(Axis axis, int ranks, int mp) {
+    JobLayout layout;
+    layout.degrees[group::kShards] = mp;
+    layout.degrees[axis] = ranks;
+    return layout;
+  }
+
   Trial run_steps(const JobLayout& layout, int64_t rows, int64_t steps) {
     JobSource trial = apply_flags(source_, flags_for(layout, source_.job));
     Job& job = trial.job;
-    job.mutable_data()->set_batch_size(rows * layout.micro_batches * layout.dp);
+    job.mutable_data()->set_batch_size(rows * layout.micro_batches * layout.degrees.replicas());
     job.set_steps(steps);
     job.set_trace(true);  // so that every step is timed
     // Those of the layouts that are planned, however few ranks this trial has.
@@ -119,7 +128,8 @@ class Measurer {
     Trial result;
     read_json_file(folder.path(fmt::format("out/{}", kTimingsFile)), result.timings, true);
     for (const plan::Stage& stage : prepared.plan.stages()) {
-      result.trained += static_cast<double>(stage.trained_elements()) * layout.dp * layout.mp;
+      result.trained += static_cast<double>(stage.trained_elements()) * layout.degrees.replicas() *
+                        layout.degrees.shards();
     }
     return result;
   }
@@ -127,8 +137,8 @@ class Measurer {
   Trial run(JobLayout layout, int64_t rows) {
     layout.micro_batches = outline_.all_micro_batches.value_or(rows == 1 ? 4 : 2);
     Trial trial = run_steps(layout, rows, kLeastSteps);
-    say(fmt::format("measured micro-batches of {} on dp {}, pp {}, mp {}.", counted(rows, "row"),
-                    layout.dp, layout.pp, layout.mp));
+    say(fmt::format("measured micro-batches of {} on {}.", counted(rows, "row"),
+                    describe_mesh(layout.degrees)));
     const double step_ms = std::max(trial.timings.step_ms(), kLeastTrialMs / kMostSteps);
     if (step_ms * kLeastSteps >= kLeastTrialMs) return trial;
     return run_steps(layout, rows, 1 + static_cast<int64_t>(kLeastTrialMs / step_ms));
@@ -139,12 +149,13 @@ class Measurer {
   std::pair<JobLayout, Trial> first_trial(int mp) {
     const int room = at_hand_ / mp;
     const int stages = std::max(1, source_.job.mesh().pp());
+
     std::pair<JobLayout, Trial> first;
     for (const JobLayout& layout :
-         {JobLayout{.dp = room, .mp = mp}, JobLayout{.pp = room, .mp = mp}}) {
+         {along(Axis::kDp, room, mp), along(group::kPipeline, room, mp)}) {
       if (attempt([&] { first = {layout, run(layout, 1)}; })) return first;
     }
-    const JobLayout own{.pp = stages, .mp = mp};
+    const JobLayout own = along(group::kPipeline, stages, mp);
     return {own, run(own, 1)};
   }
 
@@ -195,7 +206,7 @@ class Measurer {
     std::vector<Transfer> transfers;
     for (const int64_t rows : request_.ranks > 1 ? sizes : std::set<int64_t>()) {
       attempt([&] {
-        const Trial trial = run({.pp = 2}, rows);
+        const Trial trial = run(along(group::kPipeline, 2, 1), rows);
         for (const Timings::Link& link : trial.timings.links()) {
           if (link.from() != 0 || !link.has_latency() || link.bytes() == 0) continue;
           transfers.push_back({link.bytes() / link.transfers(), link.latency().p50_ms()});

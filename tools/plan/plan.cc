@@ -13,6 +13,7 @@
 #include "carrier/timing/words.h"
 #include "graph/schedules/rules.h"
 #include "launch/say.h"
+#include "proto/views.h"
 #include "runtime/io/file.h"
 #include "sortie/errors.h"
 #include "tools/plan/layout_flags.h"
@@ -62,7 +63,7 @@ void check_options(const PlanOptions& options) {
 }
 
 SearchRequest request_for(const Job& job, const FlagValues& flags, const PlanOptions& options) {
-  const auto fixed = [&](const char* flag, auto value) {
+  const auto fixed = [&](const std::string& flag, auto value) {
     return flags.contains(flag) ? std::optional(value) : std::nullopt;
   };
   if (flags.contains("--schedule") && find_schedule(job.schedule().name()) == nullptr) {
@@ -70,13 +71,14 @@ SearchRequest request_for(const Job& job, const FlagValues& flags, const PlanOpt
                                  quote(flags.at("--schedule")),
                                  suggest(flags.at("--schedule"), schedule_names())));
   }
+  PerAxis<std::optional<int>> degrees;
+  for (const Axis axis : kAxes) {
+    degrees[axis] = fixed("--" + std::string(name_of(axis)), degrees_of(job.mesh())[axis]);
+  }
   return {.ranks = options.ranks,
           .memory = job.has_memory() ? std::optional(job.memory()) : std::nullopt,
           .wanted = static_cast<size_t>(options.top),
-          .dp = fixed("--dp", job.mesh().dp()),
-          .pp = fixed("--pp", job.mesh().pp()),
-          .sharding = fixed("--sharding", job.mesh().sharding()),
-          .mp = fixed("--mp", job.mesh().mp()),
+          .degrees = degrees,
           .chunks = fixed("--chunks", job.schedule().chunks()),
           .micro_batches = fixed("--micro-batches", job.schedule().micro_batches()),
           .schedule = fixed("--schedule", job.schedule().name()),
