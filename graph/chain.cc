@@ -56,7 +56,9 @@ class ChainProgram {
     }
     for (const ChainSizes::Shared& shared : sizes.shared) add_param(shared);
     program_.typed = true;
-    program_.losses.push_back({.name = "loss", .weight = 1});
+    program_.losses = {{.name = "the counted loss", .weight = 1},
+                       {.name = "the loss of rows", .weight = 1}};
+    program_.losses.resize(sizes.sums / 2, {.name = "the owner's sums", .weight = 0});
   }
 
   const ir::Program& program() const { return program_; }
@@ -100,13 +102,14 @@ class ChainProgram {
 
   void add_param(const ChainSizes::Shared& shared) {
     const int index = static_cast<int>(program_.params.size());
-    // The Plan counts parameters in F32.
+    // It takes the room of so many F32, whatever its gradient has.
     ir::Value value{.name = fmt::format("shared gradients {}", index),
                     .type = {DType::kF32, {shared.elements * (shared.wide ? 2 : 1)}},
                     .kind = ir::Value::Kind::kParam,
                     .index = index};
     program_.params.push_back({.value = program_.add(value), .init = ir::Initializer{}});
     value.kind = ir::Value::Kind::kGradient;
+    value.type = {shared.wide ? DType::kF64 : DType::kF32, {shared.elements}};
     value.placement.partial = group::kReplicas;
     shared_gradients_.push_back(program_.add(value));
   }
@@ -196,12 +199,10 @@ plan::Plan build_chain_plan(const Job& job, const SourceMap& map,
   plan::Plan& plan = build.plan;
   Job training;
   training.mutable_optimizer()->set_name("sgd");  // one without state, for the owner's to replace
+  if (sizes.clip_norm) training.mutable_optimizer()->set_clip_norm(*sizes.clip_norm);
   *plan.mutable_optimizer() = complete_optimizer(training, map);
   run_passes(build, "declare_program", "declare_program", observer);
   if (sizes.tokens_vary) plan.set_max_rows(kPartsPerToken);
-
-  // The totals have a sum and a count for each loss.
-  while (2 * plan.losses_size() < sizes.sums) plan.add_losses()->set_name("the owner's sums");
   // The owner differentiates, so the passes in between have nothing to do.
   run_passes(build, "lower_reshards", "verify", observer);
   mark_weight_kernels(*plan.mutable_graphs(0));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -48,7 +49,10 @@ struct ChainSizes {
   std::vector<int64_t> token_bytes;  // the most between each chunk and the next, either way
   bool tokens_vary = false;          // so that only the bytes in use should travel
   std::vector<Shared> shared;        // the Plan's parameters
-  int sums = 2;                      // numbers that all ranks add up as a round ends
+  // Numbers that all ranks add up as a round ends: the squared norm, and then the sums and counts
+  // of the Plan's losses. The first two of those are the loss, and the rest are the owner's.
+  int sums = 7;
+  std::optional<double> clip_norm = std::nullopt;
 };
 
 // A verified Plan with a graph that trains and one that evaluates. If tokens vary, its rows are

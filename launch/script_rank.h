@@ -38,6 +38,7 @@ class ScriptRank {
 
   int rank() const { return rank_; }
   int world_size() const { return world_size_; }
+  Requests& requests() { return requests_; }
 
   // `stated` is the script's own settings, which the launcher's flags override. Whichever of dp and
   // pp is left open takes the remaining ranks. Throws InputError.
@@ -55,6 +56,7 @@ class ScriptRank {
   int rank_;
   int listener_;
   Farewell farewell_;
+  Requests requests_;
 };
 
 }  // namespace sortie

@@ -7,14 +7,15 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
 #include <cstdio>
 #include <cstdlib>
 #include <tuple>
 #include <utility>
 
 #include "carrier/folder/output_folder.h"
-#include "carrier/folder/room.h"
 #include "drivers/torch/chain_rank.h"
+#include "drivers/torch/script_checkpoints.h"
 #include "launch/exit_status.h"
 #include "launch/rank_environment.h"
 #include "launch/script_rank.h"
@@ -51,19 +52,19 @@ struct ChainOutline {
     return {gpu, choice.reason};
   }
 
+  std::string problem_with_out() const try {
+    check_output_folder(job.out, job.overwrite || job.resume);
+    return "";
+  } catch (const InputError& error) {
+    return error.what();
+  }
+
   ScriptJob job;
   ChainPlacement placement;
   int rank;
   Hardware hardware;
   std::optional<int> gpu;
 };
-
-std::vector<double> sums_in(const RoundTotals& totals) {
-  std::vector<double> sums;
-  for (const RoundTotals::Loss& pair : totals.losses)
-    sums.insert(sums.end(), {pair.sum, pair.count});
-  return sums;
-}
 
 // The methods of sortie.torch's Stage. The carrier rewords what passes through it, so the first
 // exception is kept here, to be raised as it was.
@@ -80,16 +81,14 @@ class PythonTasks final : public ChainTasks {
   void weight(int chunk, int micro_batch) override {
     in_python([&] { weight_(chunk, micro_batch); });
   }
-  void* shared_gradients(int index) override {
-    void* address = nullptr;
-    in_python([&] { address = PyLong_AsVoidPtr(stage_.attr("shared_gradients")(index).ptr()); });
-    return address;
+  void complete_gradients(int index) override {
+    in_python([&] { stage_.attr("complete_gradients")(index); });
   }
   void write_totals() override {
     in_python([&] { stage_.attr("write_totals")(); });
   }
-  void update(const RoundTotals& totals) override {
-    in_python([&] { stage_.attr("update")(sums_in(totals)); });
+  void update(const ChainOutcome& outcome) override {
+    in_python([&] { stage_.attr("update")(outcome); });
   }
 
   void raise_if_failed() const {
@@ -129,8 +128,9 @@ using SharedSizes = std::tuple<std::vector<int>, int64_t, bool>;
 std::unique_ptr<ChainRank> connect(World& world, const ChainOutline& outline, int64_t batch_rows,
                                    std::vector<int64_t> token_bytes, bool tokens_vary,
                                    const std::vector<SharedSizes>& shared, int sums,
+                                   std::optional<double> clip_norm, ScriptCheckpoints& checkpoints,
                                    int64_t steps_done) {
-  ChainSizes sizes{batch_rows, std::move(token_bytes), tokens_vary, {}, sums};
+  ChainSizes sizes{batch_rows, std::move(token_bytes), tokens_vary, {}, sums, clip_norm};
   for (const auto& [chunks, elements, wide] : shared) {
     sizes.shared.push_back({chunks, elements, wide});
   }
@@ -141,15 +141,15 @@ std::unique_ptr<ChainRank> connect(World& world, const ChainOutline& outline, in
   setup.token = job_token();
   return std::make_unique<ChainRank>(world, outline.job.source, outline.placement.chunks,
                                      std::move(sizes), std::move(setup), outline.hardware,
-                                     steps_done);
+                                     checkpoints.policy(), steps_done);
 }
 
-std::vector<double> run_round(ChainRank& rank, nb::handle stage, bool training, int64_t step,
-                              int64_t rows) {
+ChainOutcome run_round(ChainRank& rank, nb::handle stage, bool training, int64_t step,
+                       int64_t rows) {
   PythonTasks tasks(stage);
   try {
     const nb::gil_scoped_release unlocked;
-    return sums_in(rank.run(tasks, training, step, rows));
+    return rank.run(tasks, training, step, rows);
   } catch (const RunError&) {
     tasks.raise_if_failed();
     throw;
@@ -180,6 +180,8 @@ void bind_script(nb::module_& module) {
       .def(nb::init<>())
       .def_prop_ro("rank", &ScriptRank::rank)
       .def_prop_ro("world_size", &ScriptRank::world_size)
+      .def_prop_ro("stopping", [](ScriptRank& self) { return self.requests().stop.load(); })
+      .def("request_stop", [](ScriptRank& self) { self.requests().stop = true; })
       .def("send_last_words", &ScriptRank::send_last_words);
 }
 
@@ -226,10 +228,7 @@ void bind_outline(nb::module_& module) {
       .def_prop_rw(
           "out", [](const Self& self) { return self.job.out; },
           [](Self& self, std::string out) { self.job.out = std::move(out); })
-      .def("check_out",
-           [](const Self& self) {
-             check_output_folder(self.job.out, self.job.overwrite || self.job.resume);
-           })
+      .def("problem_with_out", &Self::problem_with_out)
       .def("survey", &Self::survey)
       .def("choose_gpu", &Self::choose_gpu);
 }
@@ -240,7 +239,8 @@ void bind_world(nb::module_& module) {
       .value("HOUSEKEEPING", World::Call::kHousekeeping)
       .value("END", World::Call::kEnd);
   const auto join = [](World* self, ScriptRank& script, const ChainOutline& outline) {
-    new (self) World(script.control_options(outline.job.source.job), check_signals);
+    new (self)
+        World(script.control_options(outline.job.source.job), script.requests(), check_signals);
   };
   const auto post = [](World& self, int to, const std::string& tag, const nb::bytes& bytes) {
     self.post(to, tag, {bytes.c_str(), bytes.size()});
@@ -262,23 +262,38 @@ void bind_world(nb::module_& module) {
       .def("collect", collect)
       .def("fail", &World::fail, Unlocked())
       .def("finish", &World::finish, Unlocked())
-      .def("connect", connect, nb::keep_alive<0, 1>(), Unlocked());
+      .def("connect", connect, nb::keep_alive<0, 1>(), nb::keep_alive<0, 9>(), Unlocked());
 }
 
 void bind_rank(nb::module_& module) {
   const auto memory = [](nb::handle self, std::optional<int> gpu) {
     const ChainRank& rank = nb::cast<ChainRank&>(self);
-    return std::pair(to_dlpack(rank.arena(), self, gpu), to_dlpack(rank.totals(), self, gpu));
+    nb::dict gradients;
+    for (const auto& [index, flat] : rank.gradients())
+      gradients[nb::int_(index)] = to_dlpack(flat, self, gpu);
+    return std::tuple(to_dlpack(rank.arena(), self, gpu), to_dlpack(rank.totals(), self, gpu),
+                      gradients);
   };
   const auto stream = [](const ChainRank& self) {
-    return nb::steal(PyLong_FromVoidPtr(self.native_stream()));
+    return nb::steal(PyLong_FromVoidPtr(self.device().native_stream()));
   };
   const auto record = [](ChainRank& self, int64_t step, double loss, double grad_norm,
                          std::optional<double> lr) {
     self.record({.step = step, .loss = loss, .grad_norm = grad_norm, .lr = lr});
   };
+  nb::class_<ChainOutcome>(module, "Outcome")
+      .def_ro("loss", &ChainOutcome::loss)
+      .def_ro("count", &ChainOutcome::count)
+      .def_ro("grad_norm", &ChainOutcome::grad_norm)
+      .def_ro("correction", &ChainOutcome::correction)
+      .def_ro("scale", &ChainOutcome::scale)
+      .def_ro("finite", &ChainOutcome::finite)
+      .def_ro("stop", &ChainOutcome::stop)
+      .def_ro("save", &ChainOutcome::save)
+      .def_ro("sums", &ChainOutcome::sums);
   nb::class_<ChainRank>(module, "ChainRank")
       .def("memory", memory, nb::arg("gpu").none())
+      .def_prop_ro("places", &ChainRank::places_of_sums)
       .def_prop_ro("stream", stream)
       .def_prop_ro("warning", &ChainRank::warning)
       .def("run", run_round)
@@ -286,13 +301,63 @@ void bind_rank(nb::module_& module) {
       .def("finish", &ChainRank::finish, Unlocked());
 }
 
-void bind_folders(nb::module_& module) {
-  nb::class_<PinnedFolder>(module, "PinnedFolder")
-      .def(nb::init<const std::string&>())
-      .def_prop_ro("name", &PinnedFolder::name)
-      .def("lock", lock_output_folder);
-  module.def("check_room", check_room);
-  module.def("check_open_files", check_open_files);
+// A name, a slot, an address, a number of bytes, whether they are on the GPU, `copies` and `spare`.
+using HeldBytes =
+    std::tuple<std::string, std::string, uintptr_t, int64_t, bool, std::vector<int>, bool>;
+
+void* at_address(uintptr_t address) {
+  return std::bit_cast<void*>(address);
+}
+
+std::string save_held(ScriptCheckpoints& checkpoints, const ChainRank& rank, int64_t step,
+                      const std::vector<HeldBytes>& held, int64_t all_bytes, bool changed) {
+  Inventory inventory;
+  for (const auto& [name, slot, address, bytes, on_gpu, copies, spare] : held) {
+    inventory.push_back({.name = name,
+                         .slot = slot,
+                         .region = Region::of(Range{0, bytes}),
+                         .data = at_address(address),
+                         .dtype = DType::kU8,
+                         .device = on_gpu ? &rank.device() : nullptr,
+                         .copies = copies,
+                         .spare = spare});
+  }
+  return checkpoints.save(step, inventory, all_bytes, changed);
+}
+
+void bind_checkpoints(nb::module_& module) {
+  using Self = ScriptCheckpoints;
+  const auto make = [](Self* self, World& world, const ChainOutline& outline) {
+    new (self) Self(world.meeting(), outline.job.checkpoint, outline.job.saves);
+  };
+  nb::class_<Self>(module, "ScriptCheckpoints")
+      .def("__init__", make, nb::keep_alive<1, 2>())
+      .def_prop_ro("out", &Self::out)
+      .def_prop_ro("is_keeper", &Self::is_keeper)
+      .def("restart_clock", [](Self& self) { self.policy().restart_clock(); })
+      .def("find_newest", &Self::find_newest, Unlocked())
+      .def("lack_of_room", &Self::lack_of_room)
+      .def("claim", &Self::claim, nb::arg(), nb::arg(), nb::arg("lock"), Unlocked())
+      .def("save", save_held, Unlocked())
+      .def("close", &Self::close, Unlocked());
+
+  const auto open = [](World& world, const std::string& path, bool verify) {
+    return open_script_checkpoint(path, verify, world.meeting(), world.size());
+  };
+  const auto read = [](StoredCheckpoint& self, const std::string& name, const std::string& slot,
+                       uintptr_t address, int64_t bytes) {
+    self.read(name, slot, Region::of(Range{0, bytes}), DType::kU8, at_address(address));
+  };
+  const auto read_bytes = [](StoredCheckpoint& self, const std::string& name,
+                             const std::string& slot) {
+    const std::string bytes = self.read_bytes(name, slot);
+    return nb::bytes(bytes.data(), bytes.size());
+  };
+  nb::class_<StoredCheckpoint>(module, "StoredCheckpoint")
+      .def("read", read, Unlocked())
+      .def("read_bytes", read_bytes);
+  module.def("open_checkpoint", open, Unlocked());
+  module.def("sync_path", sync_path);
 }
 
 }  // namespace
@@ -302,7 +367,7 @@ void bind_chain(nb::module_& module) {
   bind_outline(module);
   bind_world(module);
   bind_rank(module);
-  bind_folders(module);
+  bind_checkpoints(module);
 }
 
 }  // namespace sortie::python

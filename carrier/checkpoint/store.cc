@@ -12,6 +12,7 @@
 #include "base/ranges.h"
 #include "base/text.h"
 #include "carrier/folder/output_folder.h"
+#include "carrier/folder/room.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/uncached_stream.h"
 
@@ -80,18 +81,19 @@ bool are_finite(std::span<const std::byte> bytes) {
 
 }  // namespace
 
-CheckpointStore::CheckpointStore(Meeting& meeting, const std::string& out) : meeting_(meeting) {
+CheckpointStore::CheckpointStore(Meeting& meeting, const std::string& out, Use use)
+    : meeting_(meeting) {
   const fs::path home = meeting.rank() == 0 ? out : pinned_.emplace(out).path();
   had_folder_ = is_there(home / kCheckpointsFolder);
   folder_.emplace(home / kCheckpointsFolder, meeting.broadcast(CheckpointFolder::fresh_word()));
-  elect_keepers();
+  elect_keepers(use);
 }
 
 CheckpointStore::~CheckpointStore() {
   if (is_keeper() && !had_folder_) rmdir(path().c_str());  // if it is empty
 }
 
-void CheckpointStore::elect_keepers() {
+void CheckpointStore::elect_keepers(Use use) {
   const int rank = meeting_.rank();
   if (rank == 0) folder_->stand_for_keeper(0);
   meeting_.broadcast("");
@@ -100,7 +102,8 @@ void CheckpointStore::elect_keepers() {
   const std::vector<std::string> elected = meeting_.gather(std::to_string(folder_->keeper()));
   std::istringstream words(meeting_.broadcast(join(elected, " ")));
   for (int keeper = 0; words >> keeper;) keepers_.push_back(keeper);
-  if (is_keeper()) {
+  if (is_keeper() && use == Use::kReading) folder_->end_election();
+  if (is_keeper() && use == Use::kWriting) {
     if (pinned_) lock_output_folder(*pinned_);
     folder_->sweep();
   }
@@ -217,8 +220,16 @@ Inventory CheckpointStore::share_of(const Inventory& all) const {
   return shares;
 }
 
-std::string CheckpointStore::save(checkpoint::Manifest manifest, const Inventory& share, int keep) {
-  std::string trouble = write_and_publish(std::move(manifest), share);
+void CheckpointStore::make_room(int64_t bytes) {
+  all_write(meeting_, [&] {  // any trouble will show again in the save
+    auto keep = is_keeper() ? static_cast<int>(checkpoint_steps(path()).size()) : 0;
+    while (--keep > 0 && free_bytes_at(path()) < bytes_here(bytes)) folder_->prune(keep);
+  });
+}
+
+std::string CheckpointStore::save(checkpoint::Manifest manifest, const Inventory& share, int keep,
+                                  std::string_view label) {
+  std::string trouble = write_and_publish(std::move(manifest), share, label);
   if (is_keeper()) {
     folder_->sweep();
     if (trouble.empty()) folder_->prune(keep);
@@ -228,7 +239,7 @@ std::string CheckpointStore::save(checkpoint::Manifest manifest, const Inventory
 }
 
 std::string CheckpointStore::write_and_publish(checkpoint::Manifest manifest,
-                                               const Inventory& share) {
+                                               const Inventory& share, std::string_view label) {
   const bool first = meeting_.rank() == 0;
   const int64_t step = manifest.step();
   std::string trouble = all_write(meeting_, [&] {
@@ -250,14 +261,14 @@ std::string CheckpointStore::write_and_publish(checkpoint::Manifest manifest,
 
   // Rank 0's folder says which checkpoints there are, so it comes last.
   trouble = all_write(meeting_, [&] {
-    if (!first && is_keeper()) folder_->publish(step, text);
+    if (!first && is_keeper()) folder_->publish(step, text, label);
   });
   if (!trouble.empty()) return trouble;
   return all_write(meeting_, [&] {
     if (!first) return;
     // A resumed run never writes these steps' lines again.
     sync_path(fs::path(path()).parent_path() / kMetricsFile);
-    folder_->publish(step, text);
+    folder_->publish(step, text, label);
   });
 }
 

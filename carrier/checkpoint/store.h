@@ -25,9 +25,11 @@ namespace sortie {
 //   store.conclude();
 class CheckpointStore {
  public:
+  enum class Use { kWriting, kReading };
+
   // `out` is this rank's way to the output folder. Rank 0 must have locked its own. Any other gets
-  // a keeper, which locks it here.
-  CheckpointStore(Meeting& meeting, const std::string& out);
+  // a keeper, which locks it here. A store that only reads needs no lock.
+  CheckpointStore(Meeting& meeting, const std::string& out, Use use = Use::kWriting);
   CheckpointStore(const CheckpointStore&) = delete;
   CheckpointStore& operator=(const CheckpointStore&) = delete;
   ~CheckpointStore();
@@ -57,9 +59,13 @@ class CheckpointStore {
   // What this rank is to save of all that it holds. Each folder gets every number that its ranks
   // need, and copies share out that work.
   Inventory share_of(const Inventory& all) const;
+  // Old checkpoints give way until the disk has room for a new one, but never the newest.
+  void make_room(int64_t bytes);
   // Rank 0's manifest describes the checkpoint. The others' have its step, and what they add to its
   // lists. Returns on all ranks why it is not saved, or nothing. Throws if the job has failed.
-  std::string save(checkpoint::Manifest manifest, const Inventory& share, int keep);
+  // No run resumes from one with a `label`, such as ".changed-".
+  std::string save(checkpoint::Manifest manifest, const Inventory& share, int keep,
+                   std::string_view label = "");
 
   // Once the run has succeeded: removes the checkpoints that it has replaced.
   void conclude() const;
@@ -67,12 +73,13 @@ class CheckpointStore {
  private:
   bool is_keeper(int rank) const { return keepers_[rank] == rank; }
   bool is_neighbour(int rank) const { return keepers_[rank] == keepers_[meeting_.rank()]; }
-  void elect_keepers();
+  void elect_keepers(Use use);
   void refuse_to_pass_over_other_hosts();
   std::string try_to_open(int64_t step, const Resumer& resumer,
                           std::unique_ptr<StoredCheckpoint>& stored);
   checkpoint::File write_file(int64_t step, int number, const Inventory& items) const;
-  std::string write_and_publish(checkpoint::Manifest manifest, const Inventory& share);
+  std::string write_and_publish(checkpoint::Manifest manifest, const Inventory& share,
+                                std::string_view label);
 
   Meeting& meeting_;
   std::optional<PinnedFolder> pinned_;  // not on rank 0

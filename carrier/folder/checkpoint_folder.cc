@@ -94,19 +94,26 @@ int CheckpointFolder::keeper() const {
   return rank;
 }
 
+void CheckpointFolder::end_election() const {
+  unlink(hidden_path("keeper").c_str());
+}
+
 std::string CheckpointFolder::stage(int64_t step) const {
   std::string path = hidden_path(name_of(step));
   make_folder(path);
   return path;
 }
 
-void CheckpointFolder::publish(int64_t step, std::string_view manifest) const {
+void CheckpointFolder::publish(int64_t step, std::string_view manifest,
+                               std::string_view label) const {
   const std::string staged = stage(step);
   write_whole_file(fs::path(staged) / kManifestFile, manifest);
-  const std::string path = checkpoint_path(path_, step);
+  std::string path = checkpoint_path(path_, step);
+  if (!label.empty()) path = free_path(path, label);
   if (is_somebody_elses(path)) {
     throw RunError(about_file(path, "Sortie did not write this. Move it away."));
   }
+  if (label.empty()) set_aside_after(step, kSetAside);
   // A step is saved again when its stream turns out to have ended. It may be the only one kept, so
   // the two change places at once, where the file system can do that.
   if (renameat2(AT_FDCWD, staged.c_str(), AT_FDCWD, path.c_str(), RENAME_EXCHANGE) != 0) {
@@ -135,9 +142,13 @@ void CheckpointFolder::prune(int keep) const {
 }
 
 void CheckpointFolder::set_aside_after(int64_t step) const {
+  set_aside_after(step, step > 0 ? kDamaged : kSetAside);
+}
+
+void CheckpointFolder::set_aside_after(int64_t step, std::string_view label) const {
   for (const Entry& entry : entries_in(path_)) {
     if (entry.step <= step || !entry.suffix.empty()) continue;
-    rename_path(entry.path, free_path(entry.path, step > 0 ? kDamaged : kSetAside));
+    rename_path(entry.path, free_path(entry.path, label));
   }
 }
 

@@ -30,12 +30,15 @@ class CheckpointFolder {
   // The first rank to stand is the folder's keeper. Once all have stood, keeper() names it.
   void stand_for_keeper(int rank) const;
   int keeper() const;
+  // Removes what the election has left, and nothing of any other run.
+  void end_election() const;
 
   // Makes the hidden folder in which a checkpoint's files gather, and returns its path.
   std::string stage(int64_t step) const;
 
-  // Only the keeper calls the rest.
-  void publish(int64_t step, std::string_view manifest) const;
+  // Only the keeper calls the rest. Publishing replaces later checkpoints too, as the run has gone
+  // back. With a `label`, the new one is set aside from the start, and replaces none.
+  void publish(int64_t step, std::string_view manifest, std::string_view label = "") const;
   // Removes all that is unfinished, of any run.
   void sweep() const;
   // Removes all but the newest `keep`, and damaged ones that are older than those.
@@ -47,6 +50,7 @@ class CheckpointFolder {
   void remove_replaced() const;
 
  private:
+  void set_aside_after(int64_t step, std::string_view label) const;
   std::string hidden_path(std::string_view name) const;
   void remove(const std::string& path) const;
 

@@ -84,12 +84,6 @@ bool has_checkpoints(const fs::path& folder) {
   return !checkpoint_steps(folder / kCheckpointsFolder).empty();
 }
 
-bool can_resume(const fs::path& folder) {
-  const auto is_a_scripts = [](const std::string& name) { return name.ends_with(".torch"); };
-  return has_checkpoints(folder) ||
-         std::ranges::any_of(names_in_folder(folder / kCheckpointsFolder), is_a_scripts);
-}
-
 // Other programs have a `checkpoints` and a metrics.jsonl too, so those names alone prove nothing.
 bool is_of_a_run(const fs::path& folder) {
   const std::vector<std::string> names = visible_names(folder);
@@ -122,7 +116,7 @@ void check_output_folder(const std::string& folder, bool overwrite) {
                     "add {}--overwrite to replace an earlier run's files.",
                     quote(names[0]),
                     names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
-                    can_resume(folder) ? "--resume to go on from its checkpoints, or " : "")));
+                    has_checkpoints(folder) ? "--resume to go on from its checkpoints, or " : "")));
   }
   for (const std::string& name : names) {
     const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);

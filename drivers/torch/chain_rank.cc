@@ -1,12 +1,14 @@
 #include "drivers/torch/chain_rank.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/totals.h"
 #include "carrier/job/pass_log.h"
 #include "graph/print/print.h"
 #include "proto/views.h"
+#include "runtime/update_rule.h"
 
 namespace sortie {
 namespace {
@@ -16,12 +18,11 @@ using plan::Instruction;
 constexpr int kTrainingGraph = 0;
 constexpr int kEvaluationGraph = 1;
 
-// The owner has the parameters and their gradients, so a rank must not allocate them too.
-void disown_parameters(plan::Plan& plan) {
+// The owner has the weights, so a rank allocates only the gradients that it sums.
+void disown_weights(plan::Plan& plan) {
   for (plan::Stage& stage : *plan.mutable_stages()) {
     stage.clear_params();
     stage.clear_elements();
-    stage.clear_trained_elements();
   }
 }
 
@@ -35,12 +36,23 @@ int cargo_edge(const ActionSite& site, bool incoming) {
   return static_cast<int>(found - edges.begin());
 }
 
+// The instruction as in any job, once the owner has prepared what it reads.
+Action after_owner(const ActionSite& site, std::function<void()> prepare) {
+  return
+      [prepare = std::move(prepare), act = make_action(site), started = false](Call& call) mutable {
+        if (!started) prepare();
+        started = !act(call);
+        return !started;
+      };
+}
+
 }  // namespace
 
 ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<ChainChunk>& chunks,
                      ChainSizes sizes, CarrierSetup setup, const Hardware& hardware,
-                     int64_t steps_done)
+                     const CheckpointPolicy& policy, int64_t steps_done)
     : world_(world),
+      policy_(policy),
       sizes_(std::move(sizes)),
       setup_(std::move(setup)),
       prepared_{.job = source.job,
@@ -49,7 +61,7 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
   const int rank = world.rank();
   const auto& held = plan.stages(mesh_of(plan).coordinates_of(rank).stage()).params();
   shared_.assign(held.begin(), held.end());
-  disown_parameters(plan);
+  disown_weights(plan);
   for (const plan::Graph& graph : plan.graphs()) {
     layouts_.emplace_back(graph.edges_size(), std::vector<int64_t>(plan.micro_batches()));
   }
@@ -63,6 +75,7 @@ ChainRank::ChainRank(World& world, const JobSource& source, const std::vector<Ch
   setup_.opaque = this;
   world.set_housekeeping(true);
   engine_.emplace(prepared_, setup_, no_operators_, hardware, *line_, world.doorbell());
+  engine_->watch_save_request([&policy] { return policy.is_overdue(); });
   world.set_housekeeping(false);
 }
 
@@ -77,15 +90,58 @@ Tensor ChainRank::totals() const {
   return {engine_->state().totals.own(), DType::kF64, {totals::size(prepared_.plan.losses_size())}};
 }
 
+std::map<int, Tensor> ChainRank::gradients() const {
+  std::map<int, Tensor> all;
+  for (const plan::Stage::Held& held : shared_) {
+    const ChainSizes::Shared& shared = sizes_.shared[held.param()];
+    all[held.param()] = {engine_->state().parameters.gradients() + held.offset(),
+                         shared.wide ? DType::kF64 : DType::kF32,
+                         {shared.elements}};
+  }
+  return all;
+}
+
+std::vector<int> ChainRank::places_of_sums() const {
+  std::vector<int> places{totals::kSquaredNorm};
+  for (int loss = 0; loss < prepared_.plan.losses_size(); ++loss) {
+    places.insert(places.end(), {totals::loss_sum(loss), totals::loss_count(loss)});
+  }
+  places.resize(sizes_.sums);
+  return places;
+}
+
 std::optional<std::string> ChainRank::warning() const {
   return schedule_warning(prepared_.plan, prepared_.job.schedule().name());
 }
 
-const RoundTotals& ChainRank::run(ChainTasks& tasks, bool training, int64_t step, int64_t rows) {
+ChainOutcome ChainRank::run(ChainTasks& tasks, bool training, int64_t step, int64_t rows) {
   world_.check();
   tasks_ = &tasks;
-  return engine_->run_round(training ? kTrainingGraph : kEvaluationGraph,
-                            {.step = step, .rows = rows});
+  engine_->run_round(training ? kTrainingGraph : kEvaluationGraph, {.step = step, .rows = rows});
+  return outcome();
+}
+
+ChainOutcome ChainRank::outcome() const {
+  const plan::Plan& plan = prepared_.plan;
+  const RoundTotals& totals = engine_->state().totals.result();
+  const auto [divisor, with_counts] = totals.losses[ChainOutcome::kDivisorAndCounts];
+  const auto [sum, count] = totals.losses[with_counts != 0 ? 0 : 1];
+  const double correction = count != 0 ? divisor / count : 1;
+  ChainOutcome outcome{// A script's loss may be no number even where it has counted nothing.
+                       .loss = std::isfinite(sum) ? totals.loss(plan) : sum,
+                       .count = count,
+                       .grad_norm = std::sqrt(totals.squared_norm) * correction,
+                       .correction = correction,
+                       .scale = gradient_scale(plan.optimizer(), correction, totals.squared_norm),
+                       .finite = totals.finite(plan) && std::isfinite(sum) && std::isfinite(count),
+                       .stop = totals.stop_requested,
+                       .save = totals.save_requested || policy_.is_due(engine_->state().round.step),
+                       .sums = {totals.squared_norm}};
+  for (const RoundTotals::Loss& pair : totals.losses) {
+    outcome.sums.insert(outcome.sums.end(), {pair.sum, pair.count});
+  }
+  outcome.sums.resize(sizes_.sums);
+  return outcome;
 }
 
 void ChainRank::record(const StepMetrics& metrics) {
@@ -111,10 +167,10 @@ Action ChainRank::action_for(const ActionSite& site) {
     case Instruction::START:
       return bucket_action(site);
     case Instruction::GATHER_TOTALS:
-      return totals_action(site);
+      return after_owner(site, [this] { tasks_->write_totals(); });
     case Instruction::UPDATE:
-      return [this, &rank = site.rank](Call&) {
-        tasks_->update(rank.totals.result());
+      return [this](Call&) {
+        tasks_->update(outcome());
         return true;
       };
     default:
@@ -154,8 +210,6 @@ Action ChainRank::kernel_action(const ActionSite& site) {
   };
 }
 
-// A ring that stages through the host may have no room yet. Its copy must not fall behind later
-// work.
 Action ChainRank::bucket_action(const ActionSite& site) {
   const int storage = site.graph.values(site.instruction.outputs(0)).storage();
   const plan::Stage::Bucket& bucket =
@@ -165,27 +219,9 @@ Action ChainRank::bucket_action(const ActionSite& site) {
     const int64_t offset = held.offset() - bucket.offset();
     if (offset >= 0 && offset < bucket.elements()) members.push_back(held.param());
   }
-  return [this, members, &communicator = site.rank.communicator, ring = site.instruction.ring(),
-          &summed = site.buffers.of_storage(storage).collective, started = false](Call&) mutable {
-    for (size_t i = 0; !started && i < members.size(); ++i) {
-      const ChainSizes::Shared& shared = sizes_.shared[members[i]];
-      const Tensor gradients{tasks_->shared_gradients(members[i]),
-                             shared.wide ? DType::kF64 : DType::kF32,
-                             {shared.elements}};
-      communicator.wait_compute(ring);
-      summed = communicator.all_reduce(ring, gradients, gradients);
-    }
-    started = communicator.holds_back(ring);
-    return !started;
-  };
-}
-
-Action ChainRank::totals_action(const ActionSite& site) {
-  return [this, exchange = make_action(site), started = false](Call& call) mutable {
-    if (!started) tasks_->write_totals();
-    started = !exchange(call);
-    return !started;
-  };
+  return after_owner(site, [this, members] {
+    for (const int index : members) tasks_->complete_gradients(index);
+  });
 }
 
 }  // namespace sortie

@@ -58,7 +58,7 @@ class World::Line final : public Control {
   void fail(const std::string& cause) override { shared_.fail(cause); }
   void note_progress() override { shared_.note_progress(); }
   void set_awaiting_input(bool awaiting) override { shared_.set_awaiting_input(awaiting); }
-  bool stop_requested() const override { return shared_.stop_requested(); }
+  bool stop_requested() const override { return world_.requests_.stop; }
   void finish(const std::function<void()>& conclude) override { shared_.finish(conclude); }
   std::string local_address() const override { return shared_.local_address(); }
 
@@ -72,9 +72,10 @@ class World::Line final : public Control {
   int id_;
 };
 
-World::World(ControlOptions options, std::function<void()> interrupt)
+World::World(ControlOptions options, const Requests& requests, std::function<void()> interrupt)
     : rank_(options.rank),
       size_(options.world_size),
+      requests_(requests),
       interrupt_(std::move(interrupt)),
       abandon_(std::move(options.abandon)),
       time_to_return_(options.heartbeat_timeout),

@@ -29,8 +29,9 @@ class World final : private Witness {
     kEnd,           // of the script: the others may take as long as they like
   };
 
-  // `interrupt` is called now and then during a call, on its thread, and may throw.
-  World(ControlOptions options, std::function<void()> interrupt);
+  // `interrupt` is called now and then during a call, on its thread, and may throw. The
+  // `requests` to stop reach the other ranks only as a round ends: a script may pause at any time.
+  World(ControlOptions options, const Requests& requests, std::function<void()> interrupt);
   ~World() override;
 
   int rank() const { return rank_; }
@@ -79,6 +80,7 @@ class World final : private Witness {
 
   int rank_;
   int size_;
+  const Requests& requests_;
   std::function<void()> interrupt_;
   std::function<void(std::exception_ptr)> abandon_;
   std::chrono::milliseconds time_to_return_;

@@ -8,7 +8,7 @@
 
 namespace sortie {
 
-// When a stage's gradients are complete.
+// When a stage's gradients are complete, and what they are summed in.
 struct GradientOrder {
   // Just before instruction `index` of a node's last firing, which is at `entry` of its lane.
   struct Moment {
@@ -30,13 +30,18 @@ struct GradientOrder {
       for (int i = 0; i < node.instructions_size(); ++i) {
         if (!node.instructions(i).weight_gradient()) continue;
         const plan::Value& gradient = graph.values(node.instructions(i).outputs(0));
-        completed[graph.storages(gradient.storage()).param()] = {at, id, i + 1};
+        const int param = graph.storages(gradient.storage()).param();
+        completed[param] = {at, id, i + 1};
+        dtypes[param] = gradient.dtype();
       }
     }
   }
 
-  std::map<int, Moment> completed;  // by parameter
-  int optimize = -1;                // the node that needs them all
+  ElementType dtype_of(int param) const { return dtypes.contains(param) ? dtypes.at(param) : F32; }
+
+  std::map<int, Moment> completed;  // these two by parameter
+  std::map<int, ElementType> dtypes;
+  int optimize = -1;  // the node that needs them all
 };
 
 }  // namespace sortie

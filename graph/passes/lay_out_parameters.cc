@@ -19,22 +19,27 @@ constexpr int64_t kAlignedElements = kAlignment / sizeof(float);
 class StageLayout {
  public:
   StageLayout(plan::Plan& plan, int stage)
-      : plan_(plan), degrees_(degrees_of(plan)), stage_(stage), layout_(*plan.add_stages()) {}
+      : plan_(plan),
+        degrees_(degrees_of(plan)),
+        order_(plan.graphs(0), stage),
+        layout_(*plan.add_stages()) {}
 
   void lay_out(const std::vector<int>& params) {
     std::vector<int> own;
-    std::map<std::vector<int>, std::vector<int>> tied;  // by their stages, so all agree on an order
+    // By their stages, so all agree on an order. A bucket has one dtype.
+    std::map<std::pair<std::vector<int>, ElementType>, std::vector<int>> tied;
     std::vector<int> untrained;
     for (const int id : params) {
       const auto& stages = plan_.params(id).stages();
       if (!plan_.params(id).trained()) {
         untrained.push_back(id);
       } else {
-        (stages.size() == 1 ? own : tied[{stages.begin(), stages.end()}]).push_back(id);
+        (stages.size() == 1 ? own : tied[{{stages.begin(), stages.end()}, order_.dtype_of(id)}])
+            .push_back(id);
       }
     }
     place_own(own);
-    for (const auto& [stages, members] : tied) {
+    for (const auto& [key, members] : tied) {
       const int64_t begin = layout_.elements();
       for (const int id : members) place(id);
       if (!plan_.has_tables()) add_bucket(begin);
@@ -58,17 +63,18 @@ class StageLayout {
 
   // In the order of completion, so that a bucket is contiguous and starts during the last backward.
   void place_own(std::vector<int> params) {
-    const GradientOrder order(plan_.graphs(0), stage_);
-    std::ranges::sort(params, {}, [&](int id) { return order.completed.at(id); });
+    std::ranges::sort(params, {}, [&](int id) { return order_.completed.at(id); });
     int64_t total = 0;
     for (const int id : params) total += room_for(id);
     const int64_t target =
         std::clamp(total / kBucketsPerStage, kLeastBucketElements, kMostBucketElements);
     int64_t begin = 0;
-    for (const int id : params) {
-      place(id);
+    for (size_t i = 0; i < params.size(); ++i) {
+      place(params[i]);
       if (plan_.has_tables() || degrees_.replicas() == 1) continue;  // tables sum the gradients
-      if (layout_.elements() - begin < target && id != params.back()) continue;
+      const bool next_is_alike =
+          i + 1 < params.size() && order_.dtype_of(params[i + 1]) == order_.dtype_of(params[i]);
+      if (layout_.elements() - begin < target && next_is_alike) continue;
       add_bucket(begin);
       begin = layout_.elements();
     }
@@ -84,7 +90,7 @@ class StageLayout {
 
   plan::Plan& plan_;
   Degrees degrees_;
-  int stage_;
+  GradientOrder order_;
   plan::Stage& layout_;
 };
 

@@ -68,12 +68,13 @@ class UpdateWriter {
             ->param();
     const std::vector<int> holders = holders_of(last);
     const Axes summed = holders.size() > 1 ? partial_[last] | group::kPipeline : partial_[last];
+    const ElementType dtype = order_.dtype_of(last);
 
-    update_.add_inputs(
-        reshard(plan::Storage::GRADIENTS, bucket, {.partial = summed}, updated_, holders, sums_)
-            .second);
+    update_.add_inputs(reshard(plan::Storage::GRADIENTS, bucket, dtype, {.partial = summed},
+                               updated_, holders, sums_)
+                           .second);
     update_.add_outputs(
-        reshard(plan::Storage::WEIGHTS, bucket, updated_, {}, holders, gathers_).first);
+        reshard(plan::Storage::WEIGHTS, bucket, F32, updated_, {}, holders, gathers_).first);
     Instruction& first = sums_[0].back();
     first.set_last_firing_only(true);
     if (holders.size() > 1) return late_starts_.push_back(first);
@@ -85,22 +86,22 @@ class UpdateWriter {
   }
 
   // Adds the START of the bucket's k-th move to `starts[k]`. Returns its first and last value.
-  std::pair<int, int> reshard(plan::Storage::Region region, int bucket, const ir::Placement& from,
-                              const ir::Placement& to, const std::vector<int>& holders,
-                              std::vector<Instructions>& starts) {
-    const int64_t elements = plan_.stages(stage_).buckets(bucket).elements();
+  std::pair<int, int> reshard(plan::Storage::Region region, int bucket, ElementType dtype,
+                              const ir::Placement& from, const ir::Placement& to,
+                              const std::vector<int>& holders, std::vector<Instructions>& starts) {
+    const int64_t bytes = plan_.stages(stage_).buckets(bucket).elements() * int64_t{sizeof(float)};
     plan::Storage& storage = *graph_.add_storages();
     storage.set_region(region);
     storage.set_stage(stage_);
     storage.set_bucket(bucket);
-    storage.set_bytes(elements * int64_t{sizeof(float)});
+    storage.set_bytes(bytes);
     storage.set_slots(1);
     const std::string name = fmt::format("bucket {}", bucket);
     const auto add_value = [&](const ir::Placement& placement) {
       plan::Value& value = *graph_.add_values();
       value.set_name(region == plan::Storage::WEIGHTS ? name : "grad(" + name + ")");
-      value.set_dtype(F32);
-      value.add_shape(elements);
+      value.set_dtype(dtype);
+      value.add_shape(bytes / static_cast<int64_t>(size_of(dtype_of(dtype))));
       value.set_storage(graph_.storages_size() - 1);
       set_axes(*value.mutable_partial(), placement.partial);
       set_axes(*value.mutable_scattered(), placement.split_axes());

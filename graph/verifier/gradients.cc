@@ -102,6 +102,7 @@ class StageGradients {
         const plan::Storage& storage = subject_.graph.storages(subject_.storage_of(value));
         if (storage.region() == plan::Storage::GRADIENTS && storage.has_param()) {
           writes_[storage.param()].add(firings.count, moment);
+          dtypes_[storage.param()] = subject_.graph.values(value).dtype();
           if (!group::kReplicas.contains(axes_of(subject_.graph.values(value).partial()))) {
             fail(
                 fmt::format("leaves {} a partial sum", quote(subject_.graph.values(value).name())));
@@ -234,6 +235,13 @@ class StageGradients {
           fail(fmt::format("reduces {} over other ranks than those that share it", name));
         }
       }
+      const auto written = dtypes_.find(held.param());
+      for (const Instruction* move : {scatter.instruction, sum.instruction}) {
+        if (move == nullptr || written == dtypes_.end()) continue;
+        if (subject_.graph.values(move->inputs(0)).dtype() == written->second) continue;
+        fail(fmt::format("reduces bucket {} in another dtype than the gradient of {} has", index,
+                         name));
+      }
       if ((scatter.start.count > 0 ? scatter : sum).start.last < complete) {
         fail(fmt::format("reduces bucket {} before the gradient of {} is complete", index, name));
       }
@@ -262,6 +270,7 @@ class StageGradients {
   int stage_;
   const plan::Stage& layout_;
   std::map<int, Occurrences> writes_;  // by parameter
+  std::map<int, ElementType> dtypes_;  // of those gradients
   std::map<int, Occurrences> exchanges_;
   std::vector<BucketMoves> moves_;  // by bucket
   bool moves_any_ = false;

@@ -163,9 +163,8 @@ class StructureCheck {
       subject_.fail(fmt::format("{} needs {} bytes, and storage {} has {}.", quote(value.name()),
                                 subject_.bytes_of(value), value.storage(), room));
     }
-    if (graph_.storages(value.storage()).has_bucket()
-            ? subject_.bytes_of(value) != room || value.dtype() != F32
-            : !value.scattered().empty()) {
+    if (graph_.storages(value.storage()).has_bucket() ? subject_.bytes_of(value) != room
+                                                      : !value.scattered().empty()) {
       subject_.fail(quote(value.name()) + " is not the whole of a bucket.");
     }
   }

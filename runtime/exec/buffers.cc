@@ -8,9 +8,9 @@ namespace sortie {
 namespace {
 
 void* base_of(const plan::Storage& storage, const plan::Graph& graph, const RankState& rank) {
-  // Tables and the owner of opaque tasks keep their parameters themselves.
+  // Tables keep their parameters themselves, and the owner of opaque tasks all but the buckets.
   if (rank.hooks.opaque != nullptr
-          ? storage.has_param() || storage.has_bucket()
+          ? storage.has_param() || storage.region() == plan::Storage::WEIGHTS
           : storage.has_param() && rank.plan.params(storage.param()).by_rows()) {
     return nullptr;
   }

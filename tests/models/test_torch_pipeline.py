@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from harness import ROOT, Ended, Process, sortie, wait_until
 
@@ -23,6 +22,11 @@ def run(*args: object, **options) -> Ended:
 
 def python(*args: object) -> Ended:
     return sortie(*args, binary=Path(sys.executable), env=ENVIRONMENT)
+
+
+def damage(path: Path):
+    contents = path.read_bytes()
+    path.write_bytes(contents[:-1] + bytes([contents[-1] ^ 1]))
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -81,11 +85,14 @@ def test_a_script_that_is_stopped_and_killed_resumes_with_the_same_bits(tmp_path
 
     flags = ("--pp", 2, "--out", out, "--resume", "--checkpoint-every", 2, RESUMED)
     run(*flags, "dies").expect(1, "resumed after step 5", "SIGKILL")
-    part = out / "checkpoints/step-00000008.torch/part-00000.pt"
-    weight = torch.load(part)["model"]["0.weight"].numpy().tobytes()
-    part.write_bytes(part.read_bytes().replace(weight, weight[::-1]))
-    ended = run(*flags, "never").expect(0, f"{part}: it is damaged", "resumed after step 6")
+    part = out / "checkpoints/step-00000008/rank-00001.safetensors"
+    damage(part)
+    ended = run(*flags, "never").expect(0, str(part), "checksum", "resumed after step 6")
     assert ended.stdout == whole
+
+    for part in out.glob("checkpoints/*/rank-00000.safetensors"):
+        damage(part)
+    run(*flags, "never").expect(2, "no checkpoint can be resumed")
 
 
 def test_a_script_whose_result_is_lost_fails_without_a_launcher_too(tmp_path: Path):

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from sortie.torch import Pipeline, _stopping
+from sortie.torch import Pipeline, _world
 
 fate = sys.argv[1]
 torch.manual_seed(0)
@@ -27,7 +27,7 @@ for _ in range(4):
         losses.append(pipe.step(inputs, target))
         if fate == "waits" and pipe.steps == 4 and pipe.rank == 0:
             print("waiting", file=sys.stderr)
-            while not _stopping.requested():  # so that the next step is the last
+            while not _world.script_rank().stopping:  # so that the next step is the last
                 time.sleep(0.01)
         if fate == "dies" and pipe.steps == 9 and pipe.rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import json
 import shutil
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -11,9 +13,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import sortie
-from sortie import _native
+import torch_models as models
 from sortie.torch import Pipeline
-from torch_harness import FOLDER, adamw, assert_close, case
+from sortie.torch._state import State
+from torch_harness import FOLDER, RANK, adamw, assert_close, case
+
+JOBS_CHECKPOINT = (
+    Path(__file__).parent.parent / "checkpoints/version-1/out/checkpoints/step-00000003"
+)
 
 
 def refused(message):
@@ -54,11 +61,11 @@ def a_resumed_script_replays_and_goes_on():
     resumed = train(out, 5, resume=True, checkpoint_every=1, checkpoint_keep=2)
     assert_close(resumed, expected, rtol=0, atol=0)
     assert (out / "own.pt").read_bytes() == own
-    assert names_in(out) == ["step-00000004.torch", "step-00000005.torch"]
+    assert names_in(out) == ["step-00000004", "step-00000005"]
     assert len((out / "metrics.jsonl").read_text().splitlines()) == 5
     assert_close(train(out, 5, resume=True, dp=2)[1], expected[1], rtol=0, atol=0)
     pipe = make(None, dp=2)[1]
-    pipe.load(out / "checkpoints/step-00000005.torch")
+    pipe.load(out / "checkpoints/step-00000005")
     assert_close(pipe.state_dict(), expected[1], rtol=0, atol=0)
 
 
@@ -70,15 +77,16 @@ def a_checkpoint_that_fails_costs_the_run_nothing():
     pipe.optimizer.param_groups[0]["note"] = model if pipe.rank == 1 else None
     pipe.step(x, x)
     del pipe.optimizer.param_groups[0]["note"]
-    blocker = FOLDER / "failing/checkpoints/.unfinished-torch"
+    blocker = FOLDER / "failing/checkpoints/step-00000003"
     if pipe.rank == 0:
         blocker.touch()
     pipe.step(x, x)
     if pipe.rank == 0:
-        assert names_in(FOLDER / "failing") == [blocker.name, "step-00000001.torch"]
+        assert names_in(FOLDER / "failing") == ["step-00000001", blocker.name]
+        assert blocker.is_file()
         blocker.unlink()
     pipe.close()
-    assert names_in(FOLDER / "failing") == ["step-00000001.torch", "step-00000003.torch"]
+    assert names_in(FOLDER / "failing") == ["step-00000001", "step-00000003"]
 
 
 @case(1)
@@ -121,11 +129,11 @@ def a_resume_loses_nothing():
 
     pipe = make(out, overwrite=True)[1]
     pipe.step(x, x)
-    assert names_in(out) == [f"step-0000000{step}.torch.replaced-1" for step in (1, 2, 3)]
+    assert names_in(out) == [f"step-0000000{step}.replaced-1" for step in (1, 2, 3)]
     out.rename(FOLDER / "moved")
     out.mkdir()
     pipe.close()
-    assert names_in(FOLDER / "moved") == ["step-00000001.torch"]
+    assert names_in(FOLDER / "moved") == ["step-00000001"]
     assert not (out / "checkpoints").exists()
     assert_close(train(FOLDER / "unsaved", 3, no_save=True), expected, rtol=0, atol=0)
     assert not (FOLDER / "unsaved/checkpoints").exists()
@@ -170,21 +178,16 @@ def a_fresh_folder_is_locked():
 def the_disk_must_have_room():
     out, x = FOLDER / "small", torch.randn(6, 4)
     pipe = make(out, checkpoint_every=1)[1]
-    check_room, sizes = _native.check_room, []
-
-    def check_far_more(path, size, *words):
-        sizes.append(size)
-        check_room(path, size << 48, *words)
-
-    for _ in range(2):
-        with mock.patch.object(_native, "check_room", check_far_more), refused("not enough space"):
+    sizes, huge = [], mock.patch.object(State, "size", return_value=1 << 58)
+    for needed in ("two checkpoints", "a checkpoint"):
+        with huge, refused(f"not enough space for {needed}"):
             pipe.step(x, x)
+        sizes.append(pipe._state.size())
         pipe.step(x, x)
-    assert sizes == [2 * 76 * 4, (3 * 76 + 4) * 4]  # the second has AdamW's state
-    full = shutil.disk_usage(out)._replace(free=0)
-    with mock.patch.object(shutil, "disk_usage", return_value=full):
+    assert sizes == [76 * 4, (3 * 76 + 4) * 4]  # the second has AdamW's state
+    with huge:
         pipe.step(x, x)
-    assert names_in(out) == ["step-00000002.torch", "step-00000003.torch"]
+    assert names_in(out) == ["step-00000002", "step-00000003"]
 
 
 @case(2)
@@ -197,3 +200,101 @@ def weights_that_changed_after_the_last_step_are_kept():
     pipe = make(None)[1]
     pipe.load(FOLDER / "clamped/checkpoints/step-00000001.changed-1")
     assert pipe.state_dict()["2.bias"].tolist() == [7] * 4
+
+
+@case(2)
+def a_change_on_one_replica_is_not_mixed_with_the_others_weights():
+    model, pipe = make(FOLDER / "parted", dp=2)
+    with pipe:
+        pipe.step(*torch.randn(2, 6, 4))
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.fill_(7 + RANK)
+    pipe = make(None)[1]
+    pipe.load(FOLDER / "parted/checkpoints/step-00000001.changed-1")
+    assert all((one == 7).all() for one in pipe.state_dict().values())
+
+
+def all_state_of(pipe):
+    return pipe.state_dict(), pipe.optimizer_state_dict()["state"], pipe.steps
+
+
+@case(4)
+def each_rank_saves_its_own_part_for_any_mesh():
+    def pipeline(**settings):
+        model = models.transformer()
+        model[1].register_buffer("seen", torch.arange(3))
+        model[2].qkv.weight.data = model[2].qkv.weight.data.T.contiguous().T
+        return Pipeline(model.bfloat16(), models.token_loss, adamw, quiet=True, **settings)
+
+    with pipeline(dp=2, out=FOLDER / "shared") as pipe:
+        for ids, labels, _ in models.token_batches()[:2]:
+            pipe.step(ids, labels)
+        expected = all_state_of(pipe)
+    saved = FOLDER / "shared/checkpoints/step-00000002"
+    files = json.loads((saved / "manifest.json").read_text())["files"]
+    slots = ("weight", "state-exp_avg", "state-exp_avg_sq")
+    sizes = [
+        sum(int(piece["elements"]) for piece in file["pieces"] if piece["slot"] in slots)
+        for file in files
+    ]
+    assert len(sizes) == 4
+    assert max(sizes) < 0.3 * sum(sizes)
+    assert sum(sizes) == sum(3 * 2 * one.numel() for one in models.transformer().parameters())
+    for settings in ({"pp": 4}, {"pp": 1}, {"pp": 2, "schedule": "zb-v"}):
+        pipe = pipeline(**settings)
+        pipe.load(saved)
+        assert_close(all_state_of(pipe), expected, rtol=0, atol=0)
+
+
+@case(2, {"pp": 2}, {"dp": 2})
+def hosts_without_a_shared_folder_resume_from_their_own(**settings):
+    def train_in(folder, steps):
+        torch.manual_seed(0)
+        layers = [nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 4)]
+        layers[3].weight = layers[0].weight
+        options = {"local_batch_norm": True, "quiet": True, "resume": True, **settings}
+        with Pipeline(layers, F.mse_loss, adamw, out=folder, **options) as pipe:
+            losses = [pipe.step(*torch.randn(2, 32, 4)) for _ in range(steps)]
+            return losses, pipe.eval(torch.randn(8, 4)), all_state_of(pipe)
+
+    (host := FOLDER / f"host-{RANK}-{next(iter(settings))}").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(host)
+        expected = train_in("whole", 4)
+        train_in("parts", 2)
+        own = {path.name for path in (host / "parts/checkpoints/step-00000002").iterdir()}
+        assert own == {"manifest.json", f"rank-0000{RANK}.safetensors"}
+        assert_close(train_in("parts", 4), expected, rtol=0, atol=0)
+
+
+@case(1)
+def a_script_that_goes_back_replaces_its_later_checkpoints():
+    out, x = FOLDER / "back", torch.randn(6, 4)
+    pipe = make(out, checkpoint_every=1, checkpoint_keep=4)[1]
+    for _ in range(4):
+        pipe.step(x, x)
+    pipe.load(out / "checkpoints/step-00000002")
+    pipe.step(x, -x)
+    assert names_in(out) == [f"step-0000000{name}" for name in (1, 2, 3, "4.replaced-1")]
+    expected = pipe.state_dict()
+    pipe.close()
+    assert names_in(out) == [f"step-0000000{step}" for step in (1, 2, 3)]
+    pipe = make(None)[1]
+    pipe.load(out / "checkpoints/step-00000003")
+    assert_close(pipe.state_dict(), expected, rtol=0, atol=0)
+
+
+@case(1)
+def a_checkpoint_that_is_damaged_or_a_jobs_is_not_loaded():
+    train(FOLDER / "sound", 1)
+    saved = shutil.copytree(FOLDER / "sound/checkpoints/step-00000001", FOLDER / "cut")
+    part = saved / "rank-00000.safetensors"
+    part.write_bytes(part.read_bytes()[:-1])
+    pipe = make(None)[1]
+    before = pipe.state_dict()
+    with refused("rank-00000.safetensors"):
+        pipe.load(saved)
+    with refused("no checkpoint of a Pipeline"):
+        pipe.load(JOBS_CHECKPOINT)
+    assert_close(pipe.state_dict(), before, rtol=0, atol=0)

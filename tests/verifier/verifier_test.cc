@@ -405,6 +405,13 @@ TEST_F(Verifier, CatchesASumThatThePlacementsDoNotCallFor) {
   EXPECT_TRUE(refused({"leaves", "a partial sum"}));
 }
 
+TEST_F(Verifier, CatchesABucketThatIsSummedInAnotherDTypeThanItsGradients) {
+  const int backward = node(Node::BACKWARD, 0);
+  const int written = instructions(backward)[bucket_start(backward) - 1].outputs(0);
+  graph().mutable_values(written)->set_dtype(I32);
+  EXPECT_TRUE(refused({"reduces bucket", "in another dtype than the gradient of"}));
+}
+
 TEST_F(Verifier, ProtectsTheMemoryOfACollectiveUntilItIsDone) {
   const int forward = node(Node::FORWARD, 0);
   const int start = instruction(forward, Instruction::START);

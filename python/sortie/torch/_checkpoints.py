@@ -1,95 +1,149 @@
-"""The checkpoints that a Pipeline saves by itself, and resuming from them."""
+"""Which of a script's steps go to the carrier's checkpoints, and how it resumes from them."""
 
+import collections
 import contextlib
+import functools
 import os
+import re
 import sys
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from sortie import _native
 from sortie._errors import InputError, RunError
-from sortie.torch import _files, _stopping
-from sortie.torch._batch import Marks
-from sortie.torch._journal import Entry, Journal
+from sortie.torch._batch import PARTS, Marks
 from sortie.torch._setup import subfolder_of
-from sortie.torch._shelf import Shelf, check_room, fresh_folder
 from sortie.torch._snapshot import Snapshot
-from sortie.torch._trees import take_apart
-from sortie.torch._world import World
+from sortie.torch._trees import bytes_in, on_cpu
+from sortie.torch._world import World, launched, script_rank
 
-_USUAL_MINUTES, _USUAL_KEEP = 15, 3
+_MOST_OUTPUT_BYTES = 64 << 20  # of eval(), in all
 # The script has set these by the time of the load. Other keys may be an optimizer's own state.
 _SETTINGS = ("lr", "betas", "momentum", "eps", "weight_decay")
+# What a Pipeline writes before its first checkpoint.
+_ACCOUNTS = re.compile(
+    r"(job\.pbtxt|metrics\.jsonl|timings\.json|trace\.json|report\.html).*"
+    r"|checkpoints|pipeline-\d+|lost\+found|\..*"
+)
+
+NOT_REPLAYABLE = (
+    "a resumed run has not yet reached its checkpoint, so it does not have the weights of this "
+    "step. Skip this while `pipe.replaying` is true."
+)
+
+
+class Entry(NamedTuple):
+    steps: int  # that were done before
+    method: str
+    marks: Marks
+    result: Any  # None if it was too large to keep
+
+    def misfit(self, marks: Marks) -> str | None:
+        for part, then, now in zip(PARTS, self.marks, marks, strict=True):
+            if None not in (then, now) and then != now:
+                return (
+                    f"after {self.steps} steps, {self.method}() gets other {part} than in the run "
+                    "that saved the checkpoint. To resume, a script must make the same batches "
+                    "again. To train on other data, give the checkpoint to load()."
+                )
+        return None
+
+
+class Journal:
+    """What a Pipeline's calls returned, so that a resumed script can run from its top.
+
+    The script owns the loop, the data and the schedulers. If it gets the same answers again, all of
+    those come to where they were, and the Pipeline has only to load its own state at that point.
+    """
+
+    def __init__(self, saved: Sequence[Sequence[Any]], recording: bool) -> None:
+        self._recording = recording
+        self._entries = [Entry(*one) for one in saved]
+        self._bytes = bytes_in(saved)
+        self._pending = collections.defaultdict[tuple[int, str], collections.deque[Entry]](
+            collections.deque
+        )
+        for entry in self._entries:
+            self._pending[entry.steps, entry.method].append(entry)
+
+    @property
+    def unfinished(self) -> bool:
+        """Of the saved entries, the last has yet to be taken."""
+        return bool(self._pending)
+
+    def add(self, steps: int, method: str, marks: Marks, result: Any) -> None:
+        if self._recording and not self.unfinished:
+            size = bytes_in(result)
+            fits = self._bytes + size <= _MOST_OUTPUT_BYTES
+            self._bytes += size if fits else 0
+            self._entries.append(Entry(steps, method, marks, on_cpu(result) if fits else None))
+
+    def take(self, steps: int, method: str) -> Entry | None:
+        queue = self._pending.get((steps, method))
+        entry = queue.popleft() if queue else None
+        if entry is self._entries[-1]:
+            self.finish()
+        return entry
+
+    def finish(self) -> None:
+        self._pending.clear()
+
+    def through_step(self, step: int) -> list[tuple[Any, ...]]:
+        """In types that a file can hold. It ends with the call that completed the step."""
+        end = len(self._entries)
+        while self._entries[end - 1][:2] != (step - 1, "step"):
+            end -= 1
+        return [tuple(entry) for entry in self._entries[:end]]
 
 
 class Checkpoints:
     """Its methods are parts of a call of the World."""
 
     def __init__(
-        self,
-        world: World,
-        outline: _native.ChainOutline,
-        number: int,
-        snapshot: Snapshot,
-        optimizer: torch.optim.Optimizer,
+        self, world: World, outline: _native.ChainOutline, number: int, snapshot: Snapshot
     ) -> None:
         """`number` counts the script's Pipelines."""
         self._world, self._outline, self._number = world, outline, number
-        self._snapshot, self._optimizer = snapshot, optimizer
-        self._every, minutes, keep = outline.checkpoint
-        usual = 0 if self._every else _USUAL_MINUTES
-        self._seconds = 60 * (usual if minutes is None else minutes)
-        self._keep = keep or _USUAL_KEEP
-        self._shelf = Shelf(Path(outline.out)) if outline.out and world.rank == 0 else None
-        self._saved_at = time.monotonic()
+        self._snapshot, self._state = snapshot, snapshot.state
+        self.store = _native.ScriptCheckpoints(world.native, outline)
+        self.out: str = world.all_gather(outline.out)[0]
+        self._carrier: _native.ChainRank
         self._contents: dict[str, Any] = {}  # of the checkpoint that the script is heading for
         self._stepped: tuple[Any, ...] | None = None  # how the last step left the Pipeline
-        self._newest: tuple[int, str] | None = None  # its step and its path
+        self._saved = 0  # the step of the newest checkpoint
         self._taken = -1  # the step whose weights the script has asked for
         self._checks_left = 2  # of the disk: an optimizer makes its state in its first step
-        self._asked = bool(outline.out) or any(outline.checkpoint)
         self.enabled = outline.saves
         self.resumed_step = 0
-        self.journal = Journal()
+        self.journal = Journal((), self.enabled)
         if outline.resume:
             self._open_newest()
         self._beginning = snapshot.generators() if self.enabled else {}
 
-    def claim_folder(self) -> None:
-        if self._shelf is not None:
-            self._shelf.claim(self.resumed_step, "damaged" if self.resumed_step else "replaced")
-
-    def is_due(self) -> bool:
-        return 0 < self._seconds <= time.monotonic() - self._saved_at
+    def connect(self, carrier: _native.ChainRank) -> None:
+        """The carrier has locked the folder."""
+        self._carrier = carrier
+        if self.out:
+            self.store.claim(self.out, self.resumed_step, lock=False)
 
     def arrive(self) -> None:
         """The script has come to the checkpoint's step."""
         self._world.native.set_housekeeping(True)
-        groups = self._optimizer.param_groups
-        settings = [{key: group[key] for key in _SETTINGS if key in group} for group in groups]
+        optimizer = self._state.optimizer
+        settings = [{k: one[k] for k in _SETTINGS if k in one} for one in optimizer.param_groups]
         self._snapshot.restore(self._contents)
         self._snapshot.randomness.evaluations = 0
-        for group, own in zip(self._optimizer.param_groups, settings, strict=True):
+        for group, own in zip(optimizer.param_groups, settings, strict=True):
             group.update(own)
-        self._contents, self._saved_at = {}, time.monotonic()
-        self._stepped = self._condition()
-        self._say(f"resumed after step {self.resumed_step}.", self._outline.quiet)
-
-    def note(self, entry: Entry) -> None:
-        if self.enabled:
-            self.journal.add(entry)
-
-    def note_eval(self, marks: Marks, result: Any) -> None:
-        tensors: list[torch.Tensor] = []
-        skeleton = take_apart(result, tensors)
-        self.note(Entry(self._snapshot.steps, "eval", marks, (skeleton, tensors)))
+        self._contents, self._stepped, self._saved = {}, self._condition(), self.resumed_step
+        self.store.restart_clock()
+        if not self._outline.quiet:
+            self._say(f"resumed after step {self.resumed_step}.")
 
     def note_load(self) -> None:
         """A script that has loaded something as new needs no checkpoint."""
+        self._saved = 0
         if self.journal.unfinished and self._snapshot.steps >= self.resumed_step:
             self.journal.finish()
             self._contents, self.resumed_step = {}, self._snapshot.steps
@@ -105,20 +159,13 @@ class Checkpoints:
 
     def before_step(self) -> None:
         """Refuses to train what could not be saved at the end."""
-        if not (self._checks_left and self.enabled and (self._asked or _stopping.launched())):
-            return
-        size, problem = self._snapshot.state.size(), None
-        if self._world.rank == 0:
-            try:
-                check_room(self._shelf, size)
-            except InputError as error:
-                problem = str(error)
-        self._world.agree(problem)
-        self._checks_left -= 1
+        if self._checks_left and self.enabled and (self._is_asked() or launched()):
+            self._world.agree(self.store.lack_of_room(self.out or "out", self._state.size()))
+            self._checks_left -= 1
 
     def after_step(self, due: bool) -> None:
         self._stepped = self._condition()
-        if self.enabled and (due or (self._every and self._snapshot.steps % self._every == 0)):
+        if self.enabled and due:
             self._save_or_warn()
 
     def before_stopping(self) -> str | None:
@@ -130,136 +177,122 @@ class Checkpoints:
             return None
         if problem := self._save():
             raise RunError(f"{text}, but could not save a checkpoint: {problem}")
-        assert self._newest is not None
-        out = Path(self._newest[1]).parents[2 if self._is_in_subfolder() else 1]
-        how = f"--out {out} --resume" if _stopping.launched() else f'out="{out}", resume=True'
+        out = Path(self._world.all_gather(self.store.out)[0]).absolute()
+        shared = "--out" in (_native.script_flags() or {}) or not self._outline.out
+        out = out.parent if shared and self._number > 1 else out
+        how = f"--out {out} --resume" if launched() else f'out="{out}", resume=True'
         return f"{text}, and saved a checkpoint. To go on, run it again with {how}."
 
     def conclude(self) -> None:
+        succeeded = False
         try:
             if self.enabled and self._stepped and self._stepped[0] == self._snapshot.steps:
-                self._save_last()
+                succeeded = self._save_last()
         finally:
-            self._shelf = None  # which frees a fresh folder
+            self.store.close(succeeded)
+            del self._carrier
 
-    def _save_last(self) -> None:
+    def _save_last(self) -> bool:
+        """Returns whether the run has succeeded."""
         step = self._snapshot.steps
-        stopping = any(self._world.all_gather(_stopping.requested()))
+        stopping = any(self._world.all_gather(script_rank().stopping))
         unsaved = self._taken != step
-        if not (stopping or self._asked or self._newest or (unsaved and _stopping.launched())):
-            return
+        if not (stopping or self._is_asked() or (unsaved and launched())):
+            return False
         failed = stopping or hasattr(sys, "last_value")  # an uncaught exception
         changed = not self._is_as_stepped()
         if not unsaved:
             failed |= changed or not self._save_or_warn()
         elif problem := self._save(changed):
             raise RunError(f"the result of step {step} could not be saved: {problem}")
-        if self._shelf is not None and not failed:
-            self._shelf.remove_set_aside()
+        return not failed
+
+    def _is_asked(self) -> bool:
+        return bool(self.out) or any(self._outline.checkpoint)
 
     def _condition(self) -> tuple[Any, ...]:
-        return self._snapshot.steps, self._snapshot.state.versions()
+        return self._snapshot.steps, self._state.versions()
 
     def _is_as_stepped(self) -> bool:
         """A resumed script repeats what it did after the step, which must not be saved too."""
         return all(self._world.all_gather(self._stepped == self._condition()))
 
-    def _is_in_subfolder(self) -> bool:
-        launchers = "--out" in (_native.script_flags() or {})
-        return self._number > 1 and (launchers or not self._outline.out)
-
     def _save_or_warn(self) -> bool:
         if problem := self._save():
             self._say(f"no checkpoint of step {self._snapshot.steps} was saved: {problem}")
-        return problem is None
+        return not problem
 
     def _save(self, changed: bool = False) -> str | None:
         """Returns the problem, on every rank. No run resumes from weights that have `changed`."""
-        step, world = self._snapshot.steps, self._world
-        if self._newest is not None and self._newest[0] == step and not changed:
+        step = self._snapshot.steps
+        if self._saved == step and not changed:
             return None
-        world.native.set_housekeeping(True)
-        self._saved_at = time.monotonic()
-        if not all(world.all_gather(_files.is_plain(self._snapshot.state.without_values()))):
-            return "a state dict has more than tensors, numbers and strings."
-        if problem := self._snapshot.state.overflow():
-            return problem
-        contents = {
-            **self._snapshot.outline({}),
-            "kind": type(self._optimizer).__name__,
+        self._world.native.set_housekeeping(True)
+        problem = self._state.overflow() or self._make_folder() or self._write(changed)
+        self.store.restart_clock()
+        self._saved = self._saved if problem else step
+        return problem
+
+    def _write(self, changed: bool) -> str:
+        step = self._snapshot.steps
+        more = {
+            "kind": type(self._state.optimizer).__name__,
             "beginning": self._beginning,
             "journal": self.journal.through_step(step),
         }
-        size, parts = self._snapshot.state.size(), self._snapshot.state.parts([0])
-        path = ""
-        if world.rank == 0:
-            try:
-                shelf = self._shelf or self._make_shelf()
-                _files.write_in_parts(shelf.stage(size), contents, parts)
-                path = os.fspath(
-                    shelf.publish_changed(step) if changed else shelf.publish(step, self._keep)
-                )
-            except InputError as error:
-                problem = str(error)
-            except (OSError, RuntimeError) as error:
-                if isinstance(error, RunError):
-                    raise
-                problem = _files.unwritten(self._shelf.out if self._shelf else Path("out"), error)
-                if self._shelf is not None:
-                    self._shelf.sweep()
-        for _ in parts:  # the other ranks send theirs, whatever becomes of them
-            pass
-        path, problem = world.all_gather((path, problem))[0]
-        self._saved_at = time.monotonic()
-        if problem is None:
-            self._newest = step, path
-        return problem
+        pieces = self._snapshot.for_checkpoint(more, changed, self.store.is_keeper)
+        if pieces is None:
+            return "a state dict has more than tensors, numbers and strings."
+        return self.store.save(self._carrier, step, pieces.items(), self._state.size(), changed)
 
-    def _make_shelf(self) -> Shelf:
-        out = Path(subfolder_of(fresh_folder(), self._number))
-        out.mkdir(exist_ok=True)
-        shelf = Shelf(out)
-        shelf.claim(0, "replaced", lock=True)
-        self._shelf = shelf
+    def _make_folder(self) -> str | None:
+        if self.out:
+            return None
+        out, problem = "", None
+        try:
+            out = subfolder_of(_fresh_folder(), self._number) if self._world.rank == 0 else ""
+        except InputError as error:
+            problem = str(error)
+        out = self._world.all_gather(out)[0]
+        if problem := self._world.first(problem or self.store.lack_of_room(out, 0)):
+            return problem
+        self.store.claim(out, 0, lock=True)
+        self.out = out
         self._say(f"the Pipeline's checkpoints go to {out}.")
-        return self._shelf
+        return None
 
     def _open_newest(self) -> None:
-        world = self._world
-        path, problem = world.all_gather(self._choose() if world.rank == 0 else None)[0]
-        if problem is not None:
-            raise world.refusal(problem)
-        if path is None:
-            return self._say(f"{self._outline.out} has no checkpoint, so the run starts fresh.")
-        contents, problem = _files.read(Path(path))
-        kind = type(self._optimizer).__name__
-        if problem is None and contents["kind"] != kind:
-            problem = f"{path} has the state of {contents['kind']}, but the optimizer is {kind}."
-        world.agree(problem)
-        self._snapshot.check(contents)
+        world, out = self._world, self.out
+        path, warnings = self.store.find_newest(out)
+        for warning in warnings:
+            self._say(warning)
+        if not path:
+            found = sorted(name for name in os.listdir(out) if not _ACCOUNTS.fullmatch(name))
+            world.agree(
+                f'{out} has "{found[0]}", but no checkpoint of a Pipeline to resume. Choose '
+                "another --out, or add --overwrite to start fresh there."
+                if found and not self._outline.overwrite
+                else None
+            )
+            return self._say(f"{out} has no checkpoint, so the run starts fresh.")
+        contents, kind = self._snapshot.read(path, verify=False), type(self._state.optimizer)
+        if contents["kind"] != kind.__name__:
+            raise world.refusal(
+                f"{path} has the state of {contents['kind']}, but the optimizer is {kind.__name__}."
+            )
+        self._snapshot.restore(contents, only_check=True)
         # A script that seeds nothing then draws the same batches too.
         self._snapshot.restore_generators(contents["beginning"])
         self._snapshot.randomness.seed = contents["seed"]
-        self._contents, self.resumed_step = contents, contents["steps"]
-        self._newest, self.journal = (self.resumed_step, path), Journal(contents["journal"])
+        self._contents, self.journal = contents, Journal(contents["journal"], self.enabled)
+        self.resumed_step = contents["steps"]
 
-    def _choose(self) -> tuple[str | None, str | None]:
-        """The newest sound checkpoint, or why the run must not start."""
-        assert self._shelf is not None
-        out, found = self._outline.out, self._shelf.checkpoints()
-        for path in found:
-            if (damage := _files.damage_in(path)) is None:
-                return os.fspath(path), None
-            self._say(f"{damage} That checkpoint is passed over.")
-        if found:
-            return None, f"{out}: all its checkpoints are damaged. Nothing was changed."
-        if (strangers := self._shelf.strangers()) and not self._outline.overwrite:
-            return None, (
-                f'{out} has "{strangers[0]}", but no checkpoint of a Pipeline to resume. Choose '
-                "another --out, or add --overwrite to start fresh there."
-            )
-        return None, None
-
-    def _say(self, text: str, quiet: bool = False) -> None:
-        if self._world.rank == 0 and not quiet:
+    def _say(self, text: str) -> None:
+        if self._world.rank == 0:
             print(f"sortie: {text}", file=sys.stderr)
+
+
+@functools.cache
+def _fresh_folder() -> str:
+    """One for all Pipelines of the script."""
+    return os.path.abspath(_native.make_fresh_folder(sys.argv[0].lstrip("-") or "script"))

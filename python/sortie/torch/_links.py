@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sortie.torch._trees import TENSOR, Skeleton, put_together, take_apart
+from sortie.torch._trees import TENSOR, Skeleton, on_cpu, put_together, take_apart
 from sortie.torch._world import World
 
 # Layouts count from 1.
@@ -88,17 +88,17 @@ class Writer(_End):
         self, value: Any, rows: int, micro_batch: int, slot: int
     ) -> tuple[list[Tensor], tuple[int, int]]:
         """Returns the value's tensors, and the number and the size of their layout."""
-        if type(value) is Tensor:
-            tensors, skeleton = [value], TENSOR
-        else:
-            tensors = []
-            skeleton = take_apart(value, tensors)
+        skeleton, tensors = (TENSOR, [value]) if type(value) is Tensor else take_apart(value)
         key = (skeleton, rows, *[(t.shape, t.stride(), t.dtype, t.requires_grad) for t in tensors])
         known = self._layouts.get(key)
         if known is None:
             layout = Layout.of(skeleton, rows, tensors)
             if layout.size > self._room:
-                self._warn_of_detour()
+                warnings.warn(
+                    f"{self._name} has outgrown the {self._room} bytes that the first batch led "
+                    "the Pipeline to expect, and goes by a slow route. State a larger max_shape.",
+                    stacklevel=1,
+                )
                 self.detour(value, rows, micro_batch)
                 return tensors, (DETOUR, 0)
             known = self._layouts[key] = (len(self._layouts) + 1, layout)
@@ -113,18 +113,11 @@ class Writer(_End):
 
     def detour(self, value: Any, rows: int, micro_batch: int) -> Layout:
         """Needs no carrier, and has room for anything."""
-        tensors: list[Tensor] = []
-        layout = Layout.of(take_apart(value, tensors), rows, tensors)
-        copies = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        self._world.post([self._peer], f"{self._name} in {micro_batch}", (vars(layout), copies))
+        skeleton, tensors = take_apart(value)
+        layout = Layout.of(skeleton, rows, tensors)
+        sent = vars(layout), on_cpu(tensors)
+        self._world.post([self._peer], f"{self._name} in {micro_batch}", sent)
         return layout
-
-    def _warn_of_detour(self) -> None:
-        warnings.warn(
-            f"{self._name} has outgrown the {self._room} bytes that the first batch led the "
-            "Pipeline to expect, and goes by a slow route. State a larger max_shape.",
-            stacklevel=1,
-        )
 
 
 class Reader(_End):

@@ -13,7 +13,7 @@ from sortie.torch._batch import Batch
 from sortie.torch._layers import Callee
 from sortie.torch._means import Mean, Means, labels_averaged_in
 from sortie.torch._origins import Origin, Origins, replay
-from sortie.torch._placement import Placement
+from sortie.torch._setup import Placement
 from sortie.torch._world import World
 
 _DIVISOR = "the divisor"
@@ -49,8 +49,8 @@ class Loss:
         self._guess = 1.0
         self._divisor: float | None = None
         self._layer_labels: list[tuple[Tensor, int]] = []  # each count with its rows
-        self.counted: list[tuple[Tensor, Any]] = []  # each sum with its count
-        self.of_rows: list[tuple[Tensor, int]] = []  # each mean with its rows
+        self._counted: list[tuple[Tensor, Any]] = []  # each sum with its count
+        self._of_rows: list[tuple[Tensor, int]] = []  # each mean with its rows
 
     def add(
         self, output: Any, micro_batch: int, rows: int, reseed: Callable[[], None]
@@ -178,7 +178,7 @@ class Loss:
     def _foresee(self, origin: Origin | None, watch: Means, result: Any, rows: int) -> float:
         """The whole batch's count, from its first micro-batch."""
         all_rows = self._batch.rows or rows
-        if not self.counted:
+        if not self._counted:
             return float(all_rows)
         for number, mean in enumerate(watch.found):
             if mean.count is result[1] and (forecast := self._forecasts[number]):
@@ -187,34 +187,35 @@ class Loss:
             count = replay(origin, self._batch.whole_and_own(self._function)[0])
             if count is not None and count.numel() == 1:
                 return float(count)
-        return float(self.counted[0][1]) * all_rows / rows
+        return float(self._counted[0][1]) * all_rows / rows
 
     def _keep(self, result: Any, rows: int) -> tuple[Tensor, int]:
         if isinstance(result, tuple | list):
             total, count = _sum_and_count(result)
-            self.counted.append((total.detach(), count))
+            self._counted.append((total.detach(), count))
             return total, 1
         mean = _as_scalar(result)
-        self.of_rows.append((mean.detach(), rows))
+        self._of_rows.append((mean.detach(), rows))
         return mean, rows
 
-    def sums(self, device: torch.device) -> list[Tensor | None]:
-        """As the Tally has them after the norm."""
-        sums: list[Tensor | None] = [None] * 5
-        if self.counted:
-            totals, counts = zip(*self.counted, strict=True)
-            sums[0] = torch.stack(totals).double().sum()
+    def sums(self, device: torch.device) -> dict[str, Any]:
+        """Fields of the Tally."""
+        sums: dict[str, Any] = {"with_counts": bool(self._counted)}
+        if self._counted:
+            totals, counts = zip(*self._counted, strict=True)
+            sums["counted_sum"] = torch.stack(totals).double().sum()
             plain = sum(count for count in counts if not isinstance(count, Tensor))
             tensors = [count.to(device) for count in counts if isinstance(count, Tensor)]
-            sums[1] = (torch.stack(tensors).double().sum() if tensors else 0) + plain
-        if self.of_rows:
-            means, rows = zip(*self.of_rows, strict=True)
+            sums["counted"] = (torch.stack(tensors).double().sum() if tensors else 0) + plain
+        if self._of_rows:
+            means, rows = zip(*self._of_rows, strict=True)
             # Made on the host and copied without waiting, so that a GPU's queue does not run dry.
             factors = torch.tensor(rows, dtype=torch.float64, device="cpu")
-            sums[2] = torch.stack(means).double().dot(factors.to(device, non_blocking=True))
-        if self._layer_labels and not self.counted:
-            sums[3] = torch.stack([labels for labels, _ in self._layer_labels]).sum()
-            sums[4] = torch.stack([labels**2 / rows for labels, rows in self._layer_labels]).sum()
+            total = torch.stack(means).double().dot(factors.to(device, non_blocking=True))
+            sums.update(rows_sum=total, rows=sum(rows))
+        if (labels := self._layer_labels) and not self._counted:
+            sums["layer_labels"] = torch.stack([count for count, _ in labels]).sum()
+            sums["layer_squares"] = torch.stack([count**2 / rows for count, rows in labels]).sum()
         return sums
 
 

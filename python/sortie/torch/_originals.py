@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sortie._errors import InputError
-from sortie.torch._journal import NOT_REPLAYABLE
+from sortie.torch._checkpoints import NOT_REPLAYABLE
 from sortie.torch._layers import Recipe
 from sortie.torch._state import State, some_of
 from sortie.torch._trees import tensors_in

@@ -11,20 +11,18 @@ from torch import nn
 
 from sortie._errors import InputError, RunError
 from sortie._native import Call
-from sortie.torch import _files, _layers, _setup, _stopping, _weights, _world
+from sortie.torch import _layers, _setup, _signals, _weights, _world
 from sortie.torch._batch import Batch
-from sortie.torch._checkpoints import Checkpoints
-from sortie.torch._gradients import Gradients
-from sortie.torch._hooks import WeightHooks
-from sortie.torch._journal import NOT_REPLAYABLE, Entry
+from sortie.torch._checkpoints import NOT_REPLAYABLE, Checkpoints
 from sortie.torch._originals import Originals
-from sortie.torch._placement import Placement
 from sortie.torch._randomness import Randomness
 from sortie.torch._runner import Runner
+from sortie.torch._setup import Placement
 from sortie.torch._snapshot import Snapshot
-from sortie.torch._stage import Stage, Update
+from sortie.torch._stage import Stage
 from sortie.torch._state import State
-from sortie.torch._trees import put_together
+from sortie.torch._trees import put_together, take_apart
+from sortie.torch._update import Update
 
 _Outcome = tuple[float, float, float]  # of a step: its loss, its gradient's norm, and its count
 
@@ -88,7 +86,6 @@ class Pipeline:
         number = next(_setup.pipeline_numbers)
         outline = _setup.outline_of(list(recipes), flags, number)
         self._world = world = _world.join(outline, self)
-        self._placement = placement = Placement(outline, list(recipes), world.rank)
         world.pipelines += 1
         self._suffix = f" of Pipeline {world.pipelines}" if world.pipelines > 1 else ""
         self.rank: int = world.rank
@@ -99,7 +96,8 @@ class Pipeline:
             world.close_forgotten_carriers()
             agreed = {"layers": list(recipes), "max_shape": list(max_shape), "tied": ties}
             _setup.check_agreement(world, outline, {**agreed, "clip_norm": clip_norm})
-            self.device: torch.device = _setup.choose_device(world, outline)
+            self._placement = placement = Placement(world, outline, list(recipes))
+            self.device: torch.device = placement.device
             existing = _layers.existing_parameters(recipes.values())
             self.layers: dict[str, nn.Module] = self._build(recipes)
             self._weights = _weights.find_weights(world, placement, self.layers, existing, ties)
@@ -108,38 +106,19 @@ class Pipeline:
             with torch._C.DisableTorchFunctionSubclass():
                 _weights.equalize(world, placement, self.layers, self._weights)
             self.optimizer: torch.optim.Optimizer = self._make_optimizer(optimizer)
-            seed = world.all_gather(str(torch.initial_seed()))[0]
-            randomness = Randomness(
-                int(seed), placement.replica, placement.stage, placement.micro_batches
-            )
-            stage = Stage(
-                world,
-                placement,
-                self.layers,
-                loss_fn,
-                outline.splits_backward,
-                self.device,
-                randomness,
-            )
+            seed = int(world.all_gather(str(torch.initial_seed()))[0])
+            randomness = Randomness(seed, placement)
+            stage = Stage(world, placement, self.layers, loss_fn, randomness)
             self._keywords = set().union(*world.all_gather(sorted(stage.keywords)))
             self._state = State(world, placement, self.layers, self._weights, self.optimizer)
             self._snapshot = Snapshot(world, placement, self._state, randomness)
-            self._checkpoints = Checkpoints(world, outline, number, self._snapshot, self.optimizer)
+            self._checkpoints = Checkpoints(world, outline, number, self._snapshot)
         self._batch_norms = {} if local_batch_norm else _layers.batch_norms_in(self.layers)
-        self._gradients = Gradients(self._weights, placement, self.device)
-        update = Update(self.optimizer, self._gradients, WeightHooks(self._weights), clip_norm)
+        self._update = Update(self._weights, placement, self.optimizer, randomness, clip_norm)
         self._runner: Runner | None = Runner(
-            world,
-            world.pipelines,
-            outline,
-            placement,
-            stage,
-            update,
-            self._checkpoints,
-            max_shape,
-            self.device,
+            world, placement, stage, self._update, self._checkpoints, max_shape
         )
-        _stopping.listen(self)
+        _signals.listen(self)
 
     @property
     def steps(self) -> int:
@@ -163,13 +142,13 @@ class Pipeline:
         layers do not read.
         """
         runner, batch = self._accept(inputs, target, keywords)
-        self._gradients.check_frozen()
+        self._update.check_frozen()
         step = self.steps + 1
         perform = self._replay_step if self.replaying else self._train
         with self._call("step", Call.STEP):
             (loss, self.grad_norm, count), farewell = perform(runner, batch)
         if farewell is not None:
-            _stopping.stop(farewell)
+            _signals.stop(farewell)
         if self.steps != step:
             raise RunError(
                 f"step {step} has loss {loss:g} and gradient norm {self.grad_norm:g}, so no rank "
@@ -192,13 +171,12 @@ class Pipeline:
             return put_together(skeleton, (one.to(self.device, copy=True) for one in tensors))
         with self._call("eval", Call.STEP), self._in_eval_mode():
             self._check_batch_norms(batch)
-            tally, outputs = runner.run(batch, self.steps, training=False)
+            outcome, marks, result = runner.run(batch, self.steps, training=False)
             self._snapshot.randomness.evaluations += 1
-            result = runner.gather_outputs(outputs) if tally.with_outputs else tally.loss
-            self._checkpoints.note_eval(tally.marks, result)
-            farewell = self._checkpoints.before_stopping() if tally.stopping else None
+            self._checkpoints.journal.add(self.steps, "eval", marks, take_apart(result))
+            farewell = self._checkpoints.before_stopping() if outcome.stop else None
         if farewell is not None:
-            _stopping.stop(farewell)
+            _signals.stop(farewell)
         return result
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
@@ -249,16 +227,8 @@ class Pipeline:
                 self._replay("save")
                 gone = self.rank == 0 and not Path(path).exists()
                 return self._world.agree(f"{path} is gone, and {NOT_REPLAYABLE}" if gone else None)
-            problem = "save() takes only tensors, numbers and strings, alone or in lists and dicts."
-            self._world.agree(None if _files.is_plain(extra) else problem)
-            if overflow := self._state.overflow():
-                raise self._world.refusal(f"{path} is not written: {overflow}")
-            contents = self._snapshot.outline(extra)
-            contents.update(
-                model=self._state.of_model([0]), optimizer=self._state.of_optimizer([0])
-            )
-            self._world.agree(_files.write(Path(path), contents) if self.rank == 0 else None)
-        self._checkpoints.note(Entry(self.steps, "save", (), True))
+            self._snapshot.save(Path(path), extra)
+        self._checkpoints.journal.add(self.steps, "save", (), True)
 
     def load(self, path: str | os.PathLike[str], *, generators: bool = True) -> dict[str, Any]:
         """Every rank reads what save() wrote, or a checkpoint, on any mesh.
@@ -267,8 +237,7 @@ class Pipeline:
         and NumPy go on from where they were.
         """
         with self._call("load"):
-            contents, problem = _files.read(Path(path))
-            self._world.agree(problem)
+            contents = self._snapshot.read(path)
             self._originals.trust_own()
             self._snapshot.restore(contents)
         self._originals.distrust_others()
@@ -284,7 +253,7 @@ class Pipeline:
         if runner is not None:
             with self._call("close"):
                 runner.close()
-            _stopping.leave(self)
+            _signals.leave(self)
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -300,19 +269,19 @@ class Pipeline:
         """Also returns what to say, if the script is to stop."""
         self._check_batch_norms(batch)
         self._checkpoints.before_step()
-        tally, _ = runner.run(batch, self.steps + 1, training=True)
-        outcome = tally.loss, tally.grad_norm, tally.total_count
-        self._checkpoints.note(Entry(self.steps, "step", tally.marks, outcome))
-        if tally.finite:
+        outcome, marks, _ = runner.run(batch, self.steps + 1, training=True)
+        figures = outcome.loss, outcome.grad_norm, outcome.count
+        self._checkpoints.journal.add(self.steps, "step", marks, figures)
+        if outcome.finite:
             self.steps += 1
             self._snapshot.randomness.evaluations = 0
             self._originals.distrust_others()
-            runner.record(self.steps, tally.loss, tally.grad_norm)
-            self._checkpoints.after_step(tally.checkpoint_due > 0)
-        return outcome, self._checkpoints.before_stopping() if tally.stopping else None
+            runner.record(self.steps, outcome.loss, outcome.grad_norm)
+            self._checkpoints.after_step(outcome.save)
+        return figures, self._checkpoints.before_stopping() if outcome.stop else None
 
     def _replay_step(self, runner: Runner, batch: Batch) -> tuple[_Outcome, str | None]:
-        if any(self._world.all_gather(_stopping.requested())):
+        if any(self._world.all_gather(_world.script_rank().stopping)):
             return (math.nan, math.nan, 0), "stopped before the resumed run reached its checkpoint."
         runner.skip(batch)
         outcome: _Outcome = self._replay("step", batch)
@@ -377,7 +346,7 @@ class Pipeline:
                 raise InputError(
                     f'no layer\'s forward() has a parameter "{name}", nor has loss_fn.'
                 )
-        batch = Batch(inputs, target, keywords, self._placement, self.device)
+        batch = Batch(inputs, target, keywords, self._placement)
         limit = self._runner.limit
         if limit and batch.shape and (problem := limit.problem_with(batch.shape)):
             raise InputError(problem)

@@ -13,17 +13,18 @@ from typing import Any
 import numpy as np
 import torch
 
+from sortie.torch._setup import Placement
 from sortie.torch._trees import map_leaves
 
 
 class Randomness:
     """A stream is one micro-batch's visit to one place, such as a layer."""
 
-    def __init__(self, seed: int, replica: int, stage: int, micro_batches: int) -> None:
+    def __init__(self, seed: int, placement: Placement) -> None:
         self.seed = seed
         self.evaluations = 0  # since the last step, so that each draws anew
-        self._replica, self._stage = replica, stage
-        self._first_part = replica * micro_batches
+        self._replica, self._stage = placement.replica, placement.stage
+        self._first_part = placement.replica * placement.micro_batches
         self._key = self._own_key = 0
         self._generators: tuple[torch.Generator, ...] = ()
 

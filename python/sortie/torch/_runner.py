@@ -1,24 +1,25 @@
 """A Pipeline's carrier: connecting it once the first batch has shown the shapes, and its rounds."""
 
 import contextlib
+import functools
+import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from sortie import _native
-from sortie.torch import _stopping
-from sortie.torch._batch import Batch, Limit
+from sortie.torch._batch import Batch, Limit, Marks
 from sortie.torch._checkpoints import Checkpoints
-from sortie.torch._placement import Placement
 from sortie.torch._randomness import borrowed_generators
-from sortie.torch._stage import Requests, Stage, Update
+from sortie.torch._setup import Placement
+from sortie.torch._stage import Stage
 from sortie.torch._tally import SUMS, Tally
-from sortie.torch._trees import put_together, take_apart
-from sortie.torch._world import Carrier, World
+from sortie.torch._trees import on_cpu, put_together, take_apart
+from sortie.torch._update import Update
+from sortie.torch._world import World
 
 
 class Runner:
@@ -27,28 +28,22 @@ class Runner:
     def __init__(
         self,
         world: World,
-        number: int,
-        outline: _native.ChainOutline,
         placement: Placement,
         stage: Stage,
         update: Update,
         checkpoints: Checkpoints,
         max_shape: Sequence[int | None],
-        device: torch.device,
     ) -> None:
-        self._world, self._number, self._outline = world, number, outline
+        self._world, self._number, self._outline = world, world.pipelines, placement.outline
         self._placement, self._stage, self._update = placement, stage, update
-        self._max_shape, self._device = max_shape, device
-        self._checkpoints = checkpoints
-        self._requests = Requests(
-            _stopping.requested, checkpoints.is_due, world.size > 1 or checkpoints.enabled
-        )
+        self._checkpoints, self._max_shape, self._device = checkpoints, max_shape, placement.device
+        self._carrier: _native.ChainRank
         self._stream: Any = None
         self._skipped = False
         self.limit: Limit | None = None  # once it is connected
 
-    def run(self, batch: Batch, step: int, training: bool) -> tuple[Tally, list[Any]]:
-        """Returns the sums of all ranks, and the outputs that this one kept."""
+    def run(self, batch: Batch, step: int, training: bool) -> tuple[_native.Outcome, Marks, Any]:
+        """Also returns the marks that the ranks agree on, and the loss or else the outputs."""
         when = f"step {step}" if training else "eval()"
         stage = self._stage
         with (
@@ -57,21 +52,21 @@ class Runner:
             stage.randomness.round(step, training),
         ):
             limit = self.limit or self._connect(batch, when)
-            carrier = self._world.carriers[self._number].native
             with self._on_stream(), _own_casts():
-                stage.begin_round(batch, when, self._update if training else None, self._requests)
+                marks = self._world.size > 1 or self._checkpoints.enabled
+                stage.begin_round(batch, when, self._update if training else None, marks)
                 try:
-                    rows = batch.rows or limit.first[0]
-                    tally = Tally.of(carrier.run(stage, training, step, rows))
+                    outcome = self._carrier.run(stage, training, step, batch.rows or limit.first[0])
+                    tally = Tally.of(outcome.sums)
                     if not tally.batches_agree:  # which may only mean that some left out a keyword
                         self._compare(batch, f"{when}'s")
                         if training:
-                            stage.apply(tally)
+                            stage.update(outcome, compared=True)
                 finally:
                     outputs = stage.end_round()
-        if tally.problem:
-            raise self._world.refusal(f"in {when}, {tally.problem}")
-        return tally, outputs
+        if problem := tally.problem(outcome.correction):
+            raise self._world.refusal(f"in {when}, {problem}")
+        return outcome, tally.marks, self._gather(outputs) if tally.with_outputs else outcome.loss
 
     def skip(self, batch: Batch) -> None:
         """The first batch sets the limit, even if a checkpoint has its results."""
@@ -81,17 +76,11 @@ class Runner:
     def record(self, step: int, loss: float, norm: float) -> None:
         if self._world.rank == 0 and self._outline.out:
             rate = self._update.optimizer.param_groups[0].get("lr")
-            carrier = self._world.carriers[self._number].native
-            carrier.record(step, loss, norm, None if rate is None else float(rate))
+            self._carrier.record(step, loss, norm, None if rate is None else float(rate))
 
-    def gather_outputs(self, own: list[Any]) -> Any:
+    def _gather(self, own: list[Any]) -> Any:
         """The outputs of all micro-batches as one, in the order of the batch's rows."""
-        parts = []
-        for output in own:
-            tensors: list[Tensor] = []
-            skeleton = take_apart(output, tensors)
-            parts.append((skeleton, [tensor.to("cpu", copy=True) for tensor in tensors]))
-        by_rank = self._world.all_gather(parts)
+        by_rank = self._world.all_gather([on_cpu(take_apart(output)) for output in own])
         ranks = sorted(range(self._world.size), key=self._placement.places.__getitem__)
         skeletons, columns = zip(*(part for rank in ranks for part in by_rank[rank]), strict=True)
         joined = [
@@ -124,23 +113,28 @@ class Runner:
             ]
             for which in (0, 1)
         )
-        carrier = self._world.native.connect(
+        self._carrier = carrier = self._world.native.connect(
             self._outline,
             limit.most[0],
             rooms,
             rooms != sizes,
-            self._update.gradients.sizes,
+            self._update.sizes,
             SUMS,
+            self._update.clip_norm,
+            self._checkpoints.store,
             self._checkpoints.resumed_step,
         )
-        self._world.carriers[self._number] = Carrier(
-            carrier, weakref.ref(self), self._outline.quiet, self._checkpoints.conclude
+        finish = functools.partial(
+            _finish, carrier, self._update, self._checkpoints, self._outline.quiet
         )
-        self._checkpoints.claim_folder()
+        self._world.carriers[self._number] = weakref.ref(self), finish
+        self._checkpoints.connect(carrier)
         if carrier.warning is not None and self._world.rank == 0:
             warnings.warn(carrier.warning, stacklevel=4)
         on_gpu = self._device.type == "cuda"
-        self._stage.connect(*carrier.memory(self._device.index if on_gpu else None), rooms)
+        arena, totals, gradients = carrier.memory(self._device.index if on_gpu else None)
+        self._stage.connect(arena, totals, carrier.places, rooms)
+        self._update.connect(gradients)
         if on_gpu:
             self._stream = torch.cuda.ExternalStream(carrier.stream, self._device)
         self.limit = limit
@@ -181,6 +175,16 @@ class Runner:
         with torch.cuda.stream(self._stream):
             yield
         callers.wait_stream(self._stream)
+
+
+def _finish(
+    carrier: _native.ChainRank, update: Update, checkpoints: Checkpoints, quiet: bool
+) -> None:
+    """Outside the Runner, as it may outlast that."""
+    update.disconnect()
+    checkpoints.conclude()
+    if (summary := carrier.finish()) and not quiet:
+        print(summary, file=sys.stderr)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,36 @@ from sortie.torch._world import World, script_rank
 pipeline_numbers = itertools.count(1)
 
 
+class Placement:
+    """Where each layer runs. A chunk is a run of layers; a stage may have several."""
+
+    def __init__(self, world: World, outline: _native.ChainOutline, layers: Sequence[str]) -> None:
+        self.outline, self.device = outline, _choose_device(world, outline)
+        self.chunks = [layers[first:end] for first, end, _ in outline.chunks]
+        self.stage_of = [stage for *_, stage in outline.chunks]
+        self.chunk_of = {name: chunk for chunk, names in enumerate(self.chunks) for name in names}
+        self.places = outline.places  # by rank: the replica and the stage
+        self.replica, self.stage = self.places[world.rank]
+        self.replicas = 1 + max(replica for replica, _ in self.places)
+        self.micro_batches = outline.micro_batches
+        self.own_chunks = [chunk for chunk, at in enumerate(self.stage_of) if at == self.stage]
+        self._ranks = {place: rank for rank, place in enumerate(self.places)}
+
+    def rank_of(self, stage: int, replica: int) -> int:
+        return self._ranks[replica, stage]
+
+    def rank_with(self, chunk: int) -> int:
+        """In this rank's replica."""
+        return self.rank_of(self.stage_of[chunk], self.replica)
+
+    def copies_of(self, stages: Sequence[int]) -> int:
+        return self.replicas * len(stages)
+
+    def name_of(self, chunk: int) -> str:
+        first, last = self.chunks[chunk][0], self.chunks[chunk][-1]
+        return f'layer "{first}"' if first == last else f'layers "{first}" to "{last}"'
+
+
 def check_arguments(
     loss_fn: object, optimizer: object, clip_norm: Any, max_shape: Any, tied: list[list[str]]
 ) -> None:
@@ -77,16 +107,10 @@ def check_agreement(world: World, outline: _native.ChainOutline, own: Mapping[st
                     f"rank {rank} differs from rank 0 in its {name}{values if shown else ''}. "
                     "Every rank must make the same Pipeline."
                 )
-    problem = None
-    try:
-        if world.rank == 0:
-            outline.check_out()
-    except InputError as error:
-        problem = str(error)
-    world.agree(problem)
+    world.agree(outline.problem_with_out() if world.rank == 0 else None)
 
 
-def choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
+def _choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
     """A GPU for each rank if all have one, in the eyes of both PyTorch and Sortie."""
     usable = all(world.all_gather(outline.device != "cpu" and torch.cuda.is_available()))
     if outline.device == "cuda" and not usable:
@@ -101,7 +125,7 @@ def choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
         torch.cuda.init()  # which makes its generator
         return torch.device("cuda", gpu)
     if usable and world.rank == 0:
-        warnings.warn(f"the Pipeline computes on the CPU: {reason}.", stacklevel=3)
+        warnings.warn(f"the Pipeline computes on the CPU: {reason}.", stacklevel=4)
     return torch.device("cpu")
 
 

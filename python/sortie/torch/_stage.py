@@ -14,19 +14,17 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from sortie._errors import InputError
+from sortie._native import Outcome
 from sortie.torch._backward import Work, input_gradients, leaves_below
 from sortie.torch._batch import PARTS, Batch
-from sortie.torch._gradients import Gradients
-from sortie.torch._hooks import WeightHooks
 from sortie.torch._layers import Callee
 from sortie.torch._links import DETOUR, EMPTY, NOTHING, Layout, Reader, Writer
 from sortie.torch._loss import Loss, LossFunction
-from sortie.torch._placement import Placement
 from sortie.torch._randomness import Randomness
+from sortie.torch._setup import Placement
 from sortie.torch._tally import Tally, moments_of
+from sortie.torch._update import Update
 from sortie.torch._world import World
-
-_CLIP_GUARD = 1e-6  # as in clip_grad_norm_
 
 
 @dataclass
@@ -41,23 +39,6 @@ class _Chunk:
     output_gradients: Reader | None = None
 
 
-@dataclass
-class Update:
-    optimizer: torch.optim.Optimizer
-    gradients: Gradients
-    hooks: WeightHooks
-    clip_norm: float | None
-
-
-@dataclass
-class Requests:
-    """What a rank asks of all as a round ends."""
-
-    stop: Callable[[], bool]
-    checkpoint: Callable[[], bool]
-    marks: bool  # of the batch
-
-
 class Stage:
     def __init__(
         self,
@@ -65,16 +46,14 @@ class Stage:
         placement: Placement,
         layers: Mapping[str, nn.Module],
         loss_fn: Callable[..., Any],
-        splits_backward: bool,
-        device: torch.device,
         randomness: Randomness,
     ) -> None:
-        self._world, self._placement, self._device = world, placement, device
+        self._world, self._placement, self._device = world, placement, placement.device
         self._modules = list(layers.values())
-        self._splits_backward = splits_backward
+        self._splits_backward = placement.outline.splits_backward
         self.randomness = randomness
         self._loss_fn = LossFunction(
-            loss_fn.to(device) if isinstance(loss_fn, nn.Module) else loss_fn
+            loss_fn.to(self._device) if isinstance(loss_fn, nn.Module) else loss_fn
         )
         # Places at which numbers are drawn: the layers, the loss, and each chunk's I and W.
         self._loss_place = len(placement.chunk_of)
@@ -93,7 +72,7 @@ class Stage:
         self.keywords = self._loss_fn.keywords.union(
             *(layer.keywords for chunk in self._chunks.values() for layer in chunk.layers)
         )
-        self._totals = torch.empty(0)
+        self._totals: tuple[Tensor, Sequence[int]]  # and the places of the sums in them
 
         # Of the round.
         self._batch: Batch
@@ -103,33 +82,28 @@ class Stage:
         self._saved: dict[tuple[int, int], tuple[list[Tensor], list[Tensor], Tensor | None]] = {}
         self._deferred: dict[tuple[int, int], list[Work]] = {}
         self._loss: Loss
-        self._requests: Requests | None = None
         self._hooked = False  # a layer has put a hook on a tensor
         self._outputs: dict[int, Any] = {}
 
-    def connect(self, arena: Any, totals: Any, rooms: Sequence[int]) -> None:
+    def connect(self, arena: Any, totals: Any, places: Sequence[int], rooms: Sequence[int]) -> None:
         """Takes the carrier's memory, through DLPack."""
-        self._totals = torch.from_dlpack(totals)
+        self._totals = torch.from_dlpack(totals), places
         for boundary, end in self._ends:
             end.connect(torch.from_dlpack(arena), rooms[boundary])
 
-    def begin_round(
-        self, batch: Batch, when: str, update: Update | None, requests: Requests | None
-    ) -> None:
+    def begin_round(self, batch: Batch, when: str, update: Update | None, marks: bool) -> None:
         """Without `update`, the round evaluates."""
-        self._batch, self._when, self._update = batch, when, update
-        self._requests, self._hooked = requests, False
+        self._batch, self._when, self._update, self._hooked = batch, when, update, False
         self._loss = Loss(self._loss_fn, batch, self._world, self._placement)
         # Now, as a layer may change the batch in place.
-        self._marks = batch.marks if requests and requests.marks else (None,) * len(PARTS)
+        self._marks = batch.marks if marks else (None,) * len(PARTS)
         self._without_autocast = contextlib.nullcontext()
         if torch.is_autocast_enabled(self._device.type):
             self._without_autocast = torch.autocast(self._device.type, enabled=False)
         for _, end in self._ends:
             end.begin_round()
         if update is not None:
-            update.gradients.begin()
-            update.hooks.hold()
+            update.begin()
 
     def end_round(self) -> list[Any]:
         """Returns the outputs that it kept."""
@@ -137,7 +111,7 @@ class Stage:
         for of_round in (self._saved, self._deferred, self._outputs):
             of_round.clear()
         if self._update is not None:
-            self._update.hooks.release()
+            self._update.release_hooks()
         del self._batch, self._loss
         return outputs
 
@@ -149,7 +123,7 @@ class Stage:
             for module in layer.modules()
             for name, buffer in module.named_buffers(recurse=False)
         ]
-        self.begin_round(batch.copy(), when, None, None)
+        self.begin_round(batch.copy(), when, None, marks=False)
         layouts = {}
         for index, chunk in self._chunks.items():
             value, rows, _ = self._take_input(chunk, 0, 0, DETOUR)
@@ -231,51 +205,33 @@ class Stage:
             self._blame(f"the backward of {self._placement.name_of(index)}", micro_batch)
             raise
 
-    def shared_gradients(self, index: int) -> int:
+    def complete_gradients(self, index: int) -> None:
         assert self._update is not None
-        return self._update.gradients.complete(index)
+        self._update.complete(index)
 
     def write_totals(self) -> None:
-        assert self._requests is not None
-        loss, update = self._loss, self._update
+        loss, update, placement = self._loss, self._update, self._placement
         loss.check_counts()
-        squared_norm, divisor, hooked = None, 0.0, False
+        sums = loss.sums(self._device)
         if update is not None:
-            if self._placement.stage == self._placement.stage_of[-1]:
-                divisor = loss.divisor()
-            hooked = self._hooked or update.hooks.exist()
-            with self._without_autocast:
-                update.hooks.run(update.gradients, self.randomness)
-            squared_norm = update.gradients.squared_norm()
-        Tally(
-            rows=sum(rows for _, rows in loss.of_rows),
-            divisor=divisor if self._placement.replica == 0 else 0,
-            with_counts=bool(loss.counted),
-            with_outputs=bool(self._outputs),
-            with_hooks=hooked,
-            stopping=self._requests.stop(),
-            checkpoint_due=self._requests.checkpoint(),
-            moments=moments_of(self._marks),
-        ).write(self._totals, [squared_norm, *loss.sums(self._device)])
+            if placement.stage == placement.stage_of[-1]:
+                sums["divisor"] = loss.divisor() * (placement.replica == 0)
+            with self._without_autocast, torch.no_grad():
+                sums["with_hooks"] = update.run_hooks() or self._hooked
+            sums["squared_norm"] = update.squared_norm()
+        tally = Tally(**sums, with_outputs=bool(self._outputs), moments=moments_of(self._marks))
+        tally.write(*self._totals)
 
-    def update(self, sums: Sequence[float]) -> None:
-        """Every rank has the same sums, so either all update or none does."""
-        tally = Tally.of(sums)
-        if tally.batches_agree:
-            self.apply(tally)
-
-    def apply(self, tally: Tally) -> None:
+    def update(self, outcome: Outcome, compared: bool = False) -> None:
+        """Every rank has the same outcome, so either all update or none does."""
         assert self._update is not None
-        if tally.problem or not tally.finite:
+        tally = Tally.of(outcome.sums)
+        sound = (compared or tally.batches_agree) and not tally.problem(outcome.correction)
+        if not (sound and outcome.finite):
             return
-        factor = tally.correction
-        if self._update.clip_norm is not None:
-            factor *= min(1.0, self._update.clip_norm / (tally.grad_norm + _CLIP_GUARD))
-        self.randomness.enter_update()
         try:
             with self._without_autocast:
-                self._update.gradients.scale(factor)
-                self._update.optimizer.step()
+                self._update.apply(outcome.scale)
         except BaseException:
             self._world.place = f"{self._when}, the optimizer"
             raise

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sortie.torch._placement import Placement
-from sortie.torch._trees import map_leaves, tensors_in
+from sortie.torch._pieces import Piece, Pieces
+from sortie.torch._setup import Placement
+from sortie.torch._trees import bytes_in, on_cpu
 from sortie.torch._weights import Weight
 from sortie.torch._world import World
 
@@ -31,14 +32,20 @@ class State:
         optimizer: torch.optim.Optimizer,
     ) -> None:
         self._world, self._placement = world, placement
-        self._layers, self._weights, self._optimizer = layers, weights, optimizer
+        self._layers, self._weights, self.optimizer = layers, weights, optimizer
         self._names = {weight.own: weight.names[0] for weight in weights if weight.own is not None}
 
     def of_model(self, readers: Sequence[int]) -> dict[str, Any]:
         return OrderedDict(item for _, part in self.layers(readers) for item in part.items())
 
     def of_optimizer(self, readers: Sequence[int]) -> dict[str, Any]:
-        return {"state": dict(self._states(readers)), "param_groups": self.groups()}
+        own, states = self._own_states(), {}
+        for weight in self._weights:
+            name, source = weight.names[0], self._placement.rank_of(weight.stages[0], 0)
+            state = self._world.share(source, readers, functools.partial(on_cpu, own.get(name)))
+            if state is not None and self._world.rank in readers:
+                states[name] = state
+        return {"state": states, "param_groups": self.groups()}
 
     def layers(self, readers: Sequence[int]) -> Iterator[tuple[str, dict[str, Any]]]:
         for layer, chunk in self._placement.chunk_of.items():
@@ -47,50 +54,69 @@ class State:
             if self._world.rank in readers:
                 yield layer, part
 
-    def parts(self, readers: Sequence[int]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The model and the optimizer's state, a little at a time."""
-        yield from (("model", part) for _, part in self.layers(readers))
-        yield from (("state", {name: state}) for name, state in self._states(readers))
+    def refer_to(self, pieces: Pieces, replicas: int) -> dict[str, Any]:
+        """Returns this rank's part of a checkpoint's outline. The first `replicas` save for all."""
+        placement, rank = self._placement, self._world.rank
+        copies = [placement.rank_of(placement.stage, replica) for replica in range(replicas)]
+        names = {name: weight.names[0] for weight in self._weights for name in weight.names}
+        spare = {n for one in self._weights if one.stages[0] != placement.stage for n in one.names}
+        own = self._buffers()
+        buffers = {key: pieces.add(key, f"buffer-{rank}", own[key], [rank]) for key in own}
+
+        def add(key: str, slot: str, value: Any) -> Any:
+            return pieces.add(names.get(key, key), slot, value, copies, key in spare)
+
+        if rank not in copies:
+            return {"model": {}, "state": {}, "buffers": buffers}
+        model = {k: buffers[k] if k in own else add(k, "weight", v) for k, v in self._own().items()}
+        states = {
+            name: {slot: add(name, f"state-{slot}", value) for slot, value in state.items()}
+            for name, state in self._own_states().items()
+        }
+        first = placement.replica == 0
+        return {
+            "model": {key: one for key, one in model.items() if first and key not in spare},
+            "state": {key: one for key, one in states.items() if first and key not in spare},
+            "buffers": {} if first else buffers,
+        }
 
     def groups(self) -> list[dict[str, Any]]:
-        return self._merge(self._world.all_gather(self.own_groups()))
+        """The ranks' groups that have the same settings become one."""
+        merged: dict[str, tuple[dict[str, Any], set[str]]] = {}
+        for groups in self._world.all_gather(self.own_groups()):
+            for settings, names in (group for group in groups if group[1]):
+                merged.setdefault(repr(settings), (settings, set()))[1].update(names)
+        order = [weight.names[0] for weight in self._weights]
+        return [
+            {**settings, "params": [name for name in order if name in names]}
+            for settings, names in merged.values()
+        ]
 
     def own_groups(self) -> Groups:
         return [
             (
-                _on_cpu(_settings_of(group)),
+                on_cpu(_settings_of(group)),
                 [self._names[one] for one in group["params"] if one in self._names],
             )
-            for group in self._optimizer.param_groups
+            for group in self.optimizer.param_groups
         ]
 
-    def own_buffers(self) -> dict[str, Any]:
-        """Each replica has its own."""
-        return {name: _on_cpu(buffer) for name, buffer in self._buffers().items()}
-
-    def load_own_buffers(self, saved: Mapping[str, Tensor]) -> None:
-        for name, buffer in self._buffers().items():
-            if name in saved and saved[name].shape == buffer.shape:
-                buffer.detach().copy_(saved[name])
-
-    def without_values(self) -> Any:
-        """All that this rank would save, but for its ordinary tensors."""
-        own = [*map(dict, self._own().values()), self._optimizer.state_dict()["state"]]
-        return map_leaves(_unless_tensor, own), self.own_groups()
+    def own_buffers(self) -> dict[str, Tensor]:
+        """Each replica has its own, and the first one's are the model's."""
+        return self._buffers() if self._placement.replica > 0 else {}
 
     def size(self) -> int:
         """The bytes of the model and of the optimizer's state so far."""
-        own = {key: value for part in self._own().values() for key, value in part.items()}
-        sizes = {key: _bytes_in(value) for key, value in own.items()}
+        sizes = {key: bytes_in(value) for key, value in self._own().items()}
         for parameter, name in self._names.items():
-            sizes[name] = _bytes_in([parameter, self._optimizer.state.get(parameter)])
+            sizes[name] = bytes_in([parameter, self.optimizer.state.get(parameter)])
         return sum({k: v for of in self._world.all_gather(sizes) for k, v in of.items()}.values())
 
     def overflow(self) -> str | None:
         """Names a trained weight that is not finite, on every rank."""
         trained = (one for one in self._names if one.requires_grad)
         own = next((self._names[one] for one in trained if not one.isfinite().all()), None)
-        name = next(filter(None, self._world.all_gather(own)), None)
+        name = self._world.first(own)
         return name and f'the weight "{name}" is not finite. Try a lower learning rate.'
 
     def versions(self) -> list[tuple[int, torch.dtype]]:
@@ -104,13 +130,17 @@ class State:
         strict: bool,
         groups: Groups | None = None,
     ) -> None:
-        problem = None
+        problem, needed = None, []
         if model is not None:
-            own = {key: value for part in self._own().values() for key, value in part.items()}
-            problem = self._misfit_of_model(self._with_tied_copies(model), own, strict)
+            model, own = self._with_tied_copies(model), self._own()
+            problem = self._misfit_of_model(model, own, strict)
+            needed += [model.get(key) for key in own]
         if optimizer is not None:
             problem = problem or self._misfit_of_optimizer(optimizer, self._fitting(groups))
-        self._world.agree(problem)
+            for name in () if problem else self._names.values():
+                needed += optimizer["state"].get(name, {}).values()
+        lacks = (one.problem() for one in needed if isinstance(one, Piece))
+        self._world.agree(problem or next(filter(None, lacks), None))
 
     def load(
         self,
@@ -122,62 +152,45 @@ class State:
         """Changes nothing unless all of it fits on all ranks. `groups` are this stage's own."""
         self.check(model, optimizer, strict, groups)
         if model is not None:
-            model, own = self._with_tied_copies(model), self._own()
+            model = self._with_tied_copies(model)
             for name, module in self._layers.items():
-                part = {key[len(name) + 1 :]: model[key] for key in own[name] if key in model}
-                module.load_state_dict(part, strict=False)
+                part = {
+                    k: model[full] for k in module.state_dict() if (full := f"{name}.{k}") in model
+                }
+                read = {key: one.read() for key, one in part.items() if isinstance(one, Piece)}
+                module.load_state_dict({**part, **read}, strict=False)
         if optimizer is not None:
             self._load_optimizer(optimizer, self._fitting(groups))
 
-    def _own(self) -> dict[str, Any]:
-        return {name: module.state_dict(prefix=f"{name}.") for name, module in self._layers.items()}
+    def _own(self, keep_vars: bool = False) -> dict[str, Any]:
+        layers = self._layers.items()
+        parts = (one.state_dict(prefix=f"{name}.", keep_vars=keep_vars) for name, one in layers)
+        return {key: value for part in parts for key, value in part.items()}
 
     def _buffers(self) -> dict[str, Tensor]:
-        saved = {key for part in self._own().values() for key in part}
-        return {
-            name: buffer
-            for layer, module in self._layers.items()
-            for name, buffer in module.named_buffers(prefix=layer)
-            if name in saved
-        }
+        own = self._own(keep_vars=True).items()
+        return {key: value.detach() for key, value in own if type(value) is Tensor}
 
-    def _states(self, readers: Sequence[int]) -> Iterator[tuple[str, Any]]:
-        own = self._optimizer.state_dict()
-        names = self._names_by_index(own)
-        states = {names[index]: state for index, state in own["state"].items() if index in names}
-        for weight in self._weights:
-            name = weight.names[0]
-            source = self._placement.rank_of(weight.stages[0], 0)
-            state = self._world.share(source, readers, functools.partial(_on_cpu, states.get(name)))
-            if state is not None and self._world.rank in readers:
-                yield name, state
+    def _own_states(self) -> dict[str, Any]:
+        """In the same order on all replicas."""
+        own = self.optimizer.state_dict()
+        names = self._names_by_index(own).items()
+        return {name: own["state"][index] for index, name in names if index in own["state"]}
 
     def _fitting(self, groups: Groups | None) -> Groups | None:
         own = [names for _, names in self.own_groups()]
         return groups if groups and [names for _, names in groups] == own else None
 
     def _copy_layer(self, layer: str) -> Any:
-        return _on_cpu(self._layers[layer].state_dict(prefix=f"{layer}."))
+        return on_cpu(self._layers[layer].state_dict(prefix=f"{layer}."))
 
     def _names_by_index(self, own: Mapping[str, Any]) -> dict[int, str]:
         return {
             index: self._names[parameter]
-            for packed, group in zip(own["param_groups"], self._optimizer.param_groups, strict=True)
+            for packed, group in zip(own["param_groups"], self.optimizer.param_groups, strict=True)
             for index, parameter in zip(packed["params"], group["params"], strict=True)
             if parameter in self._names
         }
-
-    def _merge(self, groups_by_rank: list[Any]) -> list[dict[str, Any]]:
-        """The ranks' groups that have the same settings become one."""
-        merged: dict[str, tuple[dict[str, Any], set[str]]] = {}
-        for settings, names in (group for groups in groups_by_rank for group in groups):
-            if names:
-                merged.setdefault(repr(settings), (settings, set()))[1].update(names)
-        order = [weight.names[0] for weight in self._weights]
-        return [
-            {**settings, "params": [name for name in order if name in names]}
-            for settings, names in merged.values()
-        ]
 
     def _with_tied_copies(self, model: Mapping[str, Any]) -> dict[str, Any]:
         """A file may have a tied weight under one name only. Of several, the last counts."""
@@ -212,7 +225,7 @@ class State:
         known = {
             name: n for n, group in enumerate(saved["param_groups"]) for name in group["params"]
         }
-        own = self._names_by_index(self._optimizer.state_dict()).values()
+        own = self._names_by_index(self.optimizer.state_dict()).values()
         if missing := [name for name in own if name not in known]:
             return (
                 f"the optimizer's state lacks {some_of(missing)}. Give what "
@@ -227,7 +240,7 @@ class State:
         return None
 
     def _load_optimizer(self, saved: Mapping[str, Any], groups: Groups | None) -> None:
-        own = self._optimizer.state_dict()
+        own = self.optimizer.state_dict()
         names = self._names_by_index(own)
         group_of = {name: group for group in saved["param_groups"] for name in group["params"]}
         for group in own["param_groups"]:
@@ -238,33 +251,18 @@ class State:
         for group, (settings, _) in zip(own["param_groups"], groups or (), strict=False):
             group.update(settings)
         own["state"] = {
-            index: copy.deepcopy(saved["state"][name])
+            index: {
+                slot: one.read() if isinstance(one, Piece) else copy.deepcopy(one)
+                for slot, one in saved["state"][name].items()
+            }
             for index, name in names.items()
             if name in saved["state"]
         }
-        self._optimizer.load_state_dict(own)
+        self.optimizer.load_state_dict(own)
 
 
 def _settings_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in ("params", "param_names")}
-
-
-def _on_cpu(value: Any) -> Any:
-    """A copy, which later steps leave alone."""
-    if isinstance(value, Tensor):
-        return value.detach().to("cpu", copy=True)
-    if isinstance(value, dict):
-        return {key: _on_cpu(part) for key, part in value.items()}
-    # A NumPy number, as from a learning rate's schedule, would not load without pickle.
-    return float(value) if isinstance(value, float) else value
-
-
-def _bytes_in(value: Any) -> int:
-    return sum(one.numel() * one.element_size() for one in tensors_in(value))
-
-
-def _unless_tensor(value: Any) -> Any:
-    return None if type(value) is Tensor else _on_cpu(value)
 
 
 def some_of(names: Sequence[object]) -> str:

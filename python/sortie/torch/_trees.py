@@ -20,8 +20,12 @@ _BLOCK_BYTES = 4096
 _SMALL_BYTES = 1 << 18
 
 
-def take_apart(value: Any, tensors: list[Tensor]) -> Skeleton:
-    """Appends the value's tensors to `tensors`."""
+def take_apart(value: Any) -> tuple[Skeleton, list[Tensor]]:
+    tensors: list[Tensor] = []
+    return _skeleton_of(value, tensors), tensors
+
+
+def _skeleton_of(value: Any, tensors: list[Tensor]) -> Skeleton:
     if isinstance(value, Tensor):
         tensors.append(value)
         return TENSOR
@@ -29,14 +33,14 @@ def take_apart(value: Any, tensors: list[Tensor]) -> Skeleton:
     if kind in _CONSTANTS:
         return ("constant", kind.__name__, value)  # with its type, as 1 == 1.0 == True
     if kind in (tuple, list):
-        return (kind.__name__, tuple(take_apart(part, tensors) for part in value))
+        return (kind.__name__, tuple(_skeleton_of(part, tensors) for part in value))
     fields = _fields_of(value)
     if fields is None:
         raise TypeError(
             f"a {kind.__qualname__} cannot pass between stages. Return tensors, numbers, strings "
             "and None, alone or in tuples, lists, dicts and dataclasses."
         )
-    parts = tuple((name, take_apart(part, tensors)) for name, part in fields.items())
+    parts = tuple((name, _skeleton_of(part, tensors)) for name, part in fields.items())
     return ("dict", parts) if kind is dict else ("class", parts, kind.__module__, kind.__qualname__)
 
 
@@ -72,6 +76,22 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def on_cpu(value: Any) -> Any:
+    """A copy, which later steps leave alone."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, dict):
+        return {key: on_cpu(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(on_cpu, value))
+    # A NumPy number, as from a learning rate's schedule, would not load without pickle.
+    return float(value) if isinstance(value, float) else value
+
+
+def bytes_in(value: Any) -> int:
+    return sum(one.numel() * one.element_size() for one in tensors_in(value))
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     slots = (
         name
@@ -83,34 +103,22 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return {**getattr(value, "__dict__", {}), **{name: getattr(value, name) for name in slots}}
 
 
-def digest(tensor: Tensor) -> str:
-    return f"{list(tensor.shape)} {_checksum(_bytes_of(tensor)):08x}"
-
-
-def quick_digest(tensor: Tensor) -> str:
-    """Reads a large tensor at the speed of memory, on its own device.
+def digest(tensor: Tensor, quick: bool = False) -> str:
+    """A quick one reads a large tensor at the speed of memory, on its own device.
 
     The sums of its blocks show any changed number, and a sample shows another order within blocks.
     """
-    data = _bytes_of(tensor)
-    if len(data) > _SMALL_BYTES:
+    data = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1)
+    if data.stride() != (1,):
+        data = data.new_empty(len(data)).copy_(data)
+    data = data.view(torch.uint8)
+    if quick and len(data) > _SMALL_BYTES:
         whole = len(data) - len(data) % _BLOCK_BYTES
         blocks = data[:whole].clone() if data.storage_offset() % 8 else data[:whole]
         words = blocks.view(torch.int64)
         sums = words.view(-1, _BLOCK_BYTES // 8).sum(1)
         data = torch.cat([torch.cat([sums, words[::509]]).view(torch.uint8), data[whole:]])
-    return f"{list(tensor.shape)} {_checksum(data):08x}"
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().to_dense().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride() != (1,):
-        flat = flat.new_empty(len(flat)).copy_(flat)
-    return flat.view(torch.uint8)
-
-
-def _checksum(data: Tensor) -> int:
-    return zlib.crc32(data.cpu().numpy().data)
+    return f"{list(tensor.shape)} {zlib.crc32(data.cpu().numpy().data):08x}"
 
 
 def _fields_of(value: Any) -> Mapping[Any, Any] | None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from sortie.torch._placement import Placement
-from sortie.torch._trees import digest
+from sortie.torch._setup import Placement
+from sortie.torch._trees import digest, on_cpu
 from sortie.torch._world import World
 
 
@@ -42,7 +42,7 @@ def find_weights(
         f"{layer}.{name}": (
             placement.chunk_of[layer],
             identities.setdefault(parameter, f"built as {layer}.{name}"),
-            (f"{parameter.dtype} {list(parameter.shape)}", real_elements(parameter)),
+            (f"{parameter.dtype} {list(parameter.shape)}", parameter.numel()),
             parameter.requires_grad,
         )
         for layer, module in layers.items()
@@ -62,7 +62,7 @@ def find_weights(
                 names,
                 chunks,
                 list(dict.fromkeys(placement.stage_of[chunk] for chunk in chunks)),
-                elements,
+                elements * (2 if "complex" in kind else 1),
                 kind.startswith(("torch.float64", "torch.complex128")),
                 any(facts[name][3] for name in names),
                 own[here[0]] if here else None,
@@ -90,18 +90,10 @@ def equalize(
         readers = [rank for rank in holders if digests[rank][name] != digests[source][name]]
         if not readers:
             continue
-        values = world.share(source, readers, functools.partial(_values_of, copies, name))
+        values = world.share(source, readers, functools.partial(on_cpu, copies.get(name)))
         if world.rank in readers:
             with torch.no_grad():
                 copies[name].copy_(values)
-
-
-def real_elements(tensor: Tensor) -> int:
-    return int(tensor.numel()) * (2 if tensor.is_complex() else 1)
-
-
-def _values_of(tensors: Mapping[str, Tensor], name: str) -> Tensor:
-    return tensors[name].detach().to("cpu", copy=True)
 
 
 def _named_parameters(layers: Mapping[str, nn.Module]) -> Iterator[tuple[str, nn.Parameter]]:

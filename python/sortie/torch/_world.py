@@ -8,7 +8,6 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
 
@@ -16,16 +15,8 @@ import torch
 
 from sortie import _native
 from sortie._errors import Error, InputError, PeerFailure, RunError, describe
-from sortie._launched import show_once
-from sortie._native import Call, Ending
-
-
-@dataclass
-class Carrier:
-    native: _native.ChainRank
-    owner: Callable[[], object | None]  # a weak reference
-    quiet: bool
-    conclude: Callable[[], None]  # every rank calls it before the carrier ends
+from sortie._launched import ending_of, show_once
+from sortie._native import Call
 
 
 class World:
@@ -35,7 +26,8 @@ class World:
         script = script_rank()
         self.rank, self.size = script.rank, script.world_size
         self.native = _native.World(script, outline)
-        self.carriers: dict[int, Carrier] = {}  # by their Pipeline's number
+        # By their Pipeline's number: a weak reference to the owner, and what ends the carrier.
+        self.carriers: dict[int, tuple[Callable[[], object], Callable[[], None]]] = {}
         self.pipelines = 0
         self.place = ""  # of the exception that is on its way out of a call
         self._process = os.getpid()
@@ -63,11 +55,14 @@ class World:
         self._refusal = InputError(message)
         return self._refusal
 
+    def first(self, problem: str | None) -> str | None:
+        """That of the lowest rank which has one."""
+        return next(filter(None, self.all_gather(problem)), None)
+
     def agree(self, problem: str | None) -> None:
         """Raises on every rank if any has a problem."""
-        for found in self.all_gather(problem):
-            if found is not None:
-                raise self.refusal(found)
+        if found := self.first(problem):
+            raise self.refusal(found)
 
     def fail(self, error: BaseException) -> None:
         place, self.place = self.place, ""
@@ -76,7 +71,7 @@ class World:
         self._over = True
         if isinstance(error, PeerFailure):
             return
-        cause = str(error) if isinstance(error, Error) else describe(error)
+        cause = _cause_of(error)
         if not isinstance(error, RunError) and hasattr(error, "add_note"):
             error.add_note(f"Raised on rank {self.rank}{', in ' if place else ''}{place}.")
         try:
@@ -86,15 +81,12 @@ class World:
                 raise first from None
 
     def post(self, ranks: Iterable[int], tag: str, value: object) -> None:
-        buffer = io.BytesIO()
-        torch.save(value, buffer)
-        encoded = buffer.getvalue()
+        encoded = encode(value)
         for rank in ranks:
             self.native.post(rank, tag, encoded)
 
     def collect(self, rank: int, tag: str) -> Any:
-        encoded = io.BytesIO(self.native.collect(rank, tag))
-        return torch.load(encoded, map_location="cpu", weights_only=True)
+        return decode(self.native.collect(rank, tag))
 
     def all_gather(self, value: object) -> list[Any]:
         tag = self._next_meeting()
@@ -126,15 +118,12 @@ class World:
 
     def close_carriers(self, numbers: Iterable[int]) -> None:
         for number in sorted(self.carriers.keys() & numbers):
-            carrier = self.carriers.pop(number)
-            carrier.conclude()
-            summary = carrier.native.finish()
-            if summary and not carrier.quiet:
-                print(summary, file=sys.stderr)
+            _, finish = self.carriers.pop(number)
+            finish()
             self.all_gather(None)  # no link may close while a peer still uses it
 
     def close_forgotten_carriers(self) -> None:
-        forgotten = [number for number, one in self.carriers.items() if one.owner() is None]
+        forgotten = [number for number, (owner, _) in self.carriers.items() if owner() is None]
         self.close_carriers(set(forgotten).intersection(*self.all_gather(forgotten)))
 
     def end(self) -> None:
@@ -155,6 +144,21 @@ class World:
     def _next_meeting(self) -> str:
         self._meetings += 1
         return f"meeting {self._meetings}"
+
+
+def encode(value: object) -> bytes:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def decode(encoded: bytes) -> Any:
+    return torch.load(io.BytesIO(encoded), map_location="cpu", weights_only=True)
+
+
+def launched() -> bool:
+    """By `sortie run`."""
+    return _native.script_flags() is not None
 
 
 _shared: list[World] = []  # at most one
@@ -199,9 +203,8 @@ def _end_with_exception(
 
 
 def _send_last_words(error: BaseException, traceback: str) -> bool:
-    ending = Ending.FAILED
-    if isinstance(error, PeerFailure | InputError):
-        ending = Ending.FOLLOWED if isinstance(error, PeerFailure) else Ending.BAD_INPUT
-    return script_rank().send_last_words(
-        ending, str(error) if isinstance(error, Error) else describe(error), traceback
-    )
+    return script_rank().send_last_words(ending_of(error), _cause_of(error), traceback)
+
+
+def _cause_of(error: BaseException) -> str:
+    return str(error) if isinstance(error, Error) else describe(error)

@@ -9,18 +9,12 @@ import weakref
 from typing import Any, NoReturn
 
 from sortie import _native
-from sortie.torch._world import script_rank
+from sortie.torch._world import launched, script_rank
 
 _STOPPED = 75  # as in launch/exit_status.h
 
 _listeners: weakref.WeakSet[object] = weakref.WeakSet()
 _replaced: dict[int, Any] = {}
-_requested = False
-
-
-def launched() -> bool:
-    """By `sortie run`."""
-    return _native.script_flags() is not None
 
 
 def listen(listener: object) -> None:
@@ -38,14 +32,9 @@ def leave(listener: object) -> None:
     _listeners.discard(listener)
 
 
-def requested() -> bool:
-    return _requested
-
-
 def stop(text: str) -> NoReturn:
     """No RunError, which a script may catch in order to go on."""
-    global _requested
-    _requested = True
+    script_rank().request_stop()
     script_rank().send_last_words(_native.Ending.STOPPED, text, "")
     if script_rank().rank == 0 and not launched():
         print(f"sortie: {text}", file=sys.stderr)
@@ -53,9 +42,8 @@ def stop(text: str) -> NoReturn:
 
 
 def _note(number: int, _: object) -> None:
-    global _requested
-    if _listeners or _requested:
-        _requested = True
+    if _listeners or script_rank().stopping:
+        script_rank().request_stop()
     else:
         _restore()
         signal.raise_signal(number)
