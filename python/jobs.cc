@@ -58,7 +58,7 @@ std::string load_job(const std::filesystem::path& path) {
 
 nb::bytes encode_job(const std::string& json, const std::string& form,
                      const nb::callable& move_path) {
-  Job job = read_json_job(json, "job").job;
+  Job job = read_written_job(json, Syntax::kJson, "job").job;
   for (const JobPath& file : paths_in(job)) {
     if (!file.path->empty()) *file.path = nb::cast<std::string>(move_path(*file.path));
   }

@@ -3,9 +3,7 @@
 
 #include <algorithm>
 
-#include "graph/load/job_assembler.h"
 #include "graph/load/job_forms.h"
-#include "graph/load/job_size.h"
 #include "graph/load/text_file.h"
 
 namespace sortie {
@@ -47,7 +45,7 @@ JobSource read_binary_job(const std::string& bytes, const std::string& path) {
   JobSource source{{}, SourceMap(path)};
   JobSize size;
   measure(bytes, *Job::descriptor(), size);
-  if (const auto cause = size.problem()) source.map.fail("", *cause);
+  if (size.is_too_large()) source.map.fail("", JobSize::refusal());
   const google::protobuf::LogSilencer silence;  // protobuf would log a string that is not UTF-8
   const bool parsed = source.job.ParseFromString(bytes);
   const bool has_unknown = !Job::GetReflection()->GetUnknownFields(source.job).empty();
@@ -61,10 +59,8 @@ JobSource read_binary_job(const std::string& bytes, const std::string& path) {
                     "this is not a sortie.Job in binary form: it is cut short, damaged, or another "
                     "kind of file. If it is text in UTF-16, save it as UTF-8.");
   }
-  if (const auto cause =
-          source.job.has_version() ? version_problem(source.job.version()) : std::nullopt) {
-    source.map.fail("", *cause);
-  }
+  const std::string problem = source.job.has_version() ? version_problem(source.job.version()) : "";
+  if (!problem.empty()) source.map.fail("", problem);
   return source;
 }
 

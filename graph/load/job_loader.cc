@@ -20,6 +20,7 @@ namespace {
 namespace fs = std::filesystem;
 using Field = google::protobuf::FieldDescriptor;
 
+constexpr int64_t kFormatVersion = 1;
 constexpr size_t kLongestName = 1 << 16;  // plans and errors copy each many times
 constexpr std::array kBinaryExtensions{".pb", ".binpb", ".bin"};
 constexpr std::array kTextExtensions{".pbtxt",    ".txtpb", ".textproto", ".textpb",
@@ -36,7 +37,7 @@ JobSource read_any_form(const std::string& bytes, const std::string& path) {
   const std::string text = decode_text(bytes, path);
   const size_t first = text.find_first_not_of(" \t\n");
   const bool json = first != std::string::npos && (extension == ".json" || text[first] == '{');
-  return json ? read_json_job(text, path) : read_text_job(text, path);
+  return read_written_job(text, json ? Syntax::kJson : Syntax::kText, path);
 }
 
 // Finds what a message can hold although the format does not allow it.
@@ -126,6 +127,18 @@ void make_paths_absolute(JobSource& source, const std::string& job_path) {
 }
 
 }  // namespace
+
+std::string JobSize::refusal() {
+  return fmt::format("this job is too large: it may have {} messages and strings, and {} numbers.",
+                     kMostObjects, kMostNumbers);
+}
+
+std::string version_problem(int64_t version) {
+  if (version == kFormatVersion) return "";
+  return fmt::format("this job has format version {}, and Sortie {} reads only version {}.{}",
+                     version, SORTIE_VERSION, kFormatVersion,
+                     version > kFormatVersion ? " Use a later release of Sortie." : "");
+}
 
 std::vector<JobPath> paths_in(Job& job) {
   using enum JobPath::Use;

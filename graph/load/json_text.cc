@@ -73,9 +73,13 @@ class Survey final : public Json::json_sax_t {
 
 }  // namespace
 
-Json parse_json(const std::string& text, const std::string& path, JsonRules rules) {
+void check_json(std::string_view text, const std::string& path, JsonRules rules) {
   Survey survey(text, path, rules.most_values);
   Json::sax_parse(text, &survey, Json::input_format_t::json, /*strict=*/true, rules.comments);
+}
+
+Json parse_json(const std::string& text, const std::string& path, JsonRules rules) {
+  check_json(text, path, rules);
   return Json::parse(text, nullptr, /*allow_exceptions=*/true, rules.comments);
 }
 

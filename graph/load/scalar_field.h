@@ -3,9 +3,16 @@
 #include <optional>
 #include <string>
 
-#include "graph/load/job_assembler.h"
+#include "graph/load/job_forms.h"
 
 namespace sortie {
+
+// A scalar as it was written, before its field's type is known.
+struct Literal {
+  enum Kind { kNumber, kString, kWord };
+  Kind kind = kWord;
+  std::string text;  // a number in decimal, or a string's contents
+};
 
 // Sets the field, or adds to it if it is repeated. False if the literal is not of its type.
 bool store_scalar(google::protobuf::Message& message,

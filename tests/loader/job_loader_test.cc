@@ -97,6 +97,19 @@ TEST_F(JobLoader, ReadsTheLooseSpellingsOfJson) {
                 .DebugString());
 }
 
+TEST_F(JobLoader, ReadsTheEscapesOfJson) {
+  EXPECT_EQ(read("job.json", R"({"devic\u0065": "a\/\"#\ud83d\ude00"})").job.device(), "a/\"#😀");
+}
+
+TEST_F(JobLoader, RefusesInJsonWhatOnlyTheTextFormatAllows) {
+  for (const char* text :
+       {R"({"steps": 1 "seed": 2})", R"({"steps": 0x10})", R"({'steps': 1})", R"({"mesh" {}})",
+        R"({"mesh": <>})", R"({"device": "\x41"})", R"({"steps": 1;})",
+        R"({"optimizer": {"lr": inf}})", "{\"steps\": 1} # a"}) {
+    EXPECT_TRUE(refuses("job.json", text, ":1: this is not valid JSON")) << text;
+  }
+}
+
 TEST_F(JobLoader, ReadsFilesAsOtherSystemsSaveThem) {
   const std::string expected = parsed_by_protobuf("steps: 3 device: 'é'").DebugString();
   const std::u16string wide = u"\ufeff# c\r\nsteps: 3 device: 'é'";
