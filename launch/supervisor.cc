@@ -7,7 +7,7 @@
 #include <cstdio>
 
 #include "base/printable_lines.h"
-#include "carrier/control/token.h"
+#include "carrier/control/greeting.h"
 #include "launch/ending.h"
 #include "launch/exit_status.h"
 #include "launch/rank_environment.h"

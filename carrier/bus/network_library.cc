@@ -3,8 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include "carrier/bus/socket_group.h"
-#include "carrier/bus/socket_link.h"
+#include "carrier/bus/peer_socket.h"
 
 namespace sortie {
 namespace {

@@ -7,6 +7,8 @@
 #include <span>
 #include <string>
 
+#include <memory>
+#include <vector>
 #include "carrier/control/socket.h"
 #include "runtime/comm/ring.h"
 
@@ -42,5 +44,10 @@ class PeerSocket {
   size_t member_;
   int rank_;
 };
+
+// The two kinds of ring on such connections. A group has one to each other member, in their order.
+std::unique_ptr<Ring> make_socket_link(const RingSpec& spec, Doorbell& doorbell, PeerSocket peer);
+std::unique_ptr<Ring> make_socket_group(const RingSpec& spec, Doorbell& doorbell,
+                                        std::vector<PeerSocket> peers);
 
 }  // namespace sortie

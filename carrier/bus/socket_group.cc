@@ -1,7 +1,7 @@
 // A collective is a series of exchanges, in each of which a member swaps bytes with all others.
 // Gloo's collectives would not do: they cannot be interrupted, and sum in an order that depends on
 // the position.
-#include "carrier/bus/socket_group.h"
+#include "carrier/bus/peer_socket.h"
 
 #include <poll.h>
 

@@ -1,6 +1,6 @@
 // A transfer is its signature and then its bytes. Waking a thread costs more than a small transfer,
 // so the issuing thread moves one itself, and a worker takes over only when it would block.
-#include "carrier/bus/socket_link.h"
+#include "carrier/bus/peer_socket.h"
 
 #include <sys/epoll.h>
 #include <unistd.h>

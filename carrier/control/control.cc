@@ -4,8 +4,6 @@
 #include "carrier/control/control.h"
 
 #include <fmt/core.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -18,6 +16,7 @@
 
 #include "base/text.h"
 #include "carrier/control/line.h"
+#include "carrier/control/vitals.h"
 
 namespace sortie {
 namespace {
@@ -39,27 +38,6 @@ constexpr int64_t kResultWindow = int64_t{4} << 20;
 constexpr int64_t kWeightOfAnEmptyResult = 256;
 constexpr size_t kLargestResult = size_t{64} << 20;
 static_assert(kLargestResult < Channel::kLargestFrame);
-
-// Ends a Poller's wait from another thread.
-class Interrupt {
- public:
-  Interrupt() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-    if (fd_ < 0) throw RunError("too many files are open. Raise the limit with `ulimit -n`.");
-  }
-  Interrupt(const Interrupt&) = delete;
-  Interrupt& operator=(const Interrupt&) = delete;
-  ~Interrupt() { close(fd_); }
-
-  int fd() const { return fd_; }
-  void raise() const { eventfd_write(fd_, 1); }
-  void clear() const {
-    eventfd_t count = 0;
-    eventfd_read(fd_, &count);
-  }
-
- private:
-  int fd_;
-};
 
 std::string current_exception_text() {
   try {
@@ -130,22 +108,10 @@ class RankControl final : public Control {
     check_peers();
   }
 
-  void note_progress() override { progressed_.store(true, std::memory_order_relaxed); }
-
-  void set_awaiting_input(bool awaiting) override {
-    awaiting_input_.store(awaiting, std::memory_order_relaxed);
-    if (awaiting) note_progress();
-  }
-
-  void set_witness(Witness* witness) override {
-    const Lock lock(witness_mutex_);
-    witness_ = witness;
-    note_progress();
-  }
-
-  bool stop_requested() const override {
-    return another_stops_ || (options_.requests != nullptr && options_.requests->stop);
-  }
+  void note_progress() override { vitals_.note_progress(); }
+  void set_awaiting_input(bool awaiting) override { vitals_.set_awaiting_input(awaiting); }
+  void set_witness(Witness* witness) override { vitals_.set_witness(witness); }
+  bool stop_requested() const override { return vitals_.stop_requested(); }
 
   void send_result(const std::string& result) override {
     if (result.size() > kLargestResult) {
@@ -162,13 +128,13 @@ class RankControl final : public Control {
   }
 
   void finish(const std::function<void()>& conclude) override {
-    finished_ = true;
+    vitals_.note_finished();
     wait_until([&] { return unhandled_ == 0; });
     post(signal_frame(ControlFrame::FINISHED));
     if (options_.rank == 0) {
       wait_until([&] { return all_finished_; });
       try {
-        if (conclude) occupy(conclude);
+        if (conclude) vitals_.while_writing(conclude);
       } catch (...) {
         fail(current_exception_text());
         throw;
@@ -279,15 +245,6 @@ class RankControl final : public Control {
     if (failed_ && !failure_is_own()) check();
   }
 
-  // Rank 0's output is housekeeping, which has a longer deadline than a step's work.
-  template <typename Work>
-  void occupy(const Work& work) {
-    writing_ = true;
-    work();
-    note_progress();
-    writing_ = false;
-  }
-
   // For the control thread.
 
   void run_control_thread() {
@@ -295,8 +252,7 @@ class RankControl final : public Control {
       Poller poller;
       for (AwakeTime next_beat{}; send_outbox() || line_->has_last_words();) {
         if (now_ >= next_beat) {
-          send_heartbeat();
-          pass_on_requests();
+          beat();
           next_beat = now_ + beat_;
         }
         if (inquired_) answer_inquiry();
@@ -331,52 +287,21 @@ class RankControl final : public Control {
     now_ += gap > 2 * beat_ ? beat_ : gap;
   }
 
-  void send_heartbeat() {
-    const bool progressed = progressed_.exchange(false);
-    if (progressed || !awaiting_input_ || !stop_requested()) stop_blocked_since_ = now_;
-    ControlFrame frame;
-    frame.mutable_heartbeat()->set_progressed(progressed || awaiting_input_);
-    frame.mutable_heartbeat()->set_stopping(stop_requested());
-    Lock lock(witness_mutex_);
-    frame.mutable_heartbeat()->set_housekeeping(writing_ || (witness_ == nullptr && !finished_));
-    lock.unlock();
-    line_->send(std::move(frame));
-  }
-
-  void pass_on_requests() {
+  // Only this thread sets joined_, so these two read it without the lock.
+  void beat() {
+    line_->send(vitals_.heartbeat(now_));
     if (options_.requests != nullptr && options_.requests->report.exchange(false)) {
       line_->send(signal_frame(ControlFrame::REPORT_WANTED));
     }
-    if (!stop_requested() || failed_) return;
-    // Only this thread sets joined_.
-    if (!joined_) {
-      line_->send(verdict_frame(Verdict::STOPPED, options_.rank, kStoppedEarly));
-    } else if (now_ - stop_blocked_since_ >= options_.input_patience) {
-      line_->send(verdict_frame(
-          Verdict::STOPPED, options_.rank,
-          fmt::format("stopped within a step, as the source on rank {} has had no input for {}.",
-                      options_.rank, format_seconds(options_.input_patience))));
-    }
+    if (failed_) return;
+    if (const auto verdict = vitals_.early_stop(now_, joined_)) line_->send(*verdict);
   }
 
   void answer_inquiry() {
-    Lock lock(witness_mutex_);
-    std::optional<Activity> activity;
-    if (witness_ != nullptr) {
-      activity = witness_->testify();
-    } else if (finished_) {
-      activity = {writing_ ? "is writing the results" : "has finished its steps", !writing_};
-    } else {
-      activity = {joined_ ? "is between steps: it connects, loads or saves" : "has joined"};
-    }
-    lock.unlock();
+    const std::optional<ControlFrame> activity = vitals_.activity(joined_);
     if (!activity) return;
     inquired_ = false;
-    ControlFrame frame;
-    frame.mutable_activity()->set_text(activity->text +
-                                       (awaiting_input_ ? ", awaiting input" : ""));
-    frame.mutable_activity()->set_waiting(activity->waiting);
-    line_->send(std::move(frame));
+    line_->send(*activity);
   }
 
   // A rank that knows of the verdict is tidying up, and gets longer.
@@ -395,7 +320,7 @@ class RankControl final : public Control {
       case ControlFrame::kVerdict:
         return settle(frame.verdict());
       case ControlFrame::kHeartbeat:
-        if (frame.heartbeat().stopping()) another_stops_ = true;
+        if (frame.heartbeat().stopping()) vitals_.note_another_stops();
         return;
       case ControlFrame::kReport:
         if (options_.on_report) options_.on_report(frame.report());
@@ -424,7 +349,8 @@ class RankControl final : public Control {
   void run_result_thread() {
     try {
       while (const std::optional<wire::Parcel> parcel = next_parcel()) {
-        if (options_.on_result) occupy([&] { options_.on_result(parcel->result()); });
+        if (options_.on_result)
+          vitals_.while_writing([&] { options_.on_result(parcel->result()); });
         ControlFrame frame;
         frame.mutable_receipt()->set_rank(parcel->rank());
         frame.mutable_receipt()->set_weight(parcel->weight());
@@ -446,19 +372,12 @@ class RankControl final : public Control {
 
   const ControlOptions options_;
   const milliseconds beat_;
+  Vitals vitals_{options_};
 
   const std::thread::id owner_ = std::this_thread::get_id();
-  std::atomic<bool> failed_ = false;  // once set, verdict_ can be read without the lock
-  std::atomic<bool> progressed_ = false;
-  std::atomic<bool> awaiting_input_ = false;
-  std::atomic<bool> writing_ = false;
-  std::atomic<bool> finished_ = false;
-  std::atomic<bool> another_stops_ = false;
+  std::atomic<bool> failed_ = false;           // once set, verdict_ can be read without the lock
   mutable std::atomic<bool> noticed_ = false;  // the thread that joined knows of the verdict
   std::atomic<int64_t> gets_ = 0;
-
-  std::mutex witness_mutex_;
-  Witness* witness_ = nullptr;
 
   std::mutex mutex_;  // guards the rest of this block
   std::condition_variable changed_;
@@ -475,7 +394,6 @@ class RankControl final : public Control {
 
   Deadline last_awake_ = std::chrono::steady_clock::now();
   AwakeTime now_{};
-  AwakeTime stop_blocked_since_{};
   std::optional<AwakeTime> failed_at_;
   bool inquired_ = false;
   // After all that receive() touches: a hub with one rank calls it while it opens.

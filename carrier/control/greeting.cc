@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <utility>
 
+#include <fmt/core.h>
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -54,6 +55,12 @@ bool say(const Socket& socket, const std::string& bytes) {
 }
 
 }  // namespace
+
+std::string fresh_token() {
+  std::string token;
+  for (const char byte : make_nonce()) token += fmt::format("{:02x}", static_cast<uint8_t>(byte));
+  return token;
+}
 
 void greet(const Socket& socket, const std::string& secret, Deadline deadline) {
   std::string nonces = make_nonce();

@@ -17,6 +17,9 @@
 
 namespace sortie {
 
+// A secret for one job.
+std::string fresh_token();
+
 // The caller's side. Throws InputError if the other end has another secret or is not a gate, and
 // RunError if it closes the connection or stays silent.
 void greet(const Socket& socket, const std::string& secret, Deadline deadline);

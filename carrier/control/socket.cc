@@ -17,6 +17,7 @@
 #include <system_error>
 #include <utility>
 
+#include <sys/eventfd.h>
 #include "base/text.h"
 #include "sortie/errors.h"
 
@@ -272,6 +273,23 @@ void Poller::wait(std::chrono::milliseconds timeout) {
 
 bool Poller::ready(int fd) const {
   return std::ranges::binary_search(ready_, fd);
+}
+
+Interrupt::Interrupt() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (fd_ < 0) throw RunError("too many files are open. Raise the limit with `ulimit -n`.");
+}
+
+Interrupt::~Interrupt() {
+  close(fd_);
+}
+
+void Interrupt::raise() const {
+  eventfd_write(fd_, 1);
+}
+
+void Interrupt::clear() const {
+  eventfd_t count = 0;
+  eventfd_read(fd_, &count);
 }
 
 }  // namespace sortie

@@ -89,4 +89,20 @@ class Poller {
   std::vector<int> ready_;  // sorted
 };
 
+// Ends a Poller's wait from another thread.
+class Interrupt {
+ public:
+  Interrupt();
+  Interrupt(const Interrupt&) = delete;
+  Interrupt& operator=(const Interrupt&) = delete;
+  ~Interrupt();
+
+  int fd() const { return fd_; }
+  void raise() const;
+  void clear() const;
+
+ private:
+  int fd_;
+};
+
 }  // namespace sortie

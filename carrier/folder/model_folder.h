@@ -12,7 +12,6 @@
 #include <functional>
 #include "carrier/job/companions.h"
 #include "runtime/io/region.h"
-#include "runtime/io/weights_stream.h"
 #include "runtime/io/weights_writer.h"
 #include "sortie/job.pb.h"
 

@@ -135,8 +135,12 @@ void check_fit(const plan::Plan& plan, int stage, const std::string& device, int
                                                     : "a larger pp or mp"));
 }
 
+bool needs_gpus(const Job& job) {
+  return job.device() == "cuda" || precision_of(job) == Precision::kBf16;
+}
+
 void check_local_devices(const Job& job, const plan::Plan& plan) {
-  if (job.device() == "cuda" || precision_of(job) == Precision::kBf16) check_local_gpus(job, plan);
+  if (needs_gpus(job)) check_local_gpus(job, plan);
 }
 
 void check_local_gpus(const Job& job, const plan::Plan& plan) {

@@ -31,6 +31,8 @@ DeviceChoice choose_devices(const Job& job, const plan::Plan& plan,
                             std::span<const wire::Hardware> ranks);
 
 Precision precision_of(const Job& job);
+// Whether the CPU cannot stand in.
+bool needs_gpus(const Job& job);
 
 // Throws InputError unless a rank of `stage` fits in the `available` bytes of `device`.
 void check_fit(const plan::Plan& plan, int stage, const std::string& device, int64_t available);

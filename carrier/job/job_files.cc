@@ -9,7 +9,9 @@
 #include <filesystem>
 #include <memory>
 
+#include "base/paths.h"
 #include "runtime/io/file.h"
+#include "runtime/io/weights_writer.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -101,9 +103,14 @@ std::vector<std::string> weight_files_of(Job job) {
   if (job.has_weights()) return files_behind({JobPath::Use::kWeights, job.mutable_weights()});
   if (!job.model().has_path()) return {};
   std::vector<std::string> files = files_in(job.model().path(), {".safetensors"});
-  std::erase_if(files, [](const std::string& file) {
+  const auto is_named_otherwise = [](const std::string& file) {
     return !fs::path(file).filename().native().starts_with("model");
-  });
+  };
+  // An index may call its shards anything.
+  const bool indexed = is_there(fs::path(job.model().path()) / kWeightsIndexFile);
+  if (!indexed || !std::ranges::all_of(files, is_named_otherwise)) {
+    std::erase_if(files, is_named_otherwise);
+  }
   return files;
 }
 

@@ -1,7 +1,6 @@
 #include "carrier/job/watched_file.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <vector>
@@ -16,11 +15,6 @@ constexpr int64_t kBlockBytes = 1 << 20;
 
 File open_for_reading(const std::string& path) {
   return {open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK), path};
-}
-
-// Wraps around for absurd dates, which does no harm to a comparison.
-int64_t nanoseconds(const timespec& time) {
-  return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000U + time.tv_nsec);
 }
 
 }  // namespace
@@ -60,16 +54,11 @@ bool WatchedFile::has_changed(bool may_read) {
 }
 
 std::optional<FileStamp> WatchedFile::look() const {
-  struct stat status {};
-  if ((kept_.is_open() ? fstat(kept_.descriptor(), &status) : stat(path_.c_str(), &status)) != 0) {
-    return std::nullopt;
-  }
-  return FileStamp{status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim),
-                   status.st_ino};
+  return kept_.is_open() ? kept_.stamp() : stamp_of(path_);
 }
 
 bool WatchedFile::seems_unwritten(const std::optional<FileStamp>& now) const {
-  return now && now->bytes == stamp_.bytes && now->modified_ns == stamp_.modified_ns;
+  return now && now->seems_unwritten_since(stamp_);
 }
 
 // Empty if the file cannot be read to its former end.

@@ -10,16 +10,6 @@
 
 namespace sortie {
 
-// What the file system tells of a file without reading it. No write leaves it the same.
-struct FileStamp {
-  int64_t bytes = 0;
-  int64_t modified_ns = 0;
-  int64_t status_changed_ns = 0;  // no program can set it, but chmod and mv move it too
-  uint64_t inode = 0;
-
-  bool operator==(const FileStamp&) const = default;
-};
-
 // A file as it was when the job opened it.
 class WatchedFile {
  public:

@@ -7,11 +7,15 @@
 #include <utility>
 #include <vector>
 
+#include <fcntl.h>
+#include <unistd.h>
+#include <array>
+#include <charconv>
 #include "carrier/timing/mark_log.h"
-#include "carrier/timing/run_queue.h"
 #include "carrier/timing/step_sender.h"
 #include "carrier/timing/timed_steps.h"
 #include "proto/bytes.h"
+#include "runtime/io/file.h"
 
 namespace sortie {
 namespace {
@@ -25,6 +29,26 @@ bool waits_for_peers(TimedStep::Kind kind) {
   return kind == TimedStep::COLLECTIVE || kind == TimedStep::REDUCTION ||
          kind == TimedStep::TOTALS_WAIT;
 }
+
+// How long the thread that made it has been ready to run, but without a core. 0 if the kernel does
+// not say.
+class RunQueue {
+ public:
+  int64_t nanoseconds_waited() const {
+    std::array<char, 96> text{};
+    const ssize_t size = pread(statistics_.descriptor(), text.data(), text.size(), 0);
+    const char* const end = text.data() + std::max<ssize_t>(size, 0);
+    const char* const space = std::find(text.cbegin(), end, ' ');
+    int64_t waited = 0;
+    if (space != end) std::from_chars(space + 1, end, waited);
+    return waited;
+  }
+
+ private:
+  // It holds the time on a core, the time in the queue, and a count.
+  static constexpr const char* kPath = "/proc/thread-self/schedstat";
+  File statistics_{open(kPath, O_RDONLY | O_CLOEXEC), kPath};
+};
 
 // One timed step, from its start until its marks are read.
 class Recording final : public WorkObserver {

@@ -1,9 +1,14 @@
 #pragma once
 
-#include <memory>
 #include <string>
 
+#include <chrono>
+#include <deque>
+#include <optional>
+#include <vector>
 #include "carrier/job/prepare.h"
+#include "carrier/timing/profile.h"
+#include "carrier/timing/trace_file.h"
 
 namespace sortie {
 
@@ -20,11 +25,30 @@ class TimeAccount {
   // A serialized timing::TimedSteps.
   void take(const std::string& timed_steps);
   // Writes the files. Returns the summary, which is empty if no step was timed.
-  std::string finish();
+  std::string finish() { return close(true); }
 
  private:
-  class State;
-  std::unique_ptr<State> state_;
+  using Clock = std::chrono::steady_clock;
+  struct Rank {
+    std::deque<timing::TimedStep> steps;  // that some other rank has yet to send
+    int64_t clock_offset = 0;
+    int64_t peak_resident_bytes = 0;
+  };
+
+  std::string close(bool finished);
+  void join_oldest_step();
+  timing::Timings save(bool finished);
+
+  const plan::Plan& plan_;
+  std::string folder_;
+  std::string name_;
+  bool traces_;
+  std::vector<Rank> ranks_;
+  Profile profile_;
+  std::optional<TraceFile> trace_;
+  int64_t timed_every_ = 0;
+  Clock::time_point saved_at_ = Clock::now();
+  bool closed_ = false;
 };
 
 }  // namespace sortie

@@ -4,8 +4,8 @@
 
 #include <thread>
 
+#include "carrier/control/greeting.h"
 #include "carrier/control/socket.h"
-#include "carrier/control/token.h"
 #include "carrier/job/memory_budget.h"
 #include "carrier/session/session.h"
 #include "drivers/generate/desk.h"

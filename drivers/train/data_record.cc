@@ -18,7 +18,7 @@ checkpoint::DataFile record_of(const WatchedFile& file) {
   return record;
 }
 
-FileStamp stamp_of(const checkpoint::DataFile& record) {
+FileStamp recorded_stamp(const checkpoint::DataFile& record) {
   return {record.bytes(), record.modified_ns(), record.status_changed_ns(), record.inode()};
 }
 
@@ -27,7 +27,7 @@ std::string difference(const checkpoint::DataFile& was, WatchedFile& file) {
   if (was.bytes() != file.stamp().bytes) {
     return fmt::format("had {} and now has {}", counted(was.bytes(), "byte"), file.stamp().bytes);
   }
-  if (stamp_of(was) == file.stamp() && file.checksum().empty()) {
+  if (recorded_stamp(was) == file.stamp() && file.checksum().empty()) {
     file.set_checksum(was.checksum());
     return "";
   }
@@ -36,7 +36,7 @@ std::string difference(const checkpoint::DataFile& was, WatchedFile& file) {
     // The run was saved before it had read the file to its end.
     if (was.modified_ns() == file.stamp().modified_ns) return "";
     WatchedFile original(was.path(), /*keep_open=*/false);
-    if (original.stamp() == stamp_of(was)) checksum = original.read_checksum([] {});
+    if (original.stamp() == recorded_stamp(was)) checksum = original.read_checksum([] {});
   }
   if (checksum.empty()) {
     constexpr int64_t kSecond = 1'000'000'000;

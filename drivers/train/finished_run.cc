@@ -136,15 +136,13 @@ std::string digest_of_weights(const Job& job) {
 // Whether the job names other weights than the folder's run began with. A checkpoint would pass
 // over them without a word. Weights that are gone tell nothing.
 bool names_other_weights(const fs::path& folder, const Job& job, const std::string& recorded,
-                         const std::string& digest) {
+                         const std::string& now) {
   const std::optional<Job> earlier = stored_job(folder);
   if (!earlier || weight_files_of(*earlier) == weight_files_of(job)) return false;
-  const std::string now = digest_of_weights(job);
   Job in_place;
   in_place.mutable_model()->set_path(folder);
   if (now.empty() || now == digest_of_weights(in_place)) return false;
-  if (!recorded.empty()) return recorded != digest;
-  const std::string then = digest_of_weights(*earlier);
+  const std::string then = recorded.empty() ? digest_of_weights(*earlier) : recorded;
   return !then.empty() && then != now;
 }
 
@@ -181,10 +179,7 @@ record::FinishedRun describe_run(const PreparedJob& prepared) {
   record::FinishedRun run;
   *run.mutable_manifest() = record_job(prepared);
   *run.mutable_settings() = settings_of(prepared.job);
-  if (prepared.weights) {
-    std::string path = prepared.weights->path();
-    run.set_weights(digest_of_files(files_behind({JobPath::Use::kWeights, &path})));
-  }
+  if (prepared.weights) run.set_weights(digest_of_weights(prepared.job));
   return run;
 }
 

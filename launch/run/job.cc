@@ -66,7 +66,8 @@ void check_without_launch(const RunRequest& request, const PreparedJob& prepared
   if (prepared.job.has_memory() || mesh_of(prepared.plan).size() > kMostLocalRanks) return;
   try {
     check_this_host(prepared, operators);
-    if (prepared.job.cluster().hosts().empty()) check_local_gpus(prepared.job, prepared.plan);
+    if (!prepared.job.cluster().hosts().empty() || needs_gpus(prepared.job)) return;
+    check_local_gpus(prepared.job, prepared.plan);
   } catch (const InputError& refusal) {
     throw InputError(fmt::format(
         "{}\nTo check the job for other hosts, give a rank's share of one with --memory.",

@@ -9,7 +9,7 @@
 #include <list>
 
 #include "base/text.h"
-#include "carrier/control/token.h"
+#include "carrier/control/greeting.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/staged_result.h"
 #include "carrier/job/job_files.h"

@@ -65,7 +65,8 @@ class FileDataset final : public Dataset {
   }
 
   int64_t own_elements(int column) const override {
-    return language_model_ ? widest_file().sequence_length : Dataset::own_elements(column);
+    return language_model_ ? widest_file().sequence_length
+                           : columns_[column].type.shape.elements(1);
   }
 
   void read(int column, std::span<const int64_t> rows, std::byte* out) const override {
@@ -247,11 +248,6 @@ class FileDataset final : public Dataset {
 };
 
 }  // namespace
-
-void Dataset::read_cut(int column, std::span<const int64_t>, int64_t, std::byte*) const {
-  throw RunError(fmt::format("input {} has lengths, which this kind of data cannot give.",
-                             quote(columns().at(column).name)));
-}
 
 std::unique_ptr<Dataset> open_dataset(const DataRequest& request) {
   check_request(request);

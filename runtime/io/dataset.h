@@ -43,15 +43,13 @@ class Dataset {
   virtual const std::vector<DataRequest::Column>& columns() const = 0;
   virtual bool is_text() const = 0;  // some file is read as bytes
   // Of a row, without the padding that only makes it as wide as other data or as the job asks.
-  virtual int64_t own_elements(int column) const {
-    return columns()[column].type.shape.elements(1);
-  }
+  virtual int64_t own_elements(int column) const = 0;
 
   // Copies the given rows of one column. Allocates nothing. Throws RunError.
   virtual void read(int column, std::span<const int64_t> rows, std::byte* out) const = 0;
   // The same for a sequence, with axis 1 cut to `length`, which none of these rows exceeds.
   virtual void read_cut(int column, std::span<const int64_t> rows, int64_t length,
-                        std::byte* out) const;
+                        std::byte* out) const = 0;
   virtual std::string describe_row(int64_t row) const = 0;  // row 17 of data.safetensors
 };
 

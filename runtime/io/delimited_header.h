@@ -1,4 +1,4 @@
-// Which columns of delimited text feed which input. docs/sequences.md states the rules.
+// Which columns of delimited text feed which input. docs/data.md states the rules.
 #pragma once
 
 #include <optional>

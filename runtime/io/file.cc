@@ -54,10 +54,12 @@ std::string explain_missing(const fs::path& path) {
   return "no such file." + (hint.ends_with('?') ? hint : "");
 }
 
-int64_t modified_ns(const struct stat& status) {
+FileStamp stamp_in(const struct stat& status) {
   // Wraps around for absurd dates, which does no harm to a comparison.
-  return static_cast<int64_t>(static_cast<uint64_t>(status.st_mtim.tv_sec) * 1'000'000'000U +
-                              status.st_mtim.tv_nsec);
+  const auto nanoseconds = [](const timespec& time) {
+    return static_cast<int64_t>(static_cast<uint64_t>(time.tv_sec) * 1'000'000'000U + time.tv_nsec);
+  };
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim), status.st_ino};
 }
 
 std::string temporary_name(const std::string& path, int attempt) {
@@ -129,6 +131,16 @@ void File::write(int64_t offset, std::span<const std::byte> bytes) const {
   }
 }
 
+std::optional<FileStamp> stamp_of(const std::string& path) {
+  struct stat status {};
+  return stat(path.c_str(), &status) == 0 ? std::optional(stamp_in(status)) : std::nullopt;
+}
+
+std::optional<FileStamp> File::stamp() const {
+  struct stat status {};
+  return fstat(descriptor_, &status) == 0 ? std::optional(stamp_in(status)) : std::nullopt;
+}
+
 void File::sync() const {
   // EINVAL: this file system has no way to sync.
   if (fsync(descriptor_) != 0 && errno != EINVAL) throw RunError(failure(path_, "write", errno));
@@ -157,10 +169,9 @@ InputFile::InputFile(const std::string& path) {
     throw refuse("this is a pipe or a device, which cannot be read twice. Save it to a file.");
   }
   if (status.st_size == 0) throw refuse("the file is empty.");
-  size_ = status.st_size;
-  modified_ns_ = modified_ns(status);
+  stamp_ = stamp_in(status);
 
-  head_.resize(std::min(size_, kHeadBytes));
+  head_.resize(std::min(size(), kHeadBytes));
   file_.read(0, std::as_writable_bytes(std::span(head_)));
   if (head_.starts_with("version https://git-lfs.")) {
     throw refuse("this is a Git LFS pointer, not the file itself. Fetch it with `git lfs pull`.");
@@ -172,16 +183,14 @@ void InputFile::read(int64_t offset, std::span<std::byte> out) const {
   const int descriptor = open(path().c_str(), kReadFlags);
   if (descriptor < 0) throw RunError(failure(path(), "reopen", errno));
   const File file(descriptor, path());
-  struct stat status {};
-  if (fstat(descriptor, &status) != 0 || status.st_size != size_ ||
-      modified_ns(status) != modified_ns_) {
+  if (!file.stamp().value_or(FileStamp()).seems_unwritten_since(stamp_)) {
     throw RunError(about_file(path(), "the file changed while it was in use."));
   }
   file.read(offset, out);
 }
 
 std::string InputFile::read_all() const {
-  std::string text(size_, ' ');
+  std::string text(size(), ' ');
   read(0, std::as_writable_bytes(std::span(text)));
   return text;
 }

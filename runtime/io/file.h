@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,6 +14,22 @@ namespace sortie {
 
 // "PATH: CAUSE", the form of every message about a file.
 std::string about_file(std::string_view path, std::string_view cause);
+
+// What the file system tells of a file without reading it. No write leaves it the same.
+struct FileStamp {
+  int64_t bytes = 0;
+  int64_t modified_ns = 0;
+  int64_t status_changed_ns = 0;  // no program can set it, but chmod and mv move it too
+  uint64_t inode = 0;
+
+  bool seems_unwritten_since(const FileStamp& then) const {
+    return bytes == then.bytes && modified_ns == then.modified_ns;
+  }
+  bool operator==(const FileStamp&) const = default;
+};
+
+// Absent if there is no such file.
+std::optional<FileStamp> stamp_of(const std::string& path);
 
 // An open descriptor, and the path that its errors name. Its methods throw RunError.
 class File {
@@ -29,6 +46,7 @@ class File {
 
   void read(int64_t offset, std::span<std::byte> out) const;
   void write(int64_t offset, std::span<const std::byte> bytes) const;
+  std::optional<FileStamp> stamp() const;
   void sync() const;
   void close();
 
@@ -44,7 +62,7 @@ class InputFile {
   explicit InputFile(const std::string& path);
 
   const std::string& path() const { return file_.path(); }
-  int64_t size() const { return size_; }
+  int64_t size() const { return stamp_.bytes; }
   std::string_view head() const { return head_; }  // the first few bytes
 
   // These throw RunError.
@@ -56,8 +74,7 @@ class InputFile {
 
  private:
   File file_;
-  int64_t size_ = 0;
-  int64_t modified_ns_ = 0;
+  FileStamp stamp_;
   std::string head_;
 };
 

@@ -1,7 +1,6 @@
 // The safetensors format: a little-endian 64-bit length, that much JSON, then the tensors' bytes.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -16,10 +15,6 @@
 #include "sortie/tensor.h"
 
 namespace sortie {
-
-inline int64_t bytes_of(const TensorType& type) {
-  return type.shape.elements() * static_cast<int64_t>(size_of(type.dtype));
-}
 
 // A tensor as a file's header describes it. Its dtype and rank may be ones that Sortie lacks.
 struct StoredTensor {
@@ -69,16 +64,21 @@ class SafetensorsWriter {
   struct Entry {
     std::string name;
     TensorType type;
+
+    int64_t bytes() const {
+      return type.shape.elements() * static_cast<int64_t>(size_of(type.dtype));
+    }
   };
 
   // Throws InputError for a name that the format cannot hold, or that comes twice.
   static void check_names(const std::vector<Entry>& entries);
+  // All that comes before the bytes of the tensors.
+  static std::string preamble(const std::vector<Entry>& entries);
 
   SafetensorsWriter(const std::string& path, const std::vector<Entry>& entries);
 
   // `entry` is an index into the constructor's list.
   void write(int entry, int64_t first_byte, std::span<const std::byte> bytes);
-  void sync() const { staged_.file().sync(); }
   // For writing by other means. Entries of one width follow one another, in their order.
   const File& file() const { return staged_.file(); }
   int64_t offset_of(int entry) const { return places_.at(entry).begin; }
@@ -89,33 +89,5 @@ class SafetensorsWriter {
   StagedFile staged_;
   std::vector<Range> places_;
 };
-
-// A whole tensor in memory, for files that are small.
-struct HostTensor {
-  TensorType type;
-  std::vector<std::byte> bytes;
-
-  template <typename T>
-  static HostTensor of(DType dtype, const Shape& shape, const std::vector<T>& values) {
-    const std::span raw = std::as_bytes(std::span(values));
-    return {{dtype, shape}, {raw.begin(), raw.end()}};
-  }
-
-  template <typename T>
-  std::vector<T> values() const {
-    std::vector<T> values(bytes.size() / sizeof(T));
-    std::copy_n(bytes.data(), values.size() * sizeof(T),
-                reinterpret_cast<std::byte*>(values.data()));
-    return values;
-  }
-
-  bool operator==(const HostTensor&) const = default;
-};
-
-using HostTensors = std::map<std::string, HostTensor>;
-
-// Leaves out tensors of a type that Sortie lacks.
-HostTensors read_safetensors(const std::string& path);
-void write_safetensors(const std::string& path, const HostTensors& tensors);
 
 }  // namespace sortie

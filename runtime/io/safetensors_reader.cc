@@ -179,16 +179,4 @@ void SafetensorsReader::read(const StoredTensor& tensor, int64_t first_byte,
   file_.read(tensor.offset + first_byte, out);
 }
 
-HostTensors read_safetensors(const std::string& path) {
-  const SafetensorsReader reader(path);
-  HostTensors tensors;
-  for (const StoredTensor& stored : reader.tensors()) {
-    const std::optional type = stored.type();
-    if (!type) continue;
-    HostTensor& tensor = tensors[stored.name] = {*type, std::vector<std::byte>(stored.bytes)};
-    reader.read(stored, 0, tensor.bytes);
-  }
-  return tensors;
-}
-
 }  // namespace sortie

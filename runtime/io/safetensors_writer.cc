@@ -8,7 +8,6 @@
 #include "base/types.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/safetensors_json.h"
-#include "runtime/io/weights_stream.h"
 #include "sortie/errors.h"
 
 namespace sortie {
@@ -23,7 +22,7 @@ std::vector<Range> lay_out(const std::vector<Entry>& entries) {
   for (size_t width = sizeof(int64_t); width > 0; width /= 2) {
     for (size_t i = 0; i < entries.size(); ++i) {
       if (size_of(entries[i].type.dtype) != width) continue;
-      places[i] = {end, bytes_of(entries[i].type)};
+      places[i] = {end, entries[i].bytes()};
       end = places[i].end();
     }
   }
@@ -45,7 +44,7 @@ std::string header_of(const std::vector<Entry>& entries, const std::vector<Range
 
 }  // namespace
 
-std::string safetensors_preamble(const std::vector<Entry>& entries) {
+std::string SafetensorsWriter::preamble(const std::vector<Entry>& entries) {
   const std::string header = header_of(entries, lay_out(entries));
   const int64_t length = std::ssize(header);
   return std::string(reinterpret_cast<const char*>(&length), sizeof length) + header;
@@ -67,9 +66,9 @@ void SafetensorsWriter::check_names(const std::vector<Entry>& entries) {
 SafetensorsWriter::SafetensorsWriter(const std::string& path, const std::vector<Entry>& entries)
     : staged_(path), places_(lay_out(entries)) {
   check_names(entries);
-  const std::string preamble = safetensors_preamble(entries);
-  staged_.file().write(0, std::as_bytes(std::span(preamble)));
-  for (Range& place : places_) place.begin += std::ssize(preamble);
+  const std::string head = preamble(entries);
+  staged_.file().write(0, std::as_bytes(std::span(head)));
+  for (Range& place : places_) place.begin += std::ssize(head);
 }
 
 void SafetensorsWriter::write(int entry, int64_t first_byte, std::span<const std::byte> bytes) {
@@ -78,21 +77,6 @@ void SafetensorsWriter::write(int entry, int64_t first_byte, std::span<const std
     throw std::out_of_range(about_file(staged_.file().path(), "a write beyond its tensor"));
   }
   staged_.file().write(place.begin + first_byte, bytes);
-}
-
-void write_safetensors(const std::string& path, const HostTensors& tensors) {
-  std::vector<Entry> entries;
-  for (const auto& [name, tensor] : tensors) {
-    if (std::ssize(tensor.bytes) != bytes_of(tensor.type)) {
-      throw std::invalid_argument(fmt::format("tensor {} is {}, but has {} bytes", quote(name),
-                                              to_string(tensor.type), tensor.bytes.size()));
-    }
-    entries.push_back({name, tensor.type});
-  }
-  SafetensorsWriter writer(path, entries);
-  int entry = 0;
-  for (const auto& [name, tensor] : tensors) writer.write(entry++, 0, tensor.bytes);
-  writer.publish();
 }
 
 }  // namespace sortie

@@ -26,6 +26,7 @@
 #include "runtime/io/dataset.h"
 #include "runtime/io/safetensors.h"
 #include "runtime/io/weights.h"
+#include "tests/support/host_tensors.h"
 #include "tools/report/report.h"
 
 namespace sortie::fuzz {

@@ -8,6 +8,7 @@
 #include "runtime/io/safetensors.h"
 #include "sortie/errors.h"
 #include "tests/support/checks.h"
+#include "tests/support/host_tensors.h"
 
 namespace sortie {
 namespace {

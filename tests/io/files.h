@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "runtime/io/safetensors.h"
+#include "tests/support/host_tensors.h"
 
 namespace sortie {
 

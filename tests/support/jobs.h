@@ -11,6 +11,7 @@
 #include "base/temporary_folder.h"
 #include "carrier/session/setup.h"
 #include "runtime/io/safetensors.h"
+#include "tests/support/host_tensors.h"
 
 namespace sortie {
 

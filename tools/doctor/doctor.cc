@@ -9,7 +9,7 @@
 
 #include "base/text.h"
 #include "carrier/bus/network_library.h"
-#include "carrier/control/token.h"
+#include "carrier/control/greeting.h"
 #include "launch/exit_status.h"
 #include "launch/say.h"
 #include "runtime/cpu/cpu_device.h"
