@@ -124,14 +124,8 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
   flags.insert(stated.begin(), stated.end());
 
   const bool no_save = take_switch(flags, "--no-save");  // the folder may still take a trace
-  RunRequest request = RunRequest::of("", flags);
-  request.no_save = no_save;
-  ScriptJob job{.source = apply_flags({Job(), SourceMap("Pipeline")}, flags),
-                .out = request.out,
-                .overwrite = request.overwrite,
-                .resume = request.resume,
-                .saves = !no_save,
-                .quiet = request.quiet};
+  ScriptJob job{RunRequest::of("", flags), apply_flags({Job(), SourceMap("Pipeline")}, flags)};
+  job.no_save = no_save;
   for (const Flag& flag : job_flags()) {
     if (!launched.contains(flag.name))
       job.source.map.set_origin(std::string(flag.field), "Pipeline");
@@ -144,8 +138,8 @@ ScriptJob ScriptRank::job_for(FlagValues stated) const {
   if (job.resume && job.out.empty()) {
     throw InputError("--resume needs --out, the folder that has the checkpoints.");
   }
-  request.refuse_unsaved_work();
-  if (request.verbosity) start_logging(request.verbosity);
+  job.refuse_unsaved_work();
+  if (job.verbosity) start_logging(job.verbosity);
   return job;
 }
 

@@ -21,13 +21,8 @@ std::optional<FlagValues> script_flags();
 Checkpoint take_checkpoint_settings(JobSource& source);
 
 // What one Pipeline is asked to do.
-struct ScriptJob {
+struct ScriptJob : RunRequest {
   JobSource source;
-  std::string out;
-  bool overwrite = false;
-  bool resume = false;
-  bool saves = true;
-  bool quiet = false;
   Checkpoint checkpoint;
 };
 

@@ -223,7 +223,7 @@ void bind_outline(nb::module_& module) {
       .def_prop_ro("quiet", [](const Self& self) { return self.job.quiet; })
       .def_prop_ro("overwrite", [](const Self& self) { return self.job.overwrite; })
       .def_prop_ro("resume", [](const Self& self) { return self.job.resume; })
-      .def_prop_ro("saves", [](const Self& self) { return self.job.saves; })
+      .def_prop_ro("saves", [](const Self& self) { return !self.job.no_save; })
       .def_prop_ro("checkpoint", checkpoint)
       .def_prop_rw(
           "out", [](const Self& self) { return self.job.out; },
@@ -328,7 +328,7 @@ std::string save_held(ScriptCheckpoints& checkpoints, const ChainRank& rank, int
 void bind_checkpoints(nb::module_& module) {
   using Self = ScriptCheckpoints;
   const auto make = [](Self* self, World& world, const ChainOutline& outline) {
-    new (self) Self(world.meeting(), outline.job.checkpoint, outline.job.saves);
+    new (self) Self(world.meeting(), outline.job.checkpoint, !outline.job.no_save);
   };
   nb::class_<Self>(module, "ScriptCheckpoints")
       .def("__init__", make, nb::keep_alive<1, 2>())

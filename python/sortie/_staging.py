@@ -40,12 +40,13 @@ class Staged:
 
     def request(self, command: str, options: Mapping[str, Any]) -> _native.Request:
         """`options` are the flags of that command, as keywords."""
-        flags = {
-            "--" + name.replace("_", "-"): os.fsencode(text)
-            for name, value in options.items()
-            if (text := _as_flag(name, value))
-        }
+        flags = {name: os.fsencode(text) for name, text in flags_of(options).items()}
         return _native.Request(command, bytes(self.path), flags)
+
+
+def flags_of(options: Mapping[str, Any]) -> dict[str, str]:
+    texts = {name: _as_flag(name, value) for name, value in options.items() if value is not None}
+    return {"--" + name.replace("_", "-"): text for name, text in texts.items() if text}
 
 
 def _as_flag(name: str, value: Any) -> str:
@@ -56,7 +57,7 @@ def _as_flag(name: str, value: Any) -> str:
         return str(value).lower()
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(map(str, value))
-    return "" if value is None else str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
 @contextlib.contextmanager

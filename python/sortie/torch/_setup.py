@@ -10,6 +10,7 @@ import torch
 
 from sortie import _native
 from sortie._errors import InputError
+from sortie._staging import flags_of
 from sortie.torch._world import World, script_rank
 
 pipeline_numbers = itertools.count(1)
@@ -71,12 +72,7 @@ def outline_of(
     layers: Sequence[str], settings: Mapping[str, Any], number: int
 ) -> _native.ChainOutline:
     """The settings are flags of `sortie run`, which judges them as it does its own."""
-    flags = {
-        "--" + name.replace("_", "-"): _as_flag(value)
-        for name, value in settings.items()
-        if value is not None and _as_flag(value)
-    }
-    outline = _native.ChainOutline(script_rank(), flags, layers)
+    outline = _native.ChainOutline(script_rank(), flags_of(settings), layers)
     if "--out" in (_native.script_flags() or {}):  # which all Pipelines get
         outline.out = subfolder_of(outline.out, number)
     return outline
@@ -127,11 +123,3 @@ def _choose_device(world: World, outline: _native.ChainOutline) -> torch.device:
     if usable and world.rank == 0:
         warnings.warn(f"the Pipeline computes on the CPU: {reason}.", stacklevel=4)
     return torch.device("cpu")
-
-
-def _as_flag(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list | tuple | range):
-        return ",".join(map(str, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
