@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <map>
 #include <vector>
@@ -18,20 +19,23 @@ struct GradientOrder {
     auto operator<=>(const Moment&) const = default;
   };
 
+  // From the lane's end, near which each node has its last firing.
   GradientOrder(const plan::Graph& graph, int stage) {
     const auto& order = graph.lanes(stage).order();
-    std::vector<int> fired(graph.nodes_size());
-    for (int at = 0; at < order.size(); ++at) {
-      if (order[at].kind() != plan::Lane::Entry::FIRE) continue;
+    auto unseen = std::ranges::count(graph.nodes(), stage, &plan::Node::stage);
+    std::vector<bool> seen(graph.nodes_size());
+    for (int at = order.size() - 1; unseen > 0; --at) {
       const int id = order[at].id();
+      if (order[at].kind() != plan::Lane::Entry::FIRE || seen[id]) continue;
+      seen[id] = true;
+      --unseen;
       const plan::Node& node = graph.nodes(id);
-      if (++fired[id] < node.firings()) continue;
       if (node.role() == plan::Node::OPTIMIZE) optimize = id;
-      for (int i = 0; i < node.instructions_size(); ++i) {
+      for (int i = node.instructions_size(); i-- > 0;) {
         if (!node.instructions(i).weight_gradient()) continue;
         const plan::Value& gradient = graph.values(node.instructions(i).outputs(0));
         const int param = graph.storages(gradient.storage()).param();
-        completed[param] = {at, id, i + 1};
+        completed.try_emplace(param, Moment{at, id, i + 1});
         dtypes[param] = gradient.dtype();
       }
     }

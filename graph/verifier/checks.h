@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -12,13 +13,21 @@ namespace sortie::verifier {
 // Two steps show whatever the end of one does to the start of the next.
 inline constexpr int kSteps = 2;
 
+// How often a node runs its instructions in a step, and between which entries of its lane.
+struct Runs {
+  int count = 0;
+  int first = -1;
+  int last = -1;
+};
+
 // One graph of a Plan, with what every check looks up and the words that errors use.
 struct Subject {
   const plan::Plan& plan;
   const plan::Graph& graph;
   std::vector<std::vector<int>> edges_in = {};  // by node
   std::vector<std::vector<int>> edges_out = {};
-  std::vector<int> last_firing = {};  // by node, in its lane's order
+  std::vector<int> last_firing = {};              // by node, in its lane's order
+  std::vector<std::map<int, Runs>> running = {};  // by stage and node
 
   int storage_of(int value) const { return graph.values(value).storage(); }
   int tokens_of(const plan::Edge& edge) const;  // per step

@@ -15,12 +15,6 @@ namespace {
 using plan::Instruction;
 using plan::Storage;
 
-// The first and the last of a lane's entries at which a node runs its instructions.
-struct Runs {
-  int first = -1;
-  int last = -1;
-};
-
 // An instruction, and all the times at which it runs.
 struct Place {
   const Instruction* instruction;
@@ -34,23 +28,19 @@ struct Place {
 
 class CollectiveCheck {
  public:
-  CollectiveCheck(const Subject& subject, int stage, const std::map<int, Runs>& runs)
+  CollectiveCheck(const Subject& subject, int stage)
       : subject_(subject), graph_(subject.graph), layout_(subject.plan.stages(stage)) {
     for (const plan::Stage::Held& held : layout_.params()) offsets_[held.param()] = held.offset();
 
-    for (const auto& [node, all] : runs) {
+    for (const auto& [node, all] : subject.running[stage]) {
       const auto& instructions = graph_.nodes(node).instructions();
       for (int i = 0; i < instructions.size(); ++i) {
         const bool once = instructions[i].last_firing_only();
         if (once && !runs_instructions(graph_.nodes(node), subject.last_firing[node])) continue;
-        places_.push_back({&instructions[i], node, i, once ? Runs{all.last, all.last} : all});
+        places_.push_back({&instructions[i], node, i, once ? Runs{1, all.last, all.last} : all});
       }
     }
     std::ranges::sort(places_, {}, &Place::last);
-    for (const Place& place : places_) {
-      for (const int id : place.instruction->inputs()) readers_[memory_of(id)].push_back(&place);
-      for (const int id : place.instruction->outputs()) writers_[memory_of(id)].push_back(&place);
-    }
   }
 
   void run() {
@@ -69,10 +59,27 @@ class CollectiveCheck {
       }
     }
     if (!started.empty()) fail(*started.begin()->second, "is never done");
+    if (writing_.empty()) return;
+    for (const Place& use : places_) {
+      for (const int value : use.instruction->outputs()) {
+        forbid(writing_, value, use, "writes its output");
+        forbid(reading_, value, use, "writes its input");
+      }
+      for (const int value : use.instruction->inputs())
+        forbid(writing_, value, use, "reads its output");
+    }
   }
 
  private:
   using Memory = std::pair<int, int>;
+
+  // A collective with other work between its two halves.
+  struct Span {
+    const Place* start;
+    const Place* done;
+    bool one_firing;
+  };
+  using Spans = std::multimap<Memory, Span>;
 
   // A parameter counts as the bucket that it lies in.
   Memory memory_of(int value) const {
@@ -118,25 +125,27 @@ class CollectiveCheck {
 
   void check_pair(const Place& start, const Place& done) {
     const bool one_firing = start.node == done.node && start.runs.first == done.runs.first;
-    const bool once = start.runs.first == start.runs.last && done.runs.first == done.runs.last;
+    const bool once = start.runs.count == 1 && done.runs.count == 1;
     const int output = start.instruction->outputs(0);
     // The arena is planned one firing at a time.
     if (!one_firing && (!once || !graph_.storages(subject_.storage_of(output)).has_bucket())) {
       fail(start, "is not done within its firing");
     }
-    const auto forbid = [&](const std::vector<const Place*>& uses, std::string_view what) {
-      for (const Place* use : uses) {
-        const bool between = one_firing ? use->node == start.node && use->index > start.index &&
-                                              use->index < done.index
-                                        : use->last() > start.last() && use->first() < done.last();
-        if (!between) continue;
-        fail(start, fmt::format("is under way while instruction {} of {} {}", use->index,
-                                subject_.node_name(use->node), what));
-      }
-    };
-    forbid(writers_[memory_of(output)], "writes its output");
-    forbid(readers_[memory_of(output)], "reads its output");
-    forbid(writers_[memory_of(start.instruction->inputs(0))], "writes its input");
+    if (one_firing && done.index == start.index + 1) return;
+    writing_.emplace(memory_of(output), Span{&start, &done, one_firing});
+    reading_.emplace(memory_of(start.instruction->inputs(0)), Span{&start, &done, one_firing});
+  }
+
+  void forbid(const Spans& spans, int value, const Place& use, std::string_view what) const {
+    for (auto [span, end] = spans.equal_range(memory_of(value)); span != end; ++span) {
+      const auto [start, done, one_firing] = span->second;
+      const bool between = one_firing ? use.node == start->node && use.index > start->index &&
+                                            use.index < done->index
+                                      : use.last() > start->last() && use.first() < done->last();
+      if (!between) continue;
+      fail(*start, fmt::format("is under way while instruction {} of {} {}", use.index,
+                               subject_.node_name(use.node), what));
+    }
   }
 
   const Subject& subject_;
@@ -144,32 +153,15 @@ class CollectiveCheck {
   const plan::Stage& layout_;
   std::map<int, int64_t> offsets_;  // by parameter
   std::vector<Place> places_;       // by their last run
-  std::map<Memory, std::vector<const Place*>> readers_;
-  std::map<Memory, std::vector<const Place*>> writers_;
+  Spans reading_;                   // by their input
+  Spans writing_;                   // by their output
 };
 
 }  // namespace
 
 void check_collectives(const Subject& subject) {
-  const plan::Graph& graph = subject.graph;
-  std::vector<Runs> runs(graph.nodes_size());
-  for (const plan::Lane& lane : graph.lanes()) {
-    for (int at = 0; at < lane.order_size(); ++at) {
-      const plan::Lane::Entry& entry = lane.order(at);
-      if (entry.kind() != plan::Lane::Entry::FIRE ||
-          !runs_instructions(graph.nodes(entry.id()), entry.index())) {
-        continue;
-      }
-      if (runs[entry.id()].first < 0) runs[entry.id()].first = at;
-      runs[entry.id()].last = at;
-    }
-  }
-  std::vector<std::map<int, Runs>> by_stage(graph.lanes_size());
-  for (int node = 0; node < graph.nodes_size(); ++node) {
-    if (runs[node].first >= 0) by_stage[graph.nodes(node).stage()][node] = runs[node];
-  }
-  for (int stage = 0; stage < graph.lanes_size(); ++stage) {
-    CollectiveCheck(subject, stage, by_stage[stage]).run();
+  for (int stage = 0; stage < subject.graph.lanes_size(); ++stage) {
+    CollectiveCheck(subject, stage).run();
   }
 }
 

@@ -49,18 +49,7 @@ class StageGradients {
         stage_(stage),
         layout_(subject.plan.stages(stage)),
         moves_(layout_.buckets_size()) {
-    std::map<int, Occurrences> runs_by_node;
-    const plan::Lane& lane = subject.graph.lanes(stage);
-    for (int i = 0; i < lane.order_size(); ++i) {
-      const plan::Lane::Entry& entry = lane.order(i);
-      if (entry.kind() == plan::Lane::Entry::FIRE &&
-          runs_instructions(subject.graph.nodes(entry.id()), entry.index())) {
-        runs_by_node[entry.id()].add(1, {i, 0});
-      }
-    }
-    for (const auto& [node, occurrences] : runs_by_node) {
-      record(subject.graph.nodes(node), occurrences);
-    }
+    for (const auto& [node, runs] : subject.running[stage]) record(subject.graph.nodes(node), runs);
   }
 
   void check() const {
@@ -80,10 +69,10 @@ class StageGradients {
   }
 
  private:
-  void record(const plan::Node& node, const Occurrences& firings) {
+  void record(const plan::Node& node, const Runs& firings) {
     for (int i = 0; i < node.instructions_size(); ++i) {
       const Instruction& instruction = node.instructions(i);
-      const Moment moment{firings.last.first, i};
+      const Moment moment{firings.last, i};
       if (instruction.kind() == Instruction::UPDATE) update_.add(firings.count, moment);
       if (instruction.kind() == Instruction::GATHER_TOTALS) gather_.add(firings.count, moment);
       if (instruction.kind() == Instruction::ADD_NORM) norm_.add(firings.count, moment);

@@ -58,7 +58,8 @@ class ProgressCheck {
 
  private:
   struct Cursor {
-    int64_t done = 0;       // entries, over all steps
+    int step = 0;
+    int entry = 0;
     size_t collective = 0;  // the next one, within a firing
     const plan::Instruction* joined = nullptr;
     std::optional<Wait> wait;
@@ -70,13 +71,10 @@ class ProgressCheck {
     int token = 0;
   };
 
-  int64_t length(int stage) const { return graph_.lanes(stage).order_size(); }
-  bool finished(int stage) const { return cursors_[stage].done == kSteps * length(stage); }
-  int step(int stage) const { return static_cast<int>(cursors_[stage].done / length(stage)); }
-
-  const Entry& head(int stage) const {
-    return graph_.lanes(stage).order(static_cast<int>(cursors_[stage].done % length(stage)));
-  }
+  int length(int stage) const { return graph_.lanes(stage).order_size(); }
+  bool finished(int stage) const { return step(stage) == kSteps || length(stage) == 0; }
+  int step(int stage) const { return cursors_[stage].step; }
+  const Entry& head(int stage) const { return graph_.lanes(stage).order(cursors_[stage].entry); }
 
   // Whoever waits for this stage looks again.
   void moved(int stage) {
@@ -88,8 +86,12 @@ class ProgressCheck {
   }
 
   void pass(int stage) {
-    ++cursors_[stage].done;
-    cursors_[stage].collective = 0;
+    Cursor& cursor = cursors_[stage];
+    if (++cursor.entry == length(stage)) {
+      cursor.entry = 0;
+      ++cursor.step;
+    }
+    cursor.collective = 0;
     moved(stage);
   }
 

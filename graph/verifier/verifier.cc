@@ -15,10 +15,20 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
     subject.edges_in[graph.edges(edge).to()].push_back(edge);
   }
   subject.last_firing.resize(graph.nodes_size());
+  std::vector<verifier::Runs> runs(graph.nodes_size());
   for (const plan::Lane& lane : graph.lanes()) {
-    for (const plan::Lane::Entry& entry : lane.order()) {
-      if (entry.kind() == plan::Lane::Entry::FIRE) subject.last_firing[entry.id()] = entry.index();
+    for (int at = 0; at < lane.order_size(); ++at) {
+      const plan::Lane::Entry& entry = lane.order(at);
+      if (entry.kind() != plan::Lane::Entry::FIRE) continue;
+      subject.last_firing[entry.id()] = entry.index();
+      if (!verifier::runs_instructions(graph.nodes(entry.id()), entry.index())) continue;
+      verifier::Runs& node = runs[entry.id()];
+      node = {node.count + 1, node.count == 0 ? at : node.first, at};
     }
+  }
+  subject.running.resize(graph.lanes_size());
+  for (int node = 0; node < graph.nodes_size(); ++node) {
+    if (runs[node].count > 0) subject.running[graph.nodes(node).stage()][node] = runs[node];
   }
   verifier::check_dataflow(subject);
   verifier::check_matching(subject);
