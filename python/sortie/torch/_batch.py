@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from sortie._errors import InputError
-from sortie.torch._layers import Callee, captured_by
+from sortie.torch._layers import Callee, reachable
 from sortie.torch._links import Layout, aligned
 from sortie.torch._setup import Placement
 from sortie.torch._trees import attributes_of, digest, tensors_in
@@ -221,7 +221,8 @@ class _Cutter:
             return
         fields = _parts_of(value)
         if fields is None:
-            if any(map(self.has_rows, _hidden_in(value, set()))):
+            hidden = reachable(value, 4, {}, attributes=True)
+            if any(self.has_rows(one) and not isinstance(one, nn.Parameter) for one in hidden):
                 raise InputError(
                     f"{name} has a {type(value).__qualname__} that holds a tensor with the batch's "
                     f"{self.rows} rows, and cannot be cut into micro-batches. Pass the tensor "
@@ -295,14 +296,3 @@ def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
     for name, part in parts.items():
         object.__setattr__(other, name, part)  # it may be frozen
     return other
-
-
-def _hidden_in(value: Any, seen: set[int], depth: int = 4) -> Iterator[Any]:
-    if isinstance(value, nn.Parameter | nn.Module | type | type(sys)) or id(value) in seen:
-        return
-    seen.add(id(value))
-    if isinstance(value, Tensor):
-        yield value
-    elif depth > 0:
-        for part in (*captured_by(value), *attributes_of(value).values()):
-            yield from _hidden_in(part, seen, depth - 1)

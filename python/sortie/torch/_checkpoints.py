@@ -8,11 +8,11 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from sortie import _native
 from sortie._errors import InputError, RunError
-from sortie.torch._batch import PARTS, Marks
+from sortie.torch._batch import PARTS, Batch, Marks
 from sortie.torch._setup import subfolder_of
 from sortie.torch._snapshot import Snapshot
 from sortie.torch._trees import bytes_in, on_cpu
@@ -33,39 +33,19 @@ NOT_REPLAYABLE = (
 )
 
 
-class Entry(NamedTuple):
-    steps: int  # that were done before
-    method: str
-    marks: Marks
-    result: Any  # None if it was too large to keep
-
-    def misfit(self, marks: Marks) -> str | None:
-        for part, then, now in zip(PARTS, self.marks, marks, strict=True):
-            if None not in (then, now) and then != now:
-                return (
-                    f"after {self.steps} steps, {self.method}() gets other {part} than in the run "
-                    "that saved the checkpoint. To resume, a script must make the same batches "
-                    "again. To train on other data, give the checkpoint to load()."
-                )
-        return None
-
-
 class Journal:
     """What a Pipeline's calls returned, so that a resumed script can run from its top.
 
     The script owns the loop, the data and the schedulers. If it gets the same answers again, all of
     those come to where they were, and the Pipeline has only to load its own state at that point.
+    An entry has the steps that were done before, the method, the batch's marks, and the result.
     """
 
-    def __init__(self, saved: Sequence[Sequence[Any]], recording: bool) -> None:
-        self._recording = recording
-        self._entries = [Entry(*one) for one in saved]
-        self._bytes = bytes_in(saved)
-        self._pending = collections.defaultdict[tuple[int, str], collections.deque[Entry]](
-            collections.deque
-        )
-        for entry in self._entries:
-            self._pending[entry.steps, entry.method].append(entry)
+    def __init__(self, saved: Sequence[tuple[Any, ...]], recording: bool) -> None:
+        self._entries, self._recording, self._bytes = list(saved), recording, bytes_in(saved)
+        self._pending: dict[tuple[Any, ...], collections.deque[tuple[Any, ...]]] = {}
+        for entry in saved:
+            self._pending.setdefault(entry[:2], collections.deque()).append(entry)
 
     @property
     def unfinished(self) -> bool:
@@ -77,24 +57,35 @@ class Journal:
             size = bytes_in(result)
             fits = self._bytes + size <= _MOST_OUTPUT_BYTES
             self._bytes += size if fits else 0
-            self._entries.append(Entry(steps, method, marks, on_cpu(result) if fits else None))
+            self._entries.append((steps, method, marks, on_cpu(result) if fits else None))
 
-    def take(self, steps: int, method: str) -> Entry | None:
+    def replay(self, world: World, steps: int, method: str, batch: Batch | None = None) -> Any:
         queue = self._pending.get((steps, method))
         entry = queue.popleft() if queue else None
         if entry is self._entries[-1]:
             self.finish()
-        return entry
+        if entry is None or entry[3] is None:
+            raise world.refusal(f"{method}() after step {steps}: {NOT_REPLAYABLE}")
+        if batch is not None:
+            parts = zip(PARTS, entry[2], batch.marks, strict=True)
+            other = (part for part, then, now in parts if None not in (then, now) and then != now)
+            if part := world.first(next(other, None)):
+                raise world.refusal(
+                    f"after {steps} steps, {method}() gets other {part} than in the run that saved "
+                    "the checkpoint. To resume, a script must make the same batches again. To "
+                    "train on other data, give the checkpoint to load()."
+                )
+        return entry[3]
 
     def finish(self) -> None:
         self._pending.clear()
 
     def through_step(self, step: int) -> list[tuple[Any, ...]]:
-        """In types that a file can hold. It ends with the call that completed the step."""
+        """It ends with the call that completed the step."""
         end = len(self._entries)
         while self._entries[end - 1][:2] != (step - 1, "step"):
             end -= 1
-        return [tuple(entry) for entry in self._entries[:end]]
+        return self._entries[:end]
 
 
 class Checkpoints:

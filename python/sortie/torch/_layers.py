@@ -10,6 +10,7 @@ from torch import nn
 
 from sortie._errors import InputError
 from sortie.torch._randomness import borrowed_generators, seed_generators
+from sortie.torch._trees import attributes_of
 
 Recipe: TypeAlias = nn.Module | Callable[..., Any]
 Recipes: TypeAlias = Iterable[Recipe] | Mapping[str, Recipe] | nn.ModuleDict
@@ -117,25 +118,27 @@ def batch_norms_in(layers: Mapping[str, nn.Module]) -> dict[str, Any]:
 def existing_parameters(recipes: Iterable[Recipe]) -> dict[nn.Parameter, int]:
     """Numbers those that every rank has before it builds anything, alike on all of them."""
     seen: dict[int, object] = {}
-    found = dict.fromkeys(one for recipe in recipes for one in _reachable(recipe, seen))
+    reached = (one for recipe in recipes for one in reachable(recipe, 5, seen))
+    held = (one.parameters() if isinstance(one, nn.Module) else [one] for one in reached)
+    found = dict.fromkeys(one for part in held for one in part if isinstance(one, nn.Parameter))
     return {parameter: number for number, parameter in enumerate(found)}
 
 
-def _reachable(value: Any, seen: dict[int, object], depth: int = 6) -> Iterator[nn.Parameter]:
-    if id(value) in seen or depth == 0:
+def reachable(
+    value: Any, depth: int, seen: dict[int, object], attributes: bool = False
+) -> Iterator[Any]:
+    """The tensors and modules that a function, a container or, with `attributes`, an object has."""
+    if id(value) in seen or isinstance(value, int | float | str | type | type(inspect)):
         return
     seen[id(value)] = value
-    if isinstance(value, nn.Parameter):
+    if isinstance(value, torch.Tensor | nn.Module):
         yield value
-    elif isinstance(value, nn.Module):
-        yield from value.parameters()
-    else:
-        for part in captured_by(value):
-            if not isinstance(part, int | float | str):
-                yield from _reachable(part, seen, depth - 1)
+    elif depth > 0:
+        for part in (*_captured_by(value), *(attributes_of(value).values() if attributes else ())):
+            yield from reachable(part, depth - 1, seen, attributes)
 
 
-def captured_by(value: Any) -> Iterable[Any]:
+def _captured_by(value: Any) -> Iterable[Any]:
     if isinstance(value, tuple | list | dict):
         return value.values() if isinstance(value, dict) else value
     if isinstance(value, functools.partial):

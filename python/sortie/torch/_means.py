@@ -16,18 +16,9 @@ _OF_CLASSES = {F.cross_entropy, F.nll_loss, getattr(F, "linear_cross_entropy", N
 _WEIGHTED = {F.mse_loss, F.l1_loss}
 _MEAN_REDUCTION = 1  # as autograd has it
 _REVEALING = {
-    *(
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__index__",
-        "__contains__",
-        "__array__",
-        "item",
-        "tolist",
-        "numpy",
-    ),
-    *("equal", "allclose", "nonzero", "argwhere", "where", "masked_select", "unique"),
+    *("__bool__", "__int__", "__float__", "__index__", "__contains__", "__array__", "item"),
+    *("tolist", "numpy", "equal", "allclose", "nonzero", "argwhere", "where", "masked_select"),
+    "unique",
 }
 _MEANS = {Tensor.mean, torch.mean}
 _DIVISIONS = {Tensor.div, Tensor.__truediv__, Tensor.true_divide, torch.div, torch.true_divide}

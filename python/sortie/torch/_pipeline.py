@@ -218,7 +218,7 @@ class Pipeline:
 
     def load_optimizer_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         with self._call("load_optimizer_state_dict"):
-            self._state.load(None, state_dict, strict=True)
+            self._state.load(None, state_dict)
 
     def save(self, path: str | os.PathLike[str], **extra: Any) -> None:
         """Rank 0 writes the model, the optimizer, `steps`, and each rank's `extra` to one file."""
@@ -297,12 +297,7 @@ class Pipeline:
         return outcome, None
 
     def _replay(self, method: str, batch: Batch | None = None) -> Any:
-        entry = self._checkpoints.journal.take(self.steps, method)
-        if entry is None or entry.result is None:
-            raise self._world.refusal(f"{method}() after step {self.steps}: {NOT_REPLAYABLE}")
-        if batch is not None:
-            self._world.agree(entry.misfit(batch.marks))
-        return entry.result
+        return self._checkpoints.journal.replay(self._world, self.steps, method, batch)
 
     def _need_weights(self, method: str) -> None:
         if self._lacks_weights:

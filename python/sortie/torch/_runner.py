@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import warnings
 import weakref
@@ -100,19 +101,13 @@ class Runner:
         # A resumed run has this pass in another step, so it must not use up any numbers.
         with _own_casts(), borrowed_generators():
             layouts = self._stage.probe(batch, when)
-        found = self._world.all_gather(
-            {
-                chunk: (layout.size, limit.room_for(layout, self._placement, autocast))
-                for chunk, layout in layouts.items()
-            }
-        )
-        sizes, rooms = (
-            [
-                max(of_rank[chunk][which] for of_rank in found if chunk in of_rank)
-                for chunk in range(len(self._placement.chunks) - 1)
-            ]
-            for which in (0, 1)
-        )
+        own = [
+            (chunk, one.size, limit.room_for(one, self._placement, autocast))
+            for chunk, one in layouts.items()
+        ]
+        sizes, rooms = ([0] * (len(self._placement.chunks) - 1) for _ in range(2))
+        for chunk, size, room in itertools.chain(*self._world.all_gather(own)):
+            sizes[chunk], rooms[chunk] = max(sizes[chunk], size), max(rooms[chunk], room)
         self._carrier = carrier = self._world.native.connect(
             self._outline,
             limit.most[0],

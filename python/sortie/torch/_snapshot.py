@@ -109,9 +109,9 @@ class Snapshot:
         if self._has_the_mesh_of(contents):
             own, saved = self.state.own_buffers(), peers[0]["buffers"].items()
             model = {**model, **{k: v for k, v in saved if k in own and v.shape == own[k].shape}}
+        self.state.load(model, contents["optimizer"], groups=groups, only_check=only_check)
         if only_check:
-            return self.state.check(model, contents["optimizer"], True, groups)
-        self.state.load(model, contents["optimizer"], True, groups)
+            return
         self.steps = contents["steps"]
         self.randomness.seed = contents.get("seed", self.randomness.seed)
         self.randomness.evaluations = contents.get("evaluations", 0)

@@ -57,18 +57,8 @@ class Stage:
         )
         # Places at which numbers are drawn: the layers, the loss, and each chunk's I and W.
         self._loss_place = len(placement.chunk_of)
+        self._ends: list[tuple[int, Reader | Writer]] = []  # each with the chunk before its link
         self._chunks = {index: self._make_chunk(index, layers) for index in placement.own_chunks}
-        self._ends: list[tuple[int, Reader | Writer]] = [
-            (boundary, end)
-            for index, chunk in self._chunks.items()
-            for boundary, end in (
-                (index - 1, chunk.inputs),
-                (index - 1, chunk.input_gradients),
-                (index, chunk.outputs),
-                (index, chunk.output_gradients),
-            )
-            if end is not None
-        ]
         self.keywords = self._loss_fn.keywords.union(
             *(layer.keywords for chunk in self._chunks.values() for layer in chunk.layers)
         )
@@ -245,16 +235,18 @@ class Stage:
             {parameter for name in names for parameter in layers[name].parameters()},
         )
 
-        def end(peer: int, what: str) -> tuple[World, int, str, torch.device]:
+        def end(kind: type[Reader | Writer], peer: int, what: str) -> Any:
             name = f'{what} layer "{placement.chunks[min(index, peer)][-1]}"'
-            return self._world, placement.rank_with(peer), name, self._device
+            made = kind(self._world, placement.rank_with(peer), name, self._device)
+            self._ends.append((min(index, peer), made))
+            return made
 
         if index > 0:
-            chunk.inputs = Reader(*end(index - 1, "the output of"))
-            chunk.input_gradients = Writer(*end(index - 1, "the gradient for"))
+            chunk.inputs = end(Reader, index - 1, "the output of")
+            chunk.input_gradients = end(Writer, index - 1, "the gradient for")
         if index + 1 < len(placement.chunks):
-            chunk.outputs = Writer(*end(index + 1, "the output of"))
-            chunk.output_gradients = Reader(*end(index + 1, "the gradient for"))
+            chunk.outputs = end(Writer, index + 1, "the output of")
+            chunk.output_gradients = end(Reader, index + 1, "the gradient for")
         return chunk
 
     def _refuse_strays(self, index: int, outputs: list[Tensor], own: set[nn.Parameter]) -> None:

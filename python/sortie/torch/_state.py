@@ -123,44 +123,32 @@ class State:
         """They change whenever this rank's parameters do."""
         return [(parameter._version, parameter.dtype) for parameter in self._names]
 
-    def check(
+    def load(
         self,
         model: Mapping[str, Any] | None,
         optimizer: Mapping[str, Any] | None,
-        strict: bool,
+        strict: bool = True,
         groups: Groups | None = None,
+        only_check: bool = False,
     ) -> None:
+        """Changes nothing unless all of it fits on all ranks. `groups` are this stage's own."""
+        if [names for _, names in groups or ()] != [names for _, names in self.own_groups()]:
+            groups = None
         problem, needed = None, []
         if model is not None:
             model, own = self._with_tied_copies(model), self._own()
             problem = self._misfit_of_model(model, own, strict)
             needed += [model.get(key) for key in own]
         if optimizer is not None:
-            problem = problem or self._misfit_of_optimizer(optimizer, self._fitting(groups))
+            problem = problem or self._misfit_of_optimizer(optimizer, groups)
             for name in () if problem else self._names.values():
                 needed += optimizer["state"].get(name, {}).values()
         lacks = (one.problem() for one in needed if isinstance(one, Piece))
         self._world.agree(problem or next(filter(None, lacks), None))
-
-    def load(
-        self,
-        model: Mapping[str, Any] | None,
-        optimizer: Mapping[str, Any] | None,
-        strict: bool,
-        groups: Groups | None = None,
-    ) -> None:
-        """Changes nothing unless all of it fits on all ranks. `groups` are this stage's own."""
-        self.check(model, optimizer, strict, groups)
-        if model is not None:
-            model = self._with_tied_copies(model)
-            for name, module in self._layers.items():
-                part = {
-                    k: model[full] for k in module.state_dict() if (full := f"{name}.{k}") in model
-                }
-                read = {key: one.read() for key, one in part.items() if isinstance(one, Piece)}
-                module.load_state_dict({**part, **read}, strict=False)
-        if optimizer is not None:
-            self._load_optimizer(optimizer, self._fitting(groups))
+        if model is not None and not only_check:
+            self._load_model(model)
+        if optimizer is not None and not only_check:
+            self._load_optimizer(optimizer, groups)
 
     def _own(self, keep_vars: bool = False) -> dict[str, Any]:
         layers = self._layers.items()
@@ -176,10 +164,6 @@ class State:
         own = self.optimizer.state_dict()
         names = self._names_by_index(own).items()
         return {name: own["state"][index] for index, name in names if index in own["state"]}
-
-    def _fitting(self, groups: Groups | None) -> Groups | None:
-        own = [names for _, names in self.own_groups()]
-        return groups if groups and [names for _, names in groups] == own else None
 
     def _copy_layer(self, layer: str) -> Any:
         return on_cpu(self._layers[layer].state_dict(prefix=f"{layer}."))
@@ -238,6 +222,13 @@ class State:
                     "saved with different settings. Group them as before, or use the same stages."
                 )
         return None
+
+    def _load_model(self, saved: Mapping[str, Any]) -> None:
+        for name, module in self._layers.items():
+            keys = (key for key in module.state_dict() if f"{name}.{key}" in saved)
+            part = {key: saved[f"{name}.{key}"] for key in keys}
+            read = {key: one.read() for key, one in part.items() if isinstance(one, Piece)}
+            module.load_state_dict({**part, **read}, strict=False)
 
     def _load_optimizer(self, saved: Mapping[str, Any], groups: Groups | None) -> None:
         own = self.optimizer.state_dict()
