@@ -19,10 +19,11 @@ include(cmake/protos.cmake)
 # Includes point one way: up this list, and to the left among a room's PARTS.
 sortie_room(base LINKS fmt::fmt libcsv libunistring)
 sortie_room(proto USES base LINKS sortie_protos)
-sortie_room(graph USES proto
+sortie_room(kernels USES proto)
+sortie_room(graph USES kernels
             PARTS ir schedules load ops models verifier passes print planner .
             LINKS nlohmann_json::nlohmann_json)
-sortie_room(runtime USES proto
+sortie_room(runtime USES kernels
             PARTS . comm cpu cuda io tables state exec
             LINKS nlohmann_json::nlohmann_json Threads::Threads OpenBLAS hwy::hwy xxHash)
 sortie_room(interceptors USES runtime LINKS CAF glog::glog)

@@ -1,18 +1,62 @@
 // The CPU kernels at the shapes of small GPTs, and Sortie's matrix product beside OpenBLAS's.
-// On a busy machine, compare the `min` lines of
-//   --benchmark_repetitions=20 --benchmark_min_time=0.005 --benchmark_enable_random_interleaving
+//
+//   cmake -S . -B build -G Ninja -DSORTIE_BENCHMARKS=ON && ninja -C build kernels_benchmark
+//   build/benchmarks/kernels_benchmark --benchmark_repetitions=9 --benchmark_min_time=0.003
+//       --benchmark_enable_random_interleaving | grep _min
+//
+// These are the least CPU times over the repetitions, on one core of an AMD EPYC (Zen 3, AVX2, a
+// peak of about 100 GFLOP/s) with OpenBLAS 0.3.21.
+//
+// `product`, in GFLOP/s as Sortie / OpenBLAS, with transposed weights:
+//
+//   rows x in x out     y = x w + b   dx = dy w'   dw += x' dy
+//   64 x 32 x 16        88 / 47       78 / 33      93 / 57      (an attention tile)
+//   8 x 64 x 64         89 / 52       65 / 35      69 / 55
+//   128 x 128 x 128     93 / 85       94 / 77      89 / 88
+//   128 x 128 x 384     92 / 88       93 / 82      90 / 90
+//   128 x 128 x 512     91 / 88       93 / 84      89 / 90
+//   128 x 512 x 128     92 / 87       93 / 80      90 / 91
+//   256 x 256 x 2000    96 / 94       92 / 91      89 / 94
+//   256 x 384 x 1536    93 / 93       92 / 91      87 / 96
+//   512 x 768 x 3072    90 / 96       90 / 93      85 / 95
+//
+// `streamed_linear`, in GB/s of weights. Memory limits it up to about 4 rows, and then arithmetic:
+//
+//   weight                    1 row   4    8    16
+//   [3072, 768]               24      21   14   8
+//   [768, 3072], transposed   23      18   14   7
+//   [50257, 768]              27      25   14   8
+//
+// small_layer        8 x 64 x 64 with bias and relu, forward and backward   3.0 us
+// gpt_blocks         2 of width 128 on 2 x 64 tokens, forward and backward  3.9 ms
+//                    4 of width 384 on 2 x 128 tokens                       130 ms
+// attention          2 x 64 tokens, 4 heads of 32: forward, backward        46, 101 us
+//                    2 x 1024 tokens, 6 heads of 64                         23, 57 ms
+// kernel             gelu, gelu_grad, dropout on 128 x 512                  36, 45, 13 us
+//                    layer_norm, layer_norm_grad_input on 128 x 128         7.4, 4.6 us
+//                    swiglu, swiglu_grad on 128 x 512                       32, 41 us
+// rope               256 tokens, 9 heads of 64                              73 us
+// cached_attention   12 heads of 64: one token after 47, and after 1,023    7, 142 us
+//                    a prompt of 1,024 tokens                               28 ms
+// sample             one of 50,257 tokens: of all, with top-k and top-p     130, 300 us
+// adamw              400,000 parameters                                     137 us
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
 #include <numeric>
 #include <random>
 
+#include "kernels/schema.h"
 #include "runtime/cpu/blas.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/product.h"
 
 namespace sortie {
 namespace {
+
+void count(benchmark::State& state, const char* name, double per_iteration) {
+  state.counters[name] = {per_iteration, benchmark::Counter::kIsIterationInvariantRate};
+}
 
 // Kernels that run one after another, and their tensors.
 class Program {
@@ -31,8 +75,11 @@ class Program {
   }
 
   Tensor add(const std::string& type, const std::vector<Tensor>& inputs,
-             const std::vector<Tensor>& outputs, const Attributes& attributes = {}) {
-    const KernelSpec spec{type, attributes, operands(inputs), operands(outputs), true};
+             const std::vector<Tensor>& outputs, const Attributes& attributes = {},
+             bool accumulate = false) {
+    const KernelSpec spec{type, attributes, operands(inputs), operands(outputs), accumulate};
+    const KernelCost cost = cost_of(spec);
+    cost_ = {cost_.flops + cost.flops, cost_.bytes + cost.bytes};
     steps_.push_back({device_->make_kernel(spec), inputs, outputs});
     return outputs[0];
   }
@@ -41,6 +88,8 @@ class Program {
     for ([[maybe_unused]] auto _ : state) {
       for (const Step& step : steps_) step.kernel({step.inputs, step.outputs});
     }
+    if (cost_.flops > 0) count(state, "FLOPS", cost_.flops);
+    count(state, "bytes", cost_.bytes);
   }
 
  private:
@@ -62,12 +111,8 @@ class Program {
   size_t used_ = 0;
   std::minstd_rand generator_;
   std::vector<Step> steps_;
+  KernelCost cost_;
 };
-
-void count_flops(benchmark::State& state, int64_t flops) {
-  state.counters["FLOPS"] = {static_cast<double>(flops),
-                             benchmark::Counter::kIsIterationInvariantRate};
-}
 
 // Forms 0, 1 and 2 are y = x w + b, dx = dy w' and dw += x' dy.
 void product(benchmark::State& state) {
@@ -92,7 +137,7 @@ void product(benchmark::State& state) {
       cpu::multiply(form, scratch);
     }
   }
-  count_flops(state, 2 * rows * in * out);
+  count(state, "FLOPS", static_cast<double>(2 * rows * in * out));
 }
 
 // Decoding: a few rows through a chain of layers whose weights are too large for any cache.
@@ -102,13 +147,11 @@ void streamed_linear(benchmark::State& state) {
   const bool transposed = state.range(3) == 1;
   Program program;
   const Tensor x = program.tensor({rows, in}), y = program.tensor({rows, out});
-  int64_t weights = 0;
-  for (; weights < kLeastWeights; weights += in * out) {
+  for (int64_t weights = 0; weights < kLeastWeights; weights += in * out) {
     const Tensor w = program.tensor(transposed ? Shape{in, out} : Shape{out, in});
     program.add("linear", {x, w}, {y}, {{"transposed", transposed}});
   }
   program.measure(state);
-  state.counters["MB"] = static_cast<double>(weights * sizeof(float)) / 1e6;
 }
 
 // The last `rows` tokens of a sequence, with 12 heads of 64.
@@ -121,7 +164,7 @@ void cached_attention(benchmark::State& state) {
   program.add(
       "cached_attention",
       {lanes, positions, program.tensor({rows, 768}), program.tensor({1, 12, 2, length, 64})},
-      {program.tensor({rows, 768})}, {{"scale", 0.125}});
+      {program.tensor({rows, 768})}, {{"head_dim", int64_t{64}}, {"scale", 0.125}});
   program.measure(state);
 }
 
@@ -148,7 +191,7 @@ void rope(benchmark::State& state) {
 void attention(benchmark::State& state) {
   const int64_t rows = state.range(0), length = state.range(1), heads = state.range(2);
   const int64_t head_dim = state.range(3);
-  const Attributes attributes{{"head_dim", head_dim}};
+  const Attributes attributes{{"head_dim", head_dim}, {"scale", 0.125}};
   Program program;
   const Tensor qkv = program.tensor({rows, length, 3 * heads * head_dim});
   const Tensor y = program.tensor({rows, length, heads * head_dim});
@@ -163,7 +206,7 @@ void attention(benchmark::State& state) {
 }
 
 void kernel(benchmark::State& state, const std::string& type, const std::vector<Shape>& inputs,
-            const std::vector<Shape>& outputs) {
+            const std::vector<Shape>& outputs, const Attributes& attributes = {}) {
   Program program;
   const auto tensors = [&](const std::vector<Shape>& shapes) {
     std::vector<Tensor> made;
@@ -171,7 +214,7 @@ void kernel(benchmark::State& state, const std::string& type, const std::vector<
     for (const Shape& shape : shapes) made.push_back(program.tensor(shape));
     return made;
   };
-  program.add(type, tensors(inputs), tensors(outputs), {{"p", 0.1}});
+  program.add(type, tensors(inputs), tensors(outputs), attributes);
   program.measure(state);
 }
 
@@ -183,8 +226,8 @@ class Network : public Program {
     const Tensor w =
         tensor(transposed ? Shape{x.shape.back(), width} : Shape{width, x.shape.back()});
     backward_.emplace_back([=, this](const Tensor& dy) {
-      add("linear_grad_weight", {dy, x}, {tensor(w.shape)}, layout);
-      add("sum_to", {dy}, {tensor({width})});
+      add("linear_grad_weight", {dy, x}, {tensor(w.shape)}, layout, kAdds);
+      add("sum_to", {dy}, {tensor({width})}, {}, kAdds);
       return add("linear_grad_input", {dy, w}, {tensor(x.shape)}, layout);
     });
     return add("linear", {x, w, tensor({width})}, {like(x, width)}, layout);
@@ -200,8 +243,8 @@ class Network : public Program {
   Tensor layer_norm(const Tensor& x) {
     const Tensor gain = tensor({x.shape.back()}), stats = like(x, 2);
     backward_.emplace_back([=, this](const Tensor& dy) {
-      add("layer_norm_grad_gain", {dy, x, stats}, {tensor(gain.shape)});
-      add("sum_to", {dy}, {tensor(gain.shape)});
+      add("layer_norm_grad_gain", {dy, x, stats}, {tensor(gain.shape)}, {}, kAdds);
+      add("sum_to", {dy}, {tensor(gain.shape)}, {}, kAdds);
       return add("layer_norm_grad_input", {dy, x, gain, stats}, {tensor(x.shape)});
     });
     return add("layer_norm", {x, gain, gain}, {tensor(x.shape), stats});
@@ -209,7 +252,7 @@ class Network : public Program {
 
   Tensor attention(const Tensor& qkv, int64_t heads) {
     const Tensor y = like(qkv, qkv.shape.back() / 3), lse = like(qkv, heads);
-    const Attributes attributes{{"head_dim", y.shape.back() / heads}};
+    const Attributes attributes{{"head_dim", y.shape.back() / heads}, {"scale", 0.125}};
     backward_.emplace_back([=, this](const Tensor& dy) {
       return add("causal_attention_grad", {dy, y, lse, qkv}, {tensor(qkv.shape)}, attributes);
     });
@@ -229,6 +272,8 @@ class Network : public Program {
   }
 
  private:
+  static constexpr bool kAdds = true;
+
   Tensor like(const Tensor& x, int64_t width) {
     Shape shape = x.shape;
     shape.back() = width;
@@ -238,7 +283,7 @@ class Network : public Program {
   std::vector<std::function<Tensor(const Tensor&)>> backward_;
 };
 
-// One micro-batch of two sequences, forwards and backwards. The FLOPs are the linear layers'.
+// One micro-batch of two sequences, forwards and backwards.
 void gpt_blocks(benchmark::State& state) {
   const int64_t blocks = state.range(0), width = state.range(1), heads = state.range(2);
   const int64_t length = state.range(3);
@@ -252,7 +297,6 @@ void gpt_blocks(benchmark::State& state) {
   }
   net.differentiate(x);
   net.measure(state);
-  count_flops(state, blocks * 2 * length * 72 * width * width);
 }
 
 void small_layer(benchmark::State& state) {
@@ -270,7 +314,7 @@ void adamw(benchmark::State& state) {
   std::fill_n(update.second_state, size, 1.0F);
   update.eps = 1e-8;
   const Device::Updater step = program.device().make_updater(update);
-  for ([[maybe_unused]] auto _ : state) step({});
+  for ([[maybe_unused]] auto _ : state) step();
 }
 
 void microseconds(benchmark::internal::Benchmark* benchmark) {
@@ -326,7 +370,7 @@ BENCHMARK_CAPTURE(kernel, gelu_grad, "gelu_grad", {kWide, kWide}, {kWide})->Appl
 BENCHMARK_CAPTURE(kernel, swiglu, "swiglu", {kWide, kWide}, {kWide})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, swiglu_grad, "swiglu_grad", {kWide, kWide, kWide}, {kWide, kWide})
     ->Apply(microseconds);
-BENCHMARK_CAPTURE(kernel, dropout, "dropout", {kWide}, {kWide})->Apply(microseconds);
+BENCHMARK_CAPTURE(kernel, dropout, "dropout", {kWide}, {kWide}, {{"p", 0.1}})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, sum_to, "sum_to", {kWide}, {{512}})->Apply(microseconds);
 BENCHMARK_CAPTURE(kernel, layer_norm, "layer_norm", {kNarrow, {128}, {128}}, {kNarrow, kStats})
     ->Apply(microseconds);

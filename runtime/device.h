@@ -9,51 +9,11 @@
 #include <string>
 #include <vector>
 
-#include "base/shard.h"
+#include "kernels/kernel.h"
 #include "runtime/event.h"
 #include "runtime/stopwatch.h"
-#include "sortie/errors.h"
-#include "sortie/operator.h"
 
 namespace sortie {
-
-// What is known of an instruction before the first step. docs/kernels.md lists the types.
-struct KernelSpec {
-  struct Operand {
-    DType dtype = DType::kF32;
-    Shard shard;  // its shapes start with kBatch where the tensor has rows
-  };
-  std::string type;
-  Attributes attributes;
-  std::vector<Operand> inputs;
-  std::vector<Operand> outputs;
-  bool accumulate = false;  // add to the output
-  int64_t max_rows = 0;
-  int mp_size = 1;
-  int mp_rank = 0;
-};
-
-// One micro-batch. Shapes are this rank's, with the actual rows; any dimension may be 0.
-struct Launch {
-  std::span<const Tensor> inputs;
-  std::span<const Tensor> outputs;
-  int64_t step = 0;
-  int64_t first_row = 0;  // in the step's global batch
-};
-
-// Enqueues its work on the device that made it, and allocates nothing.
-using Kernel = std::function<void(const Launch&)>;
-
-// An id or label that is out of range. The caller knows which row of the data `row` is. It counts
-// from the start of the micro-batch if a launch threw it, and else of the global batch.
-class BadIndex : public RunError {
- public:
-  BadIndex(const std::string& what, int64_t row) : RunError(what), row_(row) {}
-  int64_t row() const { return row_; }
-
- private:
-  int64_t row_;
-};
 
 // An optimizer over flat buffers, as in torch.optim. A step also zeroes the gradients.
 struct Update {
@@ -73,12 +33,6 @@ struct Update {
   double beta1 = 0;
   double beta2 = 0;
   double eps = 0;
-};
-
-struct UpdateStep {
-  int64_t step = 1;
-  double lr = 0;
-  double gradient_scale = 1;  // applied before all else
 };
 
 using DeviceMemory = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
@@ -101,7 +55,11 @@ class Device {
   virtual std::optional<int64_t> free_bytes() const { return std::nullopt; }
   // For another library to enqueue on: the cudaStream_t of a GPU.
   virtual void* native_stream() const { return nullptr; }
+  // Throws InputError unless `spec` fits the kernel's schema.
   virtual Kernel make_kernel(const KernelSpec& spec) = 0;
+  // For the kernels and updates that are enqueued from now on. It costs nothing if they are the
+  // same.
+  virtual void set_scalars(const StepScalars& scalars) = 0;
 
   // Marks all work enqueued so far.
   virtual Event record() = 0;
@@ -120,7 +78,7 @@ class Device {
 
   // Like kernels, these are set up before the first step, and enqueue their work when called.
   using SquareSum = std::function<void()>;  // adds to `*sum`, which is in device memory
-  using Updater = std::function<void(const UpdateStep&)>;
+  using Updater = std::function<void()>;
   virtual SquareSum make_square_sum(const float* values, std::span<const Range> ranges,
                                     double* sum) = 0;
   virtual Updater make_updater(const Update& update) = 0;

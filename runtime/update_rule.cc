@@ -43,8 +43,8 @@ Averager make_averager(Device& device, const Averaging& averaging, float* weight
                         .outputs = {flat}};
   const std::array operands{Tensor{average, DType::kF32, shape},
                             Tensor{weights, DType::kF32, shape}};
-  return [kernel = device.make_kernel(spec), operands](int64_t step) {
-    kernel({.inputs = operands, .outputs = std::span(operands).first(1), .step = step});
+  return [kernel = device.make_kernel(spec), operands] {
+    kernel({.inputs = operands, .outputs = std::span(operands).first(1)});
   };
 }
 

@@ -18,8 +18,8 @@ double gradient_scale(const Optimizer& optimizer, double normalization, double s
 
 std::optional<Averaging> averaging_of(const Optimizer& optimizer);
 
-// Enqueues one step of the running average of `elements` weights. Both are in device memory.
-using Averager = std::function<void(int64_t step)>;
+// Enqueues the device's step of the running average of `elements` weights. Both are in its memory.
+using Averager = std::function<void()>;
 Averager make_averager(Device& device, const Averaging& averaging, float* weights, float* average,
                        int64_t elements);
 

@@ -135,11 +135,6 @@ void lower_causal(Lowering& l) {
           .gradient = causal_gradient});
 }
 
-// The mask halves the two products, and the softmax between them costs about as much again.
-double causal_flops(Types /*inputs*/, Types out) {
-  return 4.0 * static_cast<double>(out[0].shape.elements()) * static_cast<double>(out[0].shape[1]);
-}
-
 std::vector<TensorType> cached_shapes(Types in, const Attributes& attributes) {
   const TensorType y = attended_type(in.first(in.size() - 2), attributes, 2);
   const TensorType per_row{DType::kI64, {kBatch}};
@@ -190,7 +185,7 @@ std::vector<OpDefinition> attention_ops() {
        .attributes = {"heads", "kv_heads", "scale", "dropout"},
        .shapes = causal_shapes,
        .lower = lower_causal,
-       .flops = causal_flops},
+       .flops = schema_of("causal_attention").flops},
       {.name = "cached_attention",
        .inputs = {"q", "k", "v", "lanes", "positions"},
        .optional_inputs = 2,

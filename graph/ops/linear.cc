@@ -76,11 +76,6 @@ void lower_linear(Lowering& l) {
   emit_product(l, std::move(inputs), l.output(features));
 }
 
-double linear_flops(Types in, Types out) {
-  return 2.0 * static_cast<double>(out[0].shape.elements()) *
-         static_cast<double>(in[0].shape.back());
-}
-
 ir::Initializer linear_initializer(int /*input*/, Types in) {
   return {ir::Initializer::Kind::kUniform, 1 / std::sqrt(static_cast<double>(in[0].shape.back()))};
 }
@@ -94,7 +89,7 @@ OpDefinition linear_op() {
           .attributes = {"transposed"},
           .shapes = linear_shapes,
           .lower = lower_linear,
-          .flops = linear_flops,
+          .flops = schema_of("linear").flops,
           .initializer = linear_initializer};
 }
 

@@ -8,11 +8,10 @@
 #include "graph/ir/ir.h"
 #include "graph/ops/gradient.h"
 #include "graph/ops/lowering.h"
+#include "kernels/schema.h"
 #include "sortie/errors.h"
 
 namespace sortie {
-
-using Types = std::span<const TensorType>;
 
 struct OpDefinition {
   std::string name;

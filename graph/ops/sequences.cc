@@ -105,11 +105,6 @@ void lower_lstm(Lowering& l) {
           .gradient = lstm_gradient});
 }
 
-double lstm_flops(Types in, Types out) {
-  return 2.0 * lstm::kGates * static_cast<double>(out[0].shape.elements()) *
-         static_cast<double>(in[kX].shape.back() + out[0].shape.back());
-}
-
 ir::Initializer lstm_initializer(int /*input*/, Types in) {
   const auto hidden = static_cast<double>(in[kRecurrentWeight].shape[1]);
   return {ir::Initializer::Kind::kUniform, 1 / std::sqrt(hidden)};
@@ -131,7 +126,7 @@ std::vector<OpDefinition> sequence_ops() {
            .attributes = {"reverse"},
            .shapes = lstm_shapes,
            .lower = lower_lstm,
-           .flops = lstm_flops,
+           .flops = schema_of("lstm").flops,
            .initializer = lstm_initializer,
            .optional_outputs = 2}};
 }

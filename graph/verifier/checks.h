@@ -90,6 +90,8 @@ void check_windows(const Subject& subject);
 void check_collectives(const Subject& subject);
 // Each step fills every delay line once, in order, and before its end.
 void check_delays(const Subject& subject);
+// Every kernel gets the operands and attributes that its schema asks for.
+void check_kernels(const Subject& subject);
 // All stages repeat a loop equally often, slots never mix, and shelves are filled before use.
 void check_loops(const plan::Plan& plan);
 // Tables own each part of a parameter once, and no rank can wait for one for ever.

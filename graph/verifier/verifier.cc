@@ -38,6 +38,7 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
   verifier::check_windows(subject);
   verifier::check_collectives(subject);
   verifier::check_delays(subject);
+  verifier::check_kernels(subject);
 }
 
 }  // namespace

@@ -27,8 +27,8 @@ using PerQuery = std::array<float, kQueries>;
 struct Settings {
   Settings(const KernelSpec& spec, const KernelSpec::Operand& y)
       : head_dim(spec.attributes.integer("head_dim")),
-        group(spec.attributes.integer("group", 1)),
-        scale(static_cast<float>(spec.attributes.number("scale", 1 / std::sqrt(head_dim)))),
+        group(spec.attributes.integer("group")),
+        scale(static_cast<float>(spec.attributes.number("scale"))),
         dropout(spec.attributes),
         y_shard(y.shard) {}
 
@@ -56,7 +56,7 @@ class Head {
   }
 
   // `index` counts heads over all sequences, and `lse` is [rows, length, heads].
-  Head(const Settings& settings, const Launch& launch, const Tensor& lse, int64_t index,
+  Head(const Settings& settings, const StepScalars& now, const Tensor& lse, int64_t index,
        float* scratch)
       : dropout_(settings.dropout),
         scale_(settings.scale),
@@ -74,7 +74,7 @@ class Head {
         dy_panel_(q_panel_ + size_ * kQueries),
         sum_panel_(dy_panel_ + size_ * kQueries) {
     const int64_t whole_head = settings.y_shard.locate(head_ * size_, 1).begin / size_;
-    stream_ = random_bits(dropout_.stream(launch.step, launch.first_row + sequence_), whole_head);
+    stream_ = random_bits(dropout_.stream(now.step, now.first_row + sequence_), whole_head);
   }
 
   void forward(const Launch& launch) {
@@ -299,7 +299,7 @@ void for_heads(const Settings& settings, const Launch& launch, const Tensor& lse
   const int64_t cost = group * length * length * settings.head_dim / 8;
   workers.split(lse.shape[0] * lse.shape[2] / group, cost, [&](Part groups) {
     for (int64_t index = groups.begin * group; index < groups.end() * group; ++index) {
-      (Head(settings, launch, lse, index, groups.scratch).*pass)(launch);
+      (Head(settings, workers.scalars, lse, index, groups.scratch).*pass)(launch);
     }
   });
 }

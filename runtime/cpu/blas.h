@@ -10,6 +10,7 @@ namespace sortie::cpu {
 
 // OpenBLAS, single-threaded. It is loaded on first use, not linked, because it reads its settings
 // as it loads: by default it then starts a spinning thread for each core, in every rank.
+// Loading takes about 5 ms.
 class Blas {
  public:
   // Throws RunError if the library is missing.

@@ -16,40 +16,9 @@ HWY_BEFORE_NAMESPACE();
 namespace sortie::cpu::HWY_NAMESPACE {
 namespace {
 
-// Finds a row's place in the cache. The first two inputs are the lanes and the positions.
-class Cache {
- public:
-  explicit Cache(const KernelSpec::Operand& cache)
-      : lanes_(IndexedAxis::lanes_of(cache)),
-        positions_(IndexedAxis::positions_of(cache)),
-        shape_(cache.shard.local()) {}
-
-  int64_t heads() const { return shape_[kHeadAxis]; }
-  int64_t length() const { return shape_[kPositionAxis]; }
-  int64_t head_dim() const { return shape_[kFeatureAxis]; }
-
-  // These two throw BadIndex.
-  int64_t lane(const Launch& launch, int64_t row) const {
-    return lanes_.find(launch.inputs[0], row);
-  }
-  int64_t position(const Launch& launch, int64_t row) const {
-    return positions_.find(launch.inputs[1], row);
-  }
-
-  int64_t keys_of(int64_t lane, int64_t head) const {
-    return (lane * heads() + head) * 2 * keys_to_values();
-  }
-  int64_t keys_to_values() const { return length() * head_dim(); }
-
- private:
-  IndexedAxis lanes_;
-  IndexedAxis positions_;
-  Shape shape_;
-};
-
 Kernel cache_store(const KernelSpec& spec, Workers&) {
   return [cache = Cache(spec.outputs[0])](const Launch& launch) {
-    const int64_t size = cache.head_dim();
+    const int64_t size = cache.head_dim;
     const int64_t stride = launch.inputs[2].shape.back();
     const bool fused = launch.inputs.size() == 3;
     for (int64_t row = 0; row < launch.inputs[0].shape[0]; ++row) {
@@ -57,8 +26,8 @@ Kernel cache_store(const KernelSpec& spec, Workers&) {
       float* place = output(launch) + cache.position(launch, row) * size;
       const float* k = input(launch, 2) + row * stride + (fused ? stride / 3 : 0);
       const float* v = fused ? k + stride / 3 : input(launch, 3) + row * stride;
-      for (int64_t head = 0; head < cache.heads(); ++head) {
-        float* key = place + cache.keys_of(lane, head);
+      for (int64_t head = 0; head < cache.heads; ++head) {
+        float* key = place + cache.start_of(lane, head);
         std::copy_n(k + head * size, size, key);
         std::copy_n(v + head * size, size, key + cache.keys_to_values());
       }
@@ -93,12 +62,12 @@ class Attention {
  public:
   explicit Attention(const KernelSpec& spec)
       : cache_(spec.inputs[3]),
-        group_(spec.attributes.integer("group", 1)),
+        group_(spec.attributes.integer("group")),
         scale_(static_cast<float>(spec.attributes.number("scale"))),
-        most_queries_(std::clamp(kMostScores / cache_.length(), kFewestQueries, kMostQueries)) {}
+        most_queries_(std::clamp(kMostScores / cache_.length, kFewestQueries, kMostQueries)) {}
 
   int64_t scratch_floats() const {
-    return kProductScratch + most_queries_ * (cache_.head_dim() + cache_.length());
+    return kProductScratch + most_queries_ * (cache_.head_dim + cache_.length);
   }
 
   void operator()(const Launch& launch, Workers& workers) const {
@@ -107,7 +76,7 @@ class Attention {
     int64_t keys = 0;
     for (int64_t row = 0; row < rows; ++row) keys += cache_.position(launch, row) + 1;
     const int64_t per_head = rows * group_;
-    workers.split(cache_.heads() * per_head, 2 * cache_.head_dim() * keys / rows, [&](Part part) {
+    workers.split(cache_.heads * per_head, 2 * cache_.head_dim * keys / rows, [&](Part part) {
       // A part takes the tiles that begin in it: one that it cut short would round differently.
       for (int64_t at = part.begin - part.begin % per_head; at < part.end();) {
         const int64_t first = at % per_head;
@@ -135,7 +104,7 @@ class Attention {
   }
 
   void attend(const Launch& launch, int64_t head, Range queries, float* scratch) const {
-    const int64_t size = cache_.head_dim();
+    const int64_t size = cache_.head_dim;
     float* panel = scratch + kProductScratch;  // of the queries, then of their results
     float* scores = panel + most_queries_ * size;
     const auto place_in = [&](const Tensor& tensor, int64_t i) {
@@ -153,7 +122,7 @@ class Attention {
       keys = std::max(keys, seen_by(i));
     }
     const int64_t lane = cache_.lane(launch, queries.begin / group_);
-    const Matrix k{input(launch, 3) + cache_.keys_of(lane, head), size};
+    const Matrix k{input(launch, 3) + cache_.start_of(lane, head), size};
     const Matrix v{k.data + cache_.keys_to_values(), size};
     const auto times = queries.size <= kMostThinQueries ? multiply_thin : multiply;
     times({queries.size, keys, size, {panel, size}, k.transposed(), scores, keys}, scratch);

@@ -1,6 +1,7 @@
-// Kernels that move bytes of any dtype.
+// Kernels that move or convert elements of any dtype.
 #include <algorithm>
 
+#include "base/conversions.h"
 #include "base/types.h"
 #include "runtime/cpu/kernels.h"
 
@@ -23,6 +24,22 @@ Kernel zeros(const KernelSpec&, Workers&) {
   return [](const Launch& launch) {
     std::fill_n(output<std::byte>(launch), launch.outputs[0].bytes(), std::byte{0});
   };
+}
+
+template <typename From, typename To>
+void convert(const Launch& launch) {
+  const From* x = input<From>(launch, 0);
+  To* y = output<To>(launch);
+  const int64_t elements = launch.outputs[0].shape.elements();
+  for (int64_t i = 0; i < elements; ++i) y[i] = element_for<To>(number_in(x[i]));
+}
+
+Kernel cast(const KernelSpec& spec, Workers&) {
+  void (*kernel)(const Launch&) = nullptr;
+  with_type(spec.inputs[0].dtype, [&]<typename From>(From) {
+    with_type(spec.outputs[0].dtype, [&]<typename To>(To) { kernel = convert<From, To>; });
+  });
+  return kernel;
 }
 
 // Calls `move(in the shard, in the whole, count)`, all in bytes, for each run of the shard.
@@ -57,9 +74,7 @@ Kernel shard_pack(const KernelSpec& spec, Workers&) {
 }
 
 Kernel shard_unpack(const KernelSpec& spec, Workers&) {
-  const Split split{static_cast<int>(spec.attributes.integer("axis")),
-                    spec.attributes.integer("groups", 1), spec.attributes.integer("unit", 1)};
-  return [split, ranks = spec.mp_size](const Launch& launch) {
+  return [split = split_in(spec.attributes), ranks = spec.mp_size](const Launch& launch) {
     const Tensor& whole = launch.outputs[0];
     for (int rank = 0; rank < ranks; ++rank) {
       const std::byte* part = input<std::byte>(launch, 0) + launch.inputs[0].bytes() / ranks * rank;
@@ -75,6 +90,7 @@ Kernel shard_unpack(const KernelSpec& spec, Workers&) {
 
 KernelTable copy_kernels() {
   static constexpr KernelType kKernels[] = {
+      {"cast", cast},
       {"copy", copy},
       {"zeros", zeros},
       {"shard_slice", shard_slice},

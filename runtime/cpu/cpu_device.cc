@@ -20,17 +20,6 @@ namespace {
 
 constexpr size_t kHugePage = size_t{2} << 20U;
 
-std::vector<KernelType> all_kernels() {
-  std::vector<KernelType> all;
-  for (const KernelTable family :
-       {attention_kernels(), cache_kernels(), cast_kernels(), copy_kernels(), elementwise_kernels(),
-        embedding_kernels(), layer_norm_kernels(), linear_kernels(), loss_kernels(), lstm_kernels(),
-        rope_kernels(), sampling_kernels(), selection_kernels(), sequence_kernels()}) {
-    all.insert(all.end(), family.begin(), family.end());
-  }
-  return all;
-}
-
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : workers_(threads) {}
@@ -53,7 +42,7 @@ class CpuDevice final : public Device {
           fmt::format("cannot allocate {}: {}. Use more micro-batches, or a larger pp or mp",
                       format_bytes(static_cast<int64_t>(bytes)), cause));
     }
-    // Only advice: where it is refused, small pages serve.
+    // Only advice: where it is refused, small pages serve, and a GPT block is 1 to 2% slower.
     if (length >= kHugePage) madvise(memory, length, MADV_HUGEPAGE);
     const auto unmap = [length](std::byte* start) { munmap(start, length); };
     return observed({static_cast<std::byte*>(memory), unmap}, length);
@@ -61,13 +50,8 @@ class CpuDevice final : public Device {
 
   DeviceMemory allocate_staging(size_t bytes) override { return allocate(bytes); }
 
-  Kernel make_kernel(const KernelSpec& spec) override {
-    for (const KernelType& type : kernels_) {
-      if (type.name == spec.type) return type.make(spec, workers_);
-    }
-    throw InputError(fmt::format("the CPU has no kernel {}.{}", quote(spec.type),
-                                 suggest(spec.type, cpu_kernel_types())));
-  }
+  Kernel make_kernel(const KernelSpec& spec) override { return kernels_.make(spec, workers_); }
+  void set_scalars(const StepScalars& scalars) override { workers_.scalars = scalars; }
 
   Event record() override { return {}; }
   bool wait(const Event& event) override { return event.done(); }
@@ -89,12 +73,16 @@ class CpuDevice final : public Device {
     };
   }
   Updater make_updater(const Update& update) override {
-    return [this, update](const UpdateStep& step) { apply_update(update, step, workers_); };
+    return [this, update] { apply_update(update, workers_); };
   }
 
  private:
   Workers workers_;
-  std::vector<KernelType> kernels_ = all_kernels();
+  KernelLibrary<Workers> kernels_{attention_kernels(),   cache_kernels(),     copy_kernels(),
+                                  elementwise_kernels(), embedding_kernels(), layer_norm_kernels(),
+                                  linear_kernels(),      loss_kernels(),      lstm_kernels(),
+                                  rope_kernels(),        sampling_kernels(),  selection_kernels(),
+                                  sequence_kernels()};
 };
 
 }  // namespace
@@ -105,13 +93,6 @@ std::unique_ptr<Device> make_cpu_device(int threads) {
     throw InputError(fmt::format("threads is {}, but a rank needs at least 1", threads));
   }
   return std::make_unique<cpu::CpuDevice>(threads);
-}
-
-std::vector<std::string> cpu_kernel_types() {
-  std::vector<std::string> names;
-  for (const cpu::KernelType& type : cpu::all_kernels()) names.emplace_back(type.name);
-  std::sort(names.begin(), names.end());
-  return names;
 }
 
 }  // namespace sortie

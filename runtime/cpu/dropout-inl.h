@@ -6,8 +6,8 @@
 #define SORTIE_RUNTIME_CPU_DROPOUT_INL_H_
 #endif
 
+#include "kernels/dropout.h"
 #include "runtime/cpu/vectors-inl.h"
-#include "runtime/dropout.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace sortie::cpu::HWY_NAMESPACE {

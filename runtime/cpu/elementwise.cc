@@ -4,7 +4,7 @@
 
 #include "base/average.h"
 #include "base/types.h"
-#include "runtime/broadcast.h"
+#include "kernels/broadcast.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/optimizers.h"
 
@@ -123,10 +123,9 @@ Kernel scale(const KernelSpec& spec, Workers& workers) {
 }
 
 Kernel average(const KernelSpec& spec, Workers& workers) {
-  const Averaging averaging{spec.attributes.integer("start", 1),
-                            spec.attributes.number("decay", -1)};
+  const Averaging averaging{spec.attributes.integer("start"), spec.attributes.number("decay")};
   return [&workers, averaging](const Launch& launch) {
-    const double share = averaging.share_of(launch.step);
+    const double share = averaging.share_of(workers.scalars.step);
     workers.split(launch.outputs[0].shape.elements(), 2, [&](Part part) {
       const std::span moved(output(launch) + part.begin, part.size);
       const float* before = input(launch, 0) + part.begin;
@@ -174,12 +173,13 @@ void broadcast_integers(const Launch& launch) {
 }
 
 Kernel add(const KernelSpec& spec, Workers& workers) {
-  return takes_integers(spec) ? broadcast_integers<std::plus<>> : broadcast_floats<plus>(workers);
+  return spec.inputs[0].dtype == DType::kI64 ? broadcast_integers<std::plus<>>
+                                             : broadcast_floats<plus>(workers);
 }
 
 Kernel mul(const KernelSpec& spec, Workers& workers) {
-  return takes_integers(spec) ? broadcast_integers<std::multiplies<>>
-                              : broadcast_floats<times>(workers);
+  return spec.inputs[0].dtype == DType::kI64 ? broadcast_integers<std::multiplies<>>
+                                             : broadcast_floats<times>(workers);
 }
 
 void add_columns(const float* x, int64_t rows, int64_t width, Range columns, float* y) {
@@ -232,10 +232,10 @@ Kernel dropout(const KernelSpec& spec, Workers& workers) {
     const int64_t width = shape.elements(by_row ? 1 : 0);
     workers.split(shape.elements(), 2, [&](Part part) {
       for (int64_t at = part.begin; at < part.end();) {
-        const int64_t row = by_row ? launch.first_row + at / width : 0;
+        const int64_t row = by_row ? workers.scalars.first_row + at / width : 0;
         const Range places =
             shard.locate(at % width, std::min(width - at % width, part.end() - at));
-        drop(dropout, dropout.stream(launch.step, row), places, input(launch, 0) + at,
+        drop(dropout, dropout.stream(workers.scalars.step, row), places, input(launch, 0) + at,
              output(launch) + at);
         at += places.size;
       }

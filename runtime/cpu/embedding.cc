@@ -38,7 +38,7 @@ void add_to(float* sums, const float* terms, Range columns) {
 
 Kernel embedding_grad(const KernelSpec& spec, Workers& workers) {
   const IndexedAxis rows = IndexedAxis::rows_of(spec.outputs[0]);
-  return [&workers, rows, padding = rows.locate_any(spec.attributes.integer("padding_index", -1)),
+  return [&workers, rows, padding = rows.locate_any(spec.attributes.integer("padding_index")),
           accumulate = spec.accumulate](const Launch& launch) {
     const Tensor& ids = launch.inputs[1];
     const int64_t items = ids.shape.elements();

@@ -1,25 +1,20 @@
 // What the families of CPU kernels share. A new kernel is a factory in the file of its family, and
-// a line in the table at the end of that file.
+// a line in the table at the end of that file. The factory reads attributes and reserves scratch.
 #pragma once
 
 #include <span>
-#include <string_view>
 
+#include "kernels/library.h"
+#include "kernels/operands.h"
 #include "runtime/cpu/workers.h"
-#include "runtime/device.h"
-#include "runtime/operands.h"
 
 namespace sortie::cpu {
 
-struct KernelType {
-  std::string_view name;
-  Kernel (*make)(const KernelSpec& spec, Workers& workers);
-};
+using KernelType = KernelLibrary<Workers>::Type;
 using KernelTable = std::span<const KernelType>;
 
 KernelTable attention_kernels();
 KernelTable cache_kernels();
-KernelTable cast_kernels();
 KernelTable copy_kernels();
 KernelTable elementwise_kernels();
 KernelTable embedding_kernels();

@@ -44,7 +44,7 @@ void normalize(const Launch& launch, Range rows, int64_t width, float eps) {
 
 template <bool kCentered>
 Kernel norm(const KernelSpec& spec, Workers& workers) {
-  const auto eps = static_cast<float>(spec.attributes.number("eps", 1e-5));
+  const auto eps = static_cast<float>(spec.attributes.number("eps"));
   return [&workers, eps](const Launch& launch) {
     const int64_t width = launch.inputs[1].shape.elements();
     workers.split(launch.outputs[1].shape.elements() / 2, 3 * width,

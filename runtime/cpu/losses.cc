@@ -118,7 +118,7 @@ Kernel cross_entropy_sum(const KernelSpec& spec, Workers&) {
 }
 
 Kernel cross_entropy_sum_grad(const KernelSpec& spec, Workers&) {
-  return [weight = spec.attributes.number("weight", 1)](const Launch& launch) {
+  return [weight = spec.attributes.number("weight")](const Launch& launch) {
     const int64_t width = launch.inputs[0].shape.back();
     const int64_t items = launch.inputs[1].shape.elements();
     const double factor = weight_per_item(launch, weight);
@@ -162,7 +162,7 @@ void write_error(const float* x, const float* target, Range range, float factor,
 }
 
 Kernel mse_sum_grad(const KernelSpec& spec, Workers& workers) {
-  return [&workers, weight = spec.attributes.number("weight", 1)](const Launch& launch) {
+  return [&workers, weight = spec.attributes.number("weight")](const Launch& launch) {
     const auto factor = static_cast<float>(2 * weight_per_item(launch, weight));
     workers.split(launch.inputs[0].shape.elements(), 1, [&](Part part) {
       write_error(input(launch, 0), input(launch, 1), part, factor, output(launch));
@@ -184,7 +184,7 @@ Kernel mean_sum(const KernelSpec& spec, Workers& workers) {
 }
 
 Kernel mean_sum_grad(const KernelSpec& spec, Workers&) {
-  return [weight = spec.attributes.number("weight", 1)](const Launch& launch) {
+  return [weight = spec.attributes.number("weight")](const Launch& launch) {
     std::ranges::fill(launch.outputs[0].values<float>(),
                       static_cast<float>(weight_per_item(launch, weight)));
   };

@@ -10,7 +10,6 @@
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/multiplier.h"
 #include "runtime/cpu/packing.h"
-#include "runtime/sequences.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/lstm.cc"

@@ -9,7 +9,7 @@ namespace sortie::cpu {
 namespace {
 
 constexpr int64_t kFewestOwnLanes = 8;
-constexpr int64_t kAlwaysOwnLanes = 16;
+constexpr int64_t kAlwaysOwnLanes = 16;  // with AVX-512 it was the faster on every shape tried
 // A smaller weight is likely to be in the cache.
 constexpr int64_t kSmallestStreamedWeight = 1 << 15;
 constexpr int64_t kStrip = 32;

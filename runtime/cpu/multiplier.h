@@ -10,7 +10,8 @@ namespace sortie::cpu {
 // Multiplies for one layer, on all threads. Any dimension may be 0.
 class Multiplier {
  public:
-  // Where OpenBLAS overtakes Sortie's own product: docs/kernels.md has the measurements.
+  // OpenBLAS copies both operands and adds a bias in a pass of its own, which for small ones costs
+  // as much as the product. Here it overtakes Sortie's: see benchmarks/kernels_benchmark.cc.
   static constexpr int64_t kLargestOwnWeight = 1 << 20;
   static constexpr int64_t kLargestOwnGradient = 1 << 18;
 

@@ -26,7 +26,7 @@ double squares(const float* values, Range range) {
 // is `still_at_zero` changes nothing for a gradient of 0, as most rows of a large table have: then
 // only the gradient is read.
 template <typename Rule>
-HWY_INLINE void step(const Update& update, const UpdateStep& now, Range range, bool still_at_zero,
+HWY_INLINE void step(const Update& update, const StepScalars& now, Range range, bool still_at_zero,
                      const Rule& rule) {
   float* weights = update.weights;
   float* gradients = update.gradients;
@@ -40,7 +40,7 @@ HWY_INLINE void step(const Update& update, const UpdateStep& now, Range range, b
   });
 }
 
-void sgd(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
+void sgd(const Update& update, const StepScalars& now, Range range, double lr, float decay) {
   float* velocities = update.first_state;
   const Floats rate = rounded(lr);
   const Floats momentum = rounded(update.momentum);
@@ -55,7 +55,7 @@ void sgd(const Update& update, const UpdateStep& now, Range range, double lr, fl
        });
 }
 
-void adamw(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
+void adamw(const Update& update, const StepScalars& now, Range range, double lr, float decay) {
   float* means = update.first_state;
   float* mean_squares = update.second_state;
   const Floats kept = rounded(1 - lr * decay);
@@ -75,7 +75,7 @@ void adamw(const Update& update, const UpdateStep& now, Range range, double lr, 
   });
 }
 
-void adagrad(const Update& update, const UpdateStep& now, Range range, double lr, float decay) {
+void adagrad(const Update& update, const StepScalars& now, Range range, double lr, float decay) {
   float* sums = update.first_state;
   const Floats rate = rounded(lr);
   const Floats eps = rounded(update.eps);
@@ -88,7 +88,7 @@ void adagrad(const Update& update, const UpdateStep& now, Range range, double lr
        });
 }
 
-void update_range(const Update& update, const UpdateStep& now, Range range, double lr,
+void update_range(const Update& update, const StepScalars& now, Range range, double lr,
                   float decay) {
   switch (update.rule) {
     case Update::Rule::kSgd:
@@ -133,16 +133,16 @@ double sum_squares(const float* values, Range range, Workers& workers) {
   });
 }
 
-void apply_update(const Update& update, const Update::Segment& segment, const UpdateStep& now) {
+void apply_update(const Update& update, const Update::Segment& segment, const StepScalars& now) {
   const double lr = now.lr * segment.lr_scale;
   HWY_DYNAMIC_DISPATCH(update_range)(update, now, segment.elements, lr, segment.weight_decay);
 }
 
-void apply_update(const Update& update, const UpdateStep& now, Workers& workers) {
+void apply_update(const Update& update, Workers& workers) {
   for (const Update::Segment& segment : update.segments) {
     workers.split(segment.elements.size, 4, [&](Part part) {
       const Range range{segment.elements.begin + part.begin, part.size};
-      apply_update(update, {range, segment.lr_scale, segment.weight_decay}, now);
+      apply_update(update, {range, segment.lr_scale, segment.weight_decay}, workers.scalars);
     });
   }
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/sequences.h"
+#include "kernels/operands.h"
 
 namespace sortie::cpu {
 

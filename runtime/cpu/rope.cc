@@ -1,8 +1,8 @@
 // Turns feature i of each head together with feature i + head_dim / 2.
 #include <cmath>
 
+#include "kernels/rotary.h"
 #include "runtime/cpu/kernels.h"
-#include "runtime/rotary.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/rope.cc"

@@ -1,5 +1,5 @@
 // Choosing a token from logits.
-#include "runtime/sampling.h"
+#include "kernels/sampling.h"
 
 #include <algorithm>
 #include <bit>
@@ -19,46 +19,26 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// The ids of each lane so far. A launch's first two inputs are the lanes and the positions.
-class History {
- public:
-  explicit History(const KernelSpec::Operand& history)
-      : lanes_(IndexedAxis::lanes_of(history)),
-        positions_(IndexedAxis::positions_of(history)),
-        length_(history.shard.local()[kPositionAxis]) {}
-
-  // The places of a row's lane, up to its own. Throws BadIndex.
-  Range up_to(const Launch& launch, int64_t row) const {
-    return {lanes_.find(launch.inputs[0], row) * length_,
-            positions_.find(launch.inputs[1], row) + 1};
-  }
-
- private:
-  IndexedAxis lanes_;
-  IndexedAxis positions_;
-  int64_t length_;
-};
-
 Kernel history_store(const KernelSpec& spec, Workers&) {
-  return [history = History(spec.outputs[0])](const Launch& launch) {
+  return [history = Cache(spec.outputs[0])](const Launch& launch) {
     for (int64_t row = 0; row < launch.inputs[0].shape[0]; ++row) {
-      output<int64_t>(launch)[history.up_to(launch, row).end() - 1] =
-          input<int64_t>(launch, 2)[row];
+      int64_t* ids = output<int64_t>(launch) + history.start_of(history.lane(launch, row));
+      ids[history.position(launch, row)] = input<int64_t>(launch, 2)[row];
     }
   };
 }
 
 Kernel penalize_repeats(const KernelSpec& spec, Workers&) {
-  return [history = History(spec.inputs[3]), held = IndexedAxis::classes_of(spec.inputs[2]),
+  return [history = Cache(spec.inputs[3]), held = IndexedAxis::classes_of(spec.inputs[2]),
           penalty = static_cast<float>(spec.attributes.number("penalty"))](const Launch& launch) {
     const int64_t tokens = launch.inputs[2].shape[1];
     for (int64_t row = 0; row < launch.inputs[0].shape[0]; ++row) {
       const float* logits = input(launch, 2) + row * tokens;
       float* result = output(launch) + row * tokens;
       std::copy_n(logits, tokens, result);
-      const Range seen = history.up_to(launch, row);
-      for (int64_t at = seen.begin; at < seen.end(); ++at) {
-        const int64_t token = held.locate_any(input<int64_t>(launch, 3)[at]);
+      const int64_t* ids = input<int64_t>(launch, 3) + history.start_of(history.lane(launch, row));
+      for (const int64_t id : std::span(ids, history.position(launch, row) + 1)) {
+        const int64_t token = held.locate_any(id);
         if (token != IndexedAxis::kElsewhere) result[token] = penalized(logits[token], penalty);
       }
     }

@@ -2,7 +2,7 @@
 #include <tuple>
 #include <utility>
 
-#include "runtime/broadcast.h"
+#include "kernels/broadcast.h"
 #include "runtime/cpu/kernels.h"
 
 namespace sortie::cpu {
@@ -35,8 +35,9 @@ Kernel mapping(Workers& workers, Function function) {
 }
 
 Kernel greater(const KernelSpec& spec, Workers& workers) {
-  return takes_integers(spec) ? mapping<uint8_t, int64_t, int64_t>(workers, std::greater())
-                              : mapping<uint8_t, float, float>(workers, std::greater());
+  return spec.inputs[0].dtype == DType::kI64
+             ? mapping<uint8_t, int64_t, int64_t>(workers, std::greater())
+             : mapping<uint8_t, float, float>(workers, std::greater());
 }
 
 // With a mask, because a branch on data would mostly be mispredicted.

@@ -8,7 +8,7 @@ namespace sortie::cpu {
 namespace {
 
 Kernel pad(const KernelSpec& spec, Workers& workers) {
-  return [&workers, fill = spec.attributes.integer("fill", 0)](const Launch& launch) {
+  return [&workers, fill = spec.attributes.integer("fill")](const Launch& launch) {
     const Tensor& x = launch.inputs[0];
     const Tensor& y = launch.outputs[0];
     const auto position = static_cast<int64_t>(x.shape.elements(2) * size_of(x.dtype));

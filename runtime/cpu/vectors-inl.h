@@ -106,6 +106,7 @@ HWY_INLINE void add_rows(int64_t rows, Range columns, float* sums, const Term& t
 
 // e^x for x <= 0, which is all that softmax and the sigmoids need. It keeps NaN, which Highway's
 // Exp turns into 0, and gives 0 in place of subnormal numbers, which slow later products down.
+// The relative error is below 1e-6.
 HWY_INLINE Floats exp_nonpositive(Floats x) {
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n, and leaves it and the bias in the lowest bits.
   const Floats rounder = all(0x1.8p23F + 127);

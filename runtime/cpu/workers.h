@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/shard.h"
+#include "kernels/kernel.h"
 
 namespace sortie::cpu {
 
@@ -19,8 +19,8 @@ struct Part : Range {
   float* scratch = nullptr;  // the running thread's own; aligned to a cache line
 };
 
-// A device's threads, of which the caller is the first, and their scratch memory. One caller at a
-// time.
+// A device's threads, of which the caller is the first, their scratch memory, and the scalars that
+// they work with. One caller at a time.
 class Workers {
  public:
   explicit Workers(int threads);
@@ -28,7 +28,8 @@ class Workers {
 
   int threads() const { return static_cast<int>(scratch_.size()); }
 
-  // Kernels run one after another, so all share the scratch of the one that needs most.
+  // Kernels run one after another, so all share the scratch of the one that needs most. That is
+  // about 350 KiB for any batch and length; decoding needs some scores or a row of logits more.
   void reserve_scratch(int64_t floats);
 
   // Cuts `items` into parts, and returns when `body` has run on each. The cuts depend only on the
@@ -56,6 +57,8 @@ class Workers {
     });
     return std::accumulate(sums_.begin(), sums_.begin() + ranges, 0.0);
   }
+
+  StepScalars scalars;
 
  private:
   // Several microseconds of work: less is done sooner than handed over.

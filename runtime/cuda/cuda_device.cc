@@ -1,7 +1,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <map>
 
 #include "base/text.h"
 #include "runtime/cuda/check.h"
@@ -14,17 +16,6 @@ namespace sortie {
 namespace cuda {
 namespace {
 
-std::vector<KernelType> all_kernels() {
-  std::vector<KernelType> all;
-  for (const KernelTable family :
-       {attention_kernels(), cache_kernels(), copy_kernels(), elementwise_kernels(),
-        embedding_kernels(), layer_norm_kernels(), linear_kernels(), loss_kernels(), lstm_kernels(),
-        rope_kernels(), sampling_kernels(), sequence_kernels()}) {
-    all.insert(all.end(), family.begin(), family.end());
-  }
-  return all;
-}
-
 std::string_view name_of(Precision precision) {
   constexpr std::array kNames{"fp32", "tf32", "bf16"};
   return kNames[static_cast<size_t>(precision)];
@@ -36,6 +27,7 @@ class CudaDevice final : public Device, private KernelContext {
   CudaDevice(Gpu gpu, Precision precision)
       : gpu_(std::move(gpu)),
         precision_(precision),
+        scalars_(allocate(sizeof(StepScalars))),
         fault_(allocate(sizeof(IndexFault))),
         fault_on_host_(allocate_staging(sizeof(IndexFault))) {
     check(cudaDeviceGetAttribute(&multiprocessors_, cudaDevAttrMultiProcessorCount, gpu_.index),
@@ -84,12 +76,15 @@ class CudaDevice final : public Device, private KernelContext {
 
   void* native_stream() const override { return stream(); }
 
-  Kernel make_kernel(const KernelSpec& spec) override {
-    const auto type = std::ranges::find(kernels_, spec.type, &KernelType::name);
-    if (type != kernels_.end()) return type->make(spec, *this);
-    throw InputError(fmt::format("the GPU has no kernel {}.{}", quote(spec.type),
-                                 suggest(spec.type, cuda_kernel_types())));
+  Kernel make_kernel(const KernelSpec& spec) override { return kernels_.make(spec, *this); }
+
+  void set_scalars(const StepScalars& next) override {
+    if (written_ == next) return;
+    write_scalars(next, reinterpret_cast<StepScalars*>(scalars_.get()), stream());
+    if (!written_ || written_->step != next.step) write_corrections(static_cast<double>(next.step));
+    written_ = next;
   }
+
   SquareSum make_square_sum(const float* values, std::span<const Range> ranges,
                             double* sum) override {
     return cuda::make_square_sum(values, ranges, sum, *this);
@@ -152,17 +147,41 @@ class CudaDevice final : public Device, private KernelContext {
   }
   IndexFault* index_fault() const override { return reinterpret_cast<IndexFault*>(fault_.get()); }
 
+  const StepScalars* scalars() const override {
+    return reinterpret_cast<const StepScalars*>(scalars_.get());
+  }
+  const BiasCorrections* bias_corrections(double beta1, double beta2) override {
+    DeviceMemory& memory = corrections_[{beta1, beta2}];
+    if (!memory) memory = allocate(sizeof(BiasCorrections));
+    written_.reset();
+    return reinterpret_cast<const BiasCorrections*>(memory.get());
+  }
+  void write_corrections(double step) {
+    for (const auto& [betas, memory] : corrections_) {
+      const BiasCorrections corrections{
+          1 - std::pow(betas.first, step),
+          static_cast<float>(1 / std::sqrt(1 - std::pow(betas.second, step)))};
+      write_scalars(corrections, reinterpret_cast<BiasCorrections*>(memory.get()), stream());
+    }
+  }
+
   Gpu gpu_;
   Precision precision_;
   int multiprocessors_ = 0;
   CudaStream stream_;
+  DeviceMemory scalars_;
+  std::map<std::pair<double, double>, DeviceMemory> corrections_;  // by the betas
+  std::optional<StepScalars> written_;  // what those will hold when the stream has caught up
   DeviceMemory fault_;
   DeviceMemory fault_on_host_;
   DeviceMemory scratch_;
   size_t scratch_bytes_ = 0;
   std::unique_ptr<Products> products_;
   std::vector<std::function<std::string(int64_t)>> index_checks_;
-  std::vector<KernelType> kernels_ = all_kernels();
+  KernelLibrary<KernelContext> kernels_{
+      attention_kernels(), cache_kernels(),      copy_kernels(),     elementwise_kernels(),
+      embedding_kernels(), layer_norm_kernels(), linear_kernels(),   loss_kernels(),
+      lstm_kernels(),      rope_kernels(),       sampling_kernels(), sequence_kernels()};
 };
 
 }  // namespace
@@ -171,13 +190,6 @@ class CudaDevice final : public Device, private KernelContext {
 std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, Precision precision) {
   cuda::check(cudaSetDevice(gpu.index), "cudaSetDevice");
   return std::make_unique<cuda::CudaDevice>(gpu, precision);
-}
-
-std::vector<std::string> cuda_kernel_types() {
-  std::vector<std::string> names;
-  for (const cuda::KernelType& type : cuda::all_kernels()) names.emplace_back(type.name);
-  std::ranges::sort(names);
-  return names;
 }
 
 }  // namespace sortie

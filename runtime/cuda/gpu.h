@@ -34,9 +34,6 @@ GpuSurvey find_gpus();
 std::unique_ptr<Device> make_cuda_device(const Gpu& gpu, Precision precision);
 std::unique_ptr<RingLibrary> make_nccl_library(const RingContext& context, const Gpu& gpu);
 
-// The kernel types that the CUDA device has; none without the toolkit.
-std::vector<std::string> cuda_kernel_types();
-
 // A line for each of the toolkit, the driver, cuBLASLt and NCCL: its version, or why it is missing.
 std::vector<std::string> gpu_library_versions();
 

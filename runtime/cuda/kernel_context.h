@@ -5,8 +5,8 @@
 #include <cuda_runtime_api.h>
 
 #include <span>
-#include <string_view>
 
+#include "kernels/library.h"
 #include "runtime/cuda/gpu.h"
 
 namespace sortie::cuda {
@@ -19,6 +19,12 @@ struct IndexFault {
   int check = 0;  // 0: none
   int64_t index = 0;
   int64_t row = 0;  // in the global batch
+};
+
+// What AdamW needs of a step. The host computes them, as a GPU's pow rounds differently.
+struct BiasCorrections {
+  double of_mean;  // 1 - beta1^step
+  float of_root;   // 1 / sqrt(1 - beta2^step)
 };
 
 // What a kernel's factory and its launches may use. It outlives them.
@@ -39,13 +45,14 @@ class KernelContext {
   // For a factory: a number for IndexFault::check. `describe` turns a bad index into BadIndex's
   // text.
   virtual int add_index_check(std::function<std::string(int64_t index)> describe) = 0;
-  virtual IndexFault* index_fault() const = 0;  // in device memory
+
+  // These are in device memory, and stay in their places. The last is for a factory.
+  virtual IndexFault* index_fault() const = 0;
+  virtual const StepScalars* scalars() const = 0;
+  virtual const BiasCorrections* bias_corrections(double beta1, double beta2) = 0;
 };
 
-struct KernelType {
-  std::string_view name;
-  Kernel (*make)(const KernelSpec& spec, KernelContext& context);
-};
+using KernelType = KernelLibrary<KernelContext>::Type;
 using KernelTable = std::span<const KernelType>;
 
 KernelTable attention_kernels();
@@ -60,6 +67,11 @@ KernelTable lstm_kernels();
 KernelTable rope_kernels();
 KernelTable sampling_kernels();
 KernelTable sequence_kernels();
+
+// Enqueues `*to = value`. A launch takes its arguments at once, so unlike a copy this needs no
+// pinned memory that must wait for the GPU.
+template <typename Scalars>
+void write_scalars(const Scalars& value, Scalars* to, cudaStream_t stream);
 
 // Each does its set-up, such as putting its table on the device, and gives what enqueues the work.
 Device::SquareSum make_square_sum(const float* values, std::span<const Range> ranges, double* sum,

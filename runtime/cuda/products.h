@@ -7,20 +7,16 @@
 #include <memory>
 #include <string>
 
+#include "base/conversions.h"
 #include "runtime/cuda/gpu.h"
 
 namespace sortie::cuda {
 
-// The upper half of a float.
-struct Bf16 {
-  uint16_t bits;
-};
-
-// Rows of floats or of Bf16 in device memory. Strides count elements.
+// Rows of floats or of BFloat16 in device memory. Strides count elements.
 struct Matrix {
   Matrix(const float* first, int64_t rows_apart, int64_t batches_apart = 0)
       : data(first), stride(rows_apart), batch_stride(batches_apart) {}
-  Matrix(const Bf16* first, int64_t rows_apart, int64_t batches_apart = 0)
+  Matrix(const BFloat16* first, int64_t rows_apart, int64_t batches_apart = 0)
       : data(first), stride(rows_apart), batch_stride(batches_apart), is_bf16(true) {}
 
   Matrix transposed(bool flip = true) const {

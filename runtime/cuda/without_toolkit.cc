@@ -20,10 +20,6 @@ std::unique_ptr<RingLibrary> make_nccl_library(const RingContext& /*context*/, c
   throw RunError(kReason);
 }
 
-std::vector<std::string> cuda_kernel_types() {
-  return {};
-}
-
 std::vector<std::string> gpu_library_versions() {
   return {std::string("CUDA: ") + kReason};
 }

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "kernels/instruction.h"
 #include "proto/views.h"
 #include "runtime/exec/cond.h"
 #include "runtime/exec/row_actions.h"
@@ -16,21 +17,10 @@ using plan::Instruction;
 
 Action kernel_action(const ActionSite& site) {
   const RankState& rank = site.rank;
-  KernelSpec spec{.type = site.instruction.type(),
-                  .attributes = attributes_of(site.instruction.attrs()),
-                  .accumulate = site.instruction.accumulate(),
-                  .max_rows = rank.plan.max_rows(),
-                  .mp_size = rank.plan.mesh().mp(),
-                  .mp_rank = rank.at.shard()};
-  const auto operand = [&](int id) {
-    const plan::Value& value = site.graph.values(id);
-    return KernelSpec::Operand{dtype_of(value.dtype()),
-                               shard_of(value, spec.mp_size, spec.mp_rank)};
-  };
-  for (const int id : site.instruction.inputs()) spec.inputs.push_back(operand(id));
-  for (const int id : site.instruction.outputs()) spec.outputs.push_back(operand(id));
+  const KernelSpec spec = kernel_spec_of(rank.plan, site.graph, site.instruction, rank.at.shard());
   return [&rank, kernel = rank.device.make_kernel(spec)](Call& call) {
-    kernel({call.inputs, call.outputs, rank.round.step, call.micro_batch.begin});
+    rank.device.set_scalars({.step = rank.round.step, .first_row = call.micro_batch.begin});
+    kernel({call.inputs, call.outputs});
     return true;
   };
 }

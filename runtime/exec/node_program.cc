@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/text.h"
+#include "kernels/schema.h"
 #include "proto/views.h"
 #include "runtime/exec/opaque_work.h"
 #include "runtime/exec/table_client.h"
@@ -58,8 +59,8 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
             .action = rank_.hooks.opaque != nullptr ? rank_.hooks.opaque->action_for(site)
                                                     : make_action(site),
             .inspection = inspection_action(site)};
-  if (instruction.kind() == Instruction::KERNEL && instruction.type() == "take_rows") {
-    step.first_paired = 1;
+  if (instruction.kind() == Instruction::KERNEL) {
+    step.first_paired = first_paired_input(instruction.type());
   }
   for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
     for (const int value : *values) {

@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
+#include "kernels/operands.h"
 #include "proto/sparse.h"
 #include "proto/views.h"
-#include "runtime/operands.h"
 #include "runtime/tables/table_shard.h"
 
 namespace sortie {

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
+
+#include "base/conversions.h"
 
 namespace sortie {
 namespace {
@@ -37,88 +40,46 @@ const Facts& facts(Encoding encoding) {
   return kEncodings[static_cast<size_t>(encoding)];
 }
 
-float from_half(uint16_t half) {
-  const uint32_t sign = (half & 0x8000U) << 16U;
-  const uint32_t magnitude = half & 0x7fffU;
-  if (magnitude < 0x400U) {
-    const float subnormal = static_cast<float>(magnitude) * 0x1p-24F;
-    return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(subnormal));
-  }
-  const uint32_t rebias = magnitude < 0x7c00U ? 127 - 15 : 255 - 31;
-  return std::bit_cast<float>(sign | ((magnitude << 13U) + (rebias << 23U)));
-}
-
-float from_brain_half(uint16_t half) {
-  return std::bit_cast<float>(uint32_t{half} << 16U);
-}
-
-constexpr uint32_t kInfinity = 0x7f800000U;
-
-// Drops the low bits. Rounding up may carry into the exponent, as it should.
-uint32_t round_off(uint32_t bits, uint32_t dropped) {
-  return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
-}
-
-// These two take the bits of a float without its sign.
-uint32_t to_half(uint32_t magnitude) {
-  if (magnitude > kInfinity) return 0x7e00U;
-  if (magnitude >= std::bit_cast<uint32_t>(0x1p-14F)) {
-    return std::min(round_off(magnitude - ((127U - 15U) << 23U), 13), 0x7c00U);
-  }
-  // Floats just above one half lie as far apart as subnormal halves, so the addition rounds.
-  return std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) -
-         std::bit_cast<uint32_t>(0.5F);
-}
-
-uint32_t to_brain_half(uint32_t magnitude) {
-  return magnitude > kInfinity ? 0x7fc0U : round_off(magnitude, 16);
-}
-
-template <uint32_t (*kEncode)(uint32_t)>
+template <typename Short>
 bool narrow_each(const std::byte* in, std::span<uint16_t> out) {
   bool in_range = true;
   for (size_t i = 0; i < out.size(); ++i) {
-    uint32_t bits = 0;
-    std::memcpy(&bits, in + i * sizeof bits, sizeof bits);
-    const uint32_t magnitude = bits & 0x7fffffffU;
-    const uint32_t narrowed = kEncode(magnitude);
-    if (narrowed == kEncode(kInfinity) && magnitude != kInfinity) in_range = false;
-    out[i] = static_cast<uint16_t>((bits >> 16U & 0x8000U) | narrowed);
+    float value = 0;
+    std::memcpy(&value, in + i * sizeof value, sizeof value);
+    out[i] = Short::nearest(value).bits;
+    if (out[i] % Short::kSign == Short::kInfinity && !std::isinf(value)) in_range = false;
   }
   return in_range;
 }
 
-template <typename From, typename To, typename Decode>
-void convert_each(const std::byte* in, int64_t count, std::byte* out, Decode decode) {
+template <typename From, typename To>
+void convert_each(const std::byte* in, int64_t count, std::byte* out) {
   for (int64_t i = 0; i < count; ++i) {
     From stored;
     std::memcpy(&stored, in + i * sizeof(From), sizeof(From));
     // NOLINTNEXTLINE(bugprone-signed-char-misuse): I8 is a number, and keeps its sign.
-    const auto value = static_cast<To>(decode(stored));
+    const auto value = static_cast<To>(number_in(stored));
     std::memcpy(out + i * sizeof(To), &value, sizeof(To));
   }
 }
-
-constexpr auto kAsItIs = [](auto value) { return value; };
-constexpr auto kTruth = [](uint8_t value) { return value != 0; };
 
 template <typename To>
 void convert_integers(Encoding from, const std::byte* in, int64_t count, std::byte* out) {
   switch (from) {
     case Encoding::kBool:
-      return convert_each<uint8_t, To>(in, count, out, kTruth);
+      return convert_each<Bool, To>(in, count, out);
     case Encoding::kU8:
-      return convert_each<uint8_t, To>(in, count, out, kAsItIs);
+      return convert_each<uint8_t, To>(in, count, out);
     case Encoding::kI8:
-      return convert_each<int8_t, To>(in, count, out, kAsItIs);
+      return convert_each<int8_t, To>(in, count, out);
     case Encoding::kU16:
-      return convert_each<uint16_t, To>(in, count, out, kAsItIs);
+      return convert_each<uint16_t, To>(in, count, out);
     case Encoding::kI16:
-      return convert_each<int16_t, To>(in, count, out, kAsItIs);
+      return convert_each<int16_t, To>(in, count, out);
     case Encoding::kU32:
-      return convert_each<uint32_t, To>(in, count, out, kAsItIs);
+      return convert_each<uint32_t, To>(in, count, out);
     case Encoding::kI32:
-      return convert_each<int32_t, To>(in, count, out, kAsItIs);
+      return convert_each<int32_t, To>(in, count, out);
     default:
       throw std::logic_error("this encoding does not widen to an integer");
   }
@@ -128,13 +89,13 @@ template <typename To>
 void convert_floats(Encoding from, const std::byte* in, int64_t count, std::byte* out) {
   switch (from) {
     case Encoding::kF16:
-      return convert_each<uint16_t, To>(in, count, out, from_half);
+      return convert_each<Float16, To>(in, count, out);
     case Encoding::kBF16:
-      return convert_each<uint16_t, To>(in, count, out, from_brain_half);
+      return convert_each<BFloat16, To>(in, count, out);
     case Encoding::kF32:
-      return convert_each<float, To>(in, count, out, kAsItIs);
+      return convert_each<float, To>(in, count, out);
     case Encoding::kF64:
-      return convert_each<double, To>(in, count, out, kAsItIs);
+      return convert_each<double, To>(in, count, out);
     default:
       throw std::logic_error("this encoding does not widen to a float");
   }
@@ -179,7 +140,7 @@ void convert(Encoding from, const std::byte* in, int64_t count, DType to, std::b
   }
   switch (to) {
     case DType::kBool:
-      return convert_each<uint8_t, uint8_t>(in, count, out, kTruth);
+      return convert_each<Bool, uint8_t>(in, count, out);
     case DType::kI32:
       return convert_integers<int32_t>(from, in, count, out);
     case DType::kI64:
@@ -194,7 +155,7 @@ void convert(Encoding from, const std::byte* in, int64_t count, DType to, std::b
 }
 
 bool narrow(const std::byte* in, DType to, std::span<uint16_t> out) {
-  return to == DType::kF16 ? narrow_each<to_half>(in, out) : narrow_each<to_brain_half>(in, out);
+  return to == DType::kF16 ? narrow_each<Float16>(in, out) : narrow_each<BFloat16>(in, out);
 }
 
 }  // namespace sortie

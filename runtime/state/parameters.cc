@@ -155,17 +155,17 @@ void Parameters::add_squared_norm() const {
   add_squared_norm_();
 }
 
-void Parameters::update(const UpdateStep& step) {
+void Parameters::update(const StepScalars& step) {
   const auto clear = [&](int64_t begin, int64_t end) {
     if (begin < end) device_.fill(gradients() + begin, std::byte{0}, (end - begin) * sizeof(float));
   };
+  device_.set_scalars(step);
   for (const Part& part : parts_) {
-    part.update(step);
+    part.update();
     clear(part.bucket.begin, part.elements.begin);
     clear(part.elements.end(), part.bucket.end());
   }
-  step_to_average_ = step.step;
-
+  average_is_due_ = true;
   for (const Held& held : held_) {
     if (!held.table) continue;
     held.table->update(*held.row_gradients, step);
@@ -174,8 +174,8 @@ void Parameters::update(const UpdateStep& step) {
 }
 
 void Parameters::finish_update() {
-  if (move_average_ && step_to_average_) move_average_(*step_to_average_);
-  step_to_average_.reset();
+  if (move_average_ && average_is_due_) move_average_();
+  average_is_due_ = false;
 }
 
 void Parameters::discard_gradients() {

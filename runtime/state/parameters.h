@@ -54,7 +54,7 @@ class Parameters {
   // Adds this rank's part of the squared norm of all gradients to `*squared_norm`.
   void add_squared_norm() const;
   // Both leave the gradients zeroed.
-  void update(const UpdateStep& step);
+  void update(const StepScalars& step);
   void discard_gradients();
   // Moves the average. Call once the other updaters' weights have been gathered.
   void finish_update();
@@ -88,9 +88,9 @@ class Parameters {
   std::array<DeviceMemory, 2> state_;
   DeviceMemory average_;
   Device::SquareSum add_squared_norm_;
-  DeviceMemory tables_norm_;                   // staging; null without tables
-  std::function<void(int64_t)> move_average_;  // empty without an average
-  std::optional<int64_t> step_to_average_;
+  DeviceMemory tables_norm_;            // staging; null without tables
+  std::function<void()> move_average_;  // empty without an average
+  bool average_is_due_ = false;
   std::vector<Part> parts_;
 };
 

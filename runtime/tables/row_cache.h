@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/mesh.h"
-#include "runtime/operands.h"
+#include "kernels/operands.h"
 #include "runtime/tables/parcel.h"
 #include "runtime/tables/row_gradients.h"
 #include "runtime/tables/row_index.h"

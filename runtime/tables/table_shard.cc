@@ -143,13 +143,13 @@ void TableShard::catch_up() {
   history_->clear();
 }
 
-Drift TableShard::drift_of(const UpdateStep& step) const {
+Drift TableShard::drift_of(const StepScalars& step) const {
   const double kept = 1 - step.lr * lr_scale_ * weight_decay_;
   const double share = averaging_ ? averaging_->share_of(step.step) : 0;
   return {kept, 1 - share, share * kept};
 }
 
-void TableShard::update(const RowGradients& gradients, const UpdateStep& step) {
+void TableShard::update(const RowGradients& gradients, const StepScalars& step) {
   const int64_t count = skips_rows_ ? gradients.size() : rows_;
   std::array<int64_t, kMostBatchRows> every_row{};
   for (int64_t first = 0; first < count; first += batch_rows_) {
@@ -167,7 +167,7 @@ void TableShard::update(const RowGradients& gradients, const UpdateStep& step) {
 }
 
 void TableShard::update_batch(std::span<const int64_t> rows, const RowGradients& gradients,
-                              const UpdateStep& step) {
+                              const StepScalars& step) {
   for (const int64_t row : rows) {
     for (int which = kWeights; which < kSlots; ++which) prefetch(row, which);
   }

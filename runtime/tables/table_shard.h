@@ -48,7 +48,7 @@ class TableShard {
   void read_stored(std::span<const float> stored, float* out) const;
 
   // Call once in every step, even if no row has a gradient.
-  void update(const RowGradients& gradients, const UpdateStep& step);
+  void update(const RowGradients& gradients, const StepScalars& step);
   // Brings all rows up to date. That rounds them, so replicas must do it after the same steps.
   void catch_up();
 
@@ -64,9 +64,9 @@ class TableShard {
   void prefetch(int64_t row, int which) const;
   void read(int64_t row, Range columns, Version version, float* out) const;
   void catch_up(int64_t row);
-  Drift drift_of(const UpdateStep& step) const;
+  Drift drift_of(const StepScalars& step) const;
   void update_batch(std::span<const int64_t> rows, const RowGradients& gradients,
-                    const UpdateStep& step);
+                    const StepScalars& step);
   void keep_only_decay(int64_t row, const float* gradient, int64_t offset, float kept);
   float* batch(int which) { return batch_[which].data(); }
 

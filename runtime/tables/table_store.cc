@@ -106,9 +106,10 @@ double TableStore::sum_gradients(std::span<Parcel* const> pushed) {
   return squared_norm_;
 }
 
-void TableStore::update(const UpdateStep& step) {
-  update_(step);
-  if (move_average_) move_average_(step.step);
+void TableStore::update(const StepScalars& step) {
+  device_->set_scalars(step);
+  update_();
+  if (move_average_) move_average_();
   for (const Rows& rows : rows_) {
     if (plan_.params(rows.part.param()).trained()) rows.shard->update(rows.gradients, step);
   }

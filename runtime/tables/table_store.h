@@ -57,7 +57,7 @@ class TableStore {
 
   // Adds one parcel of each rank of the mesh, in the ranks' order. Returns the squared norm.
   double sum_gradients(std::span<Parcel* const> pushed);
-  void update(const UpdateStep& step);
+  void update(const StepScalars& step);
 
   // These two append to `reply`. put_rows() reads the ids from `request`.
   void put_dense(Parcel& reply, int rank, Version version) const;

@@ -18,19 +18,22 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::StartsWith;
 
-// The faults found when `spoil` follows each launch of `type` on the device under test.
+// The faults found when `spoil` follows the first sample of `type` on the device under test.
 Faults faults_after(const std::string& type, Precision precision,
                     const std::function<void(std::span<float>)>& spoil) {
   const std::unique_ptr<Device> device = make_cpu_device(1);
-  std::vector<Sample> samples = make_samples(SampleSize::kSmall);
-  Sample& sample = *std::ranges::find(samples, type, &Sample::type);
-  sample.prepare = [&, prepare = sample.prepare](Device& on, auto from, auto to) {
-    return [&, run = prepare(on, from, to), tested = &on == device.get(), output = to[0]] {
+  const std::vector<Sample> samples = make_samples(SampleSize::kSmall);
+  Sample sample = *std::ranges::find(samples, type, &Sample::type);
+  const auto result =
+      std::ranges::find(sample.tensors, SampleTensor::Role::kResult, &SampleTensor::role) -
+      sample.tensors.begin();
+  sample.prepare = [&, prepare = sample.prepare](Device& on, std::span<const Tensor> tensors) {
+    return [&, run = prepare(on, tensors), tested = &on == device.get(), output = tensors[result]] {
       run();
-      if (tested) spoil(output.template values<float>());
+      if (tested) spoil(output.values<float>());
     };
   };
-  return test_kernels(*device, precision, samples);
+  return test_kernels(*device, precision, {&sample, 1});
 }
 
 auto scale_by(float factor) {
@@ -58,13 +61,6 @@ TEST(SelfTest, AllowsEachPrecisionItsRoundingAndNoMore) {
     EXPECT_THAT(faults_after("linear", precision, scale_by(1 + 10 * rounding)),
                 ElementsAre(StartsWith("linear on")));
   }
-}
-
-TEST(SelfTest, FailsForAKernelWithoutASample) {
-  std::vector<Sample> samples = make_samples(SampleSize::kSmall);
-  std::erase_if(samples, [](const Sample& sample) { return sample.type == "where"; });
-  EXPECT_THAT(test_kernels(*make_cpu_device(1), Precision::kFp32, samples),
-              ElementsAre(StartsWith("where: it has no sample")));
 }
 
 TEST(SelfTest, SeesRingsWhoseMembersAreSwapped) {

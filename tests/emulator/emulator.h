@@ -103,6 +103,7 @@ struct Operation {
   std::vector<Bytes> reads = {};
   std::vector<Bytes> writes = {};
   std::function<void()> body = {};
+  std::string arguments = {};  // of a kernel, as bytes, with its grid
 
   // The rest is for operations with partners.
   Ticket after = {};  // on any stream; it delays the start, but does not make an access safe
@@ -119,6 +120,9 @@ struct Operation {
 // None of the operation's functions runs during this call, so under a Lock the ticket can be stored
 // before they do. (In kSynchronous mode the thread blocks when it leaves its outermost Lock.)
 Ticket enqueue(cudaStream_t stream, Operation operation);
+
+// Shows each operation to `watcher` as it is enqueued, until the next reset.
+void watch(std::function<void(const Operation&)> watcher);
 
 // A null or cancelled ticket has both started and finished.
 bool started(const Ticket& ticket);

@@ -136,6 +136,11 @@ Counters counters() {
   return this_thread().counters;
 }
 
+void watch(std::function<void(const Operation&)> watcher) {
+  const Lock lock;
+  machine().run.watcher = std::move(watcher);
+}
+
 int current_device() {
   const Lock lock;
   return this_thread().device;

@@ -91,6 +91,7 @@ struct Run {
   std::deque<HostThread> threads;
   Trigger launches, kernels, waits, records;
   bool stall_reported = false;
+  std::function<void(const Operation&)> watcher;
 };
 
 struct Machine {

@@ -171,6 +171,7 @@ Ticket append(EmulatedStream& stream, Operation operation) {
 
 Ticket enqueue(cudaStream_t stream, Operation operation) {
   const Lock lock;
+  if (machine().run.watcher) machine().run.watcher(operation);
   EmulatedStream* const target = stream_for(operation.name, stream);
   if (target == nullptr || target->gpu->error != cudaSuccess) return nullptr;
   if (!memory_is_usable(operation, *target)) return nullptr;

@@ -5,6 +5,7 @@
 #include <math.h>  // kernels call its functions without std::
 #include <vector_functions.h>
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -190,12 +191,22 @@ void declare_accesses(Argument argument, emulator::Operation& operation) {
   if constexpr (requires { argument.for_each_span(visit); }) argument.for_each_span(visit);
 }
 
+template <typename Argument>
+void declare_bytes(Argument argument, emulator::Operation& operation) {
+#if __has_builtin(__builtin_clear_padding)
+  __builtin_clear_padding(&argument);
+#endif
+  operation.arguments.append(reinterpret_cast<const char*>(&argument), sizeof argument);
+}
+
 template <typename... Params>
 void launch_as_cpp(const char* name, void (*kernel)(Params...), dim3 grid, dim3 block,
                    cudaStream_t stream, std::type_identity_t<Params>... arguments) {
   static_assert((sizeof(Params) + ... + 0) <= 4096, "CUDA 12.0 takes 4 KiB of arguments");
   emulator::Operation operation{.name = name, .body = [=] { kernel(arguments...); }};
   (declare_accesses(arguments, operation), ...);
+  declare_bytes(std::array{grid, block}, operation);
+  (declare_bytes(arguments, operation), ...);
   emulator::launch_grid(grid, block, stream, std::move(operation));
 }
 

@@ -85,7 +85,8 @@ std::vector<Floats> run_on(Device& device, const KernelRun& run) {
 
   const size_t inputs = run.inputs.size();
   const int64_t allocations = emulator::counters().allocations;
-  kernel({std::span(tensors).first(inputs), std::span(tensors).subspan(inputs), 3, run.first_row});
+  device.set_scalars({.step = 3, .first_row = run.first_row});
+  kernel({std::span(tensors).first(inputs), std::span(tensors).subspan(inputs)});
   EXPECT_EQ(emulator::counters().allocations, allocations) << run.type << " allocates";
 
   for (size_t i = inputs; i < tensors.size(); ++i) {
@@ -131,7 +132,7 @@ class Reservations final : public cuda::KernelContext {
     bytes_ = 0;
     for (const cuda::KernelTable table : {cuda::linear_kernels(), cuda::attention_kernels()}) {
       for (const cuda::KernelType& type : table) {
-        if (type.name == run.type) type.make(spec_of(run), *this);
+        if (type.name == run.type) type.make(checked(spec_of(run)), *this);
       }
     }
     return static_cast<int64_t>(bytes_);
@@ -145,6 +146,10 @@ class Reservations final : public cuda::KernelContext {
   std::byte* scratch() const override { return nullptr; }
   int add_index_check(std::function<std::string(int64_t)> /*describe*/) override { return 0; }
   cuda::IndexFault* index_fault() const override { return nullptr; }
+  const StepScalars* scalars() const override { return nullptr; }
+  const cuda::BiasCorrections* bias_corrections(double /*beta1*/, double /*beta2*/) override {
+    return nullptr;
+  }
 
  private:
   Precision precision_;
@@ -200,7 +205,10 @@ class Multiplying : public testing::TestWithParam<Precision> {
   // `parts` is 1 for a fused qkv, and else 3.
   KernelRun attention(int64_t rows, int64_t length, int64_t heads, int64_t size, int parts = 1) {
     const Floats y{{rows, length, heads * size}};
-    KernelRun run{"causal_attention", {}, {y, {{rows, length, heads}}}, {{"head_dim", size}}};
+    KernelRun run{"causal_attention",
+                  {},
+                  {y, {{rows, length, heads}}},
+                  {{"head_dim", size}, {"scale", 1 / std::sqrt(size)}}};
     for (int i = 0; i < parts; ++i) {
       run.inputs.push_back(random({rows, length, 3 / parts * heads * size}));
     }
@@ -393,7 +401,7 @@ TEST_P(Multiplying, AttentionScratchKeepsItsLimitAndThenGrowsOnlyWithTheLength) 
     const Floats qkv{{16, length, 3 * 768}};
     const Floats y{{16, length, 768}};
     const Floats lse{{16, length, 12}};
-    const Attributes attributes{{"head_dim", int64_t{64}}};
+    const Attributes attributes{{"head_dim", int64_t{64}}, {"scale", 0.125}};
     return std::max(
         reservations.bytes_for({"causal_attention", {qkv}, {y, lse}, attributes}),
         reservations.bytes_for({"causal_attention_grad", {y, y, lse, qkv}, {qkv}, attributes}));

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <map>
 #include <mutex>
 
 #include "tests/emulator/emulator.h"
@@ -36,6 +37,52 @@ TEST(GpuStep, NeitherAllocatesNorMakesACallThatBlocks) {
   EXPECT_GT(four.launches, 2 * one.launches);
   EXPECT_EQ(four.allocations, one.allocations);
   EXPECT_EQ(four.synchronizations, one.synchronizations);
+}
+
+using GpuLaunches = JobTest;
+
+TEST_F(GpuLaunches, HaveTheSameArgumentsInEveryStepAndMicroBatch) {
+#if !__has_builtin(__builtin_clear_padding)
+  GTEST_SKIP() << "this compiler cannot tell arguments from their padding";
+#endif
+  const Job changing = job(R"(program {
+      input { name: 'ids' dtype: I64 shape: [-1, 5] }
+      param { name: 'table' shape: [7, 12] } param { name: 'head' shape: [7, 4] }
+      task { op { type: 'embedding' inputs: ['ids', 'table'] outputs: 'x' }
+             op { type: 'dropout' inputs: 'x' outputs: 'qkv' }
+             op { type: 'causal_attention' inputs: 'qkv' outputs: 'y'
+                  attr { name: 'heads' i: 2 } attr { name: 'dropout' f: 0.25 } }
+             op { type: 'linear' inputs: ['y', 'head'] outputs: 'logits' }
+             op { type: 'cross_entropy' inputs: ['logits', 'ids'] outputs: 'loss' } } loss: 'loss' }
+      data { batch_size: 6 shuffle: true } steps: 4 device: 'cuda'
+      optimizer { name: 'adamw' warmup_steps: 4 clip_norm: 0.001 average { start: 1 } })",
+                           {{"ids", random_ids({24, 5}, 7, 1)}});
+  emulator::reset();
+  // Each kernel's launches, by step.
+  std::vector<std::map<std::string, std::vector<std::string>>> steps(1);
+  emulator::watch([&](const emulator::Operation& operation) {
+    if (operation.arguments.empty()) return;
+    steps.back()[operation.name].push_back(operation.arguments);
+    if (operation.name == "average") steps.emplace_back();
+  });
+  run_job(laid_out(changing, {.micro_batches = 2}));
+  EXPECT_EQ(emulator::take_reports(), std::vector<std::string>());
+  emulator::reset();
+
+  ASSERT_EQ(steps.size(), 5);
+  for (const char* name : {"dropout", "attention softmax", "embedding", "the optimizer"}) {
+    EXPECT_TRUE(steps[0].contains(name)) << name;
+  }
+  for (int step = 1; step < 4; ++step) {
+    ASSERT_EQ(steps[step].size(), steps[0].size());
+    for (const auto& [name, launches] : steps[step]) {
+      EXPECT_EQ(launches == steps[0][name], name != "the step's scalars") << name;
+    }
+  }
+  // One for each micro-batch and one for the update, and AdamW's corrections.
+  EXPECT_EQ(steps[1]["the step's scalars"].size(), 4);
+  ASSERT_EQ(steps[1]["attention softmax"].size(), 2);
+  EXPECT_TRUE(steps[1]["attention softmax"][0] == steps[1]["attention softmax"][1]);
 }
 
 }  // namespace

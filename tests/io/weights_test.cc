@@ -5,8 +5,8 @@
 #include <bit>
 #include <cmath>
 
+#include "base/conversions.h"
 #include "base/temporary_folder.h"
-#include "runtime/conversions.h"
 #include "runtime/io/encoding.h"
 #include "sortie/errors.h"
 #include "sortie/job.pb.h"
@@ -55,30 +55,43 @@ std::vector<Shard> assorted_shards(const Shape& shape) {
   return shards;
 }
 
-// Every number that the short form has, the tie above it, and the floats on either side of both.
-template <typename Short>
-void expect_nearest(DType dtype) {
-  for (int bits = 0; bits < 0xffff; ++bits) {
-    const double value = Short{static_cast<uint16_t>(bits)}.value();
-    const double next = Short{static_cast<uint16_t>(bits + 1)}.value();
-    const double below = Short{static_cast<uint16_t>(bits - 1)}.value();
-    const double tie = std::isinf(next) ? value + (value - below) / 2 : (value + next) / 2;
-    for (const auto middle : {static_cast<float>(value), static_cast<float>(tie)}) {
-      for (const float wide :
-           {std::nextafter(middle, -HUGE_VALF), middle, std::nextafter(middle, HUGE_VALF)}) {
+// Every finite number that the short form has, the tie above it, and its neighbours on either side.
+template <uint32_t kFractionBits>
+void expect_nearest(DType dtype, int least_exponent) {
+  using Short = ShortFloat<kFractionBits>;
+  const auto value_of = [&](uint32_t bits) {
+    const int binade = std::max(static_cast<int>(bits >> kFractionBits) - 1, 0);
+    return std::ldexp(bits - (binade << kFractionBits),
+                      binade + least_exponent - int{kFractionBits});
+  };
+  for (uint32_t bits = 0; bits < Short::kInfinity; ++bits) {
+    for (const uint32_t sign : {0U, Short::kSign}) {
+      const double value = sign == 0 ? value_of(bits) : -value_of(bits);
+      const double tie = std::copysign(value_of(bits) + value_of(bits + 1), value) / 2;
+      const auto narrow_tie = static_cast<float>(tie);
+      ASSERT_EQ(Short{static_cast<uint16_t>(sign + bits)}.value(), value);
+      ASSERT_EQ(Short::nearest(std::nextafter(tie, 0.0)).bits, sign + bits);
+      ASSERT_EQ(Short::nearest(std::nextafter(tie, 2 * tie)).bits, sign + bits + 1);
+      for (const auto& [wide, wanted] : {std::pair{static_cast<float>(value), bits},
+                                         {std::nextafter(narrow_tie, 0.0F), bits},
+                                         {narrow_tie, bits + bits % 2},
+                                         {std::nextafter(narrow_tie, 2 * narrow_tie), bits + 1}}) {
         uint16_t got = 0;
         const bool in_range = narrow(reinterpret_cast<const std::byte*>(&wide), dtype, {&got, 1});
-        const Short wanted = Short::nearest(wide);
-        ASSERT_EQ(got, wanted.bits) << std::hexfloat << wide;
-        ASSERT_EQ(in_range, std::isinf(wanted.value()) == std::isinf(wide)) << wide;
+        ASSERT_EQ(got, sign + wanted) << std::hexfloat << wide;
+        ASSERT_EQ(in_range, wanted != Short::kInfinity) << wide;
       }
     }
   }
+  EXPECT_EQ(Short::nearest(1e300).value(), HUGE_VALF);
+  EXPECT_EQ(Short::nearest(-HUGE_VALF).value(), -HUGE_VALF);
+  EXPECT_EQ(Short::nearest(-1e-300).bits, Short::kSign);
+  EXPECT_TRUE(std::isnan(Short::nearest(std::bit_cast<float>(0x7f800001)).value()));
 }
 
 TEST(Narrowing, RoundsToTheNearestWithTiesToEven) {
-  expect_nearest<Float16>(DType::kF16);
-  expect_nearest<BFloat16>(DType::kBF16);
+  expect_nearest<10>(DType::kF16, -14);
+  expect_nearest<7>(DType::kBF16, -126);
 }
 
 class Weights : public testing::Test {

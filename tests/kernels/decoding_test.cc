@@ -83,7 +83,7 @@ TEST_P(Kernels, CachedAttentionGivesTheSameBitsOnAnyNumberOfThreads) {
   const Call attend{"cached_attention",
                     {lanes, positions, queries, random({6, 2, 2, 110, 40})},
                     {{queries.shape}},
-                    {{"group", int64_t{3}}, {"scale", 0.3}}};
+                    {{"head_dim", int64_t{40}}, {"group", int64_t{3}}, {"scale", 0.3}}};
   const Array want = run_on(*make_cpu_device(1), attend)[0];
   for (const int threads : {2, 3, 5, 7, 16, 64}) {
     EXPECT_TRUE(close(run_on(*make_cpu_device(threads), attend)[0], want, 0)) << threads;
@@ -98,8 +98,10 @@ TEST_P(Kernels, APlaceOutsideTheCacheIsReported) {
           run({"cache_store", {lanes, positions, qkv}, {cache}});
         },
         {text}));
-    const Call attend{
-        "cached_attention", {lanes, positions, qkv, cache}, {{{2, 4}}}, {{"scale", 1.0}}};
+    const Call attend{"cached_attention",
+                      {lanes, positions, qkv, cache},
+                      {{{2, 4}}},
+                      {{"head_dim", cache.shape.back()}, {"scale", 1.0}}};
     EXPECT_TRUE(throws_with<BadIndex>([&] { run(attend); }, {text}));
   };
   refuses(indices({0, 2}), indices({0, 0}), "lane 2 is out of range");

@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "kernels/samples.h"
+#include "kernels/schema.h"
 #include "runtime/cpu/workers.h"
 #include "tests/kernels/harness.h"
 #include "tests/support/checks.h"
@@ -13,111 +15,70 @@
 namespace sortie {
 namespace {
 
-// A call of every type. `floats` and `integers` make the inputs; those that can accumulate do.
-std::vector<Call> sample_calls(int64_t rows, const std::function<Array(const Shape&)>& floats,
-                               const std::function<Array(const Shape&, DType)>& integers) {
-  using enum DType;
-  constexpr bool kAdds = true;
-  const Array x = floats({rows, 21, 37}), dy = floats(x.shape), y{x.shape};
-  const Array w = floats({37, 37}), gain = floats({37}), stats = floats({rows, 21, 2});
-  const Array ids = integers({rows, 21}, kI64), condition = integers({21, 1}, kBool);
-  const Array lse{{rows, 21, 1}, std::vector<double>(rows * 21, 20)};
-  const Array bytes = integers({rows, 21, 37}, kU8), sums{{2}, {}, kF64}, count{{1}, {}, kF64};
-  const Array per_row = integers({rows}, kI64), tokens = floats({rows, 37}),
-              even = floats({rows, 21, 36});
-  const Array cache = floats({37, 1, 2, 37, 37}), chosen{per_row.shape, {}, kI64};
-  const Array peaks = integers({rows, 4}, kF64);
-  const Attributes settings{{"factor", 2.0},           {"p", 0.5},      {"key", int64_t{1}},
-                            {"head_dim", int64_t{37}}, {"scale", 0.1},  {"eps", 1e-5},
-                            {"branch", true},          {"weight", 1.0}, {"per_row", int64_t{3}},
-                            {"axis", int64_t{1}}};
-  std::vector<Call> calls{
-      {"cast", {ids}, {{ids.shape}}},
-      {"greater", {x, gain}, {{x.shape, {}, kBool}}},
-      {"where", {condition, x, gain}, {y}},
-      {"where_grad", {dy, condition}, {y}},
-      {"sum_to", {x}, {{gain.shape}}, {}, kAdds},
-      {"linear", {x, w, gain}, {y}},
-      {"linear_grad_input", {dy, w}, {y}},
-      {"linear_grad_weight", {dy, x}, {{w.shape}}, {}, kAdds},
-      {"layer_norm", {x, gain, gain}, {y, {stats.shape}}},
-      {"layer_norm_grad_input", {dy, x, gain, stats}, {y}},
-      {"layer_norm_grad_gain", {dy, x, stats}, {{gain.shape}}, {}, kAdds},
-      {"rms_norm", {x, gain}, {y, {stats.shape}}},
-      {"rms_norm_grad_input", {dy, x, gain, stats}, {y}},
-      {"swiglu_grad", {dy, x, dy}, {y, y}},
-      {"rope", {even, ids}, {{even.shape}}, {{"head_dim", int64_t{18}}}},
-      {"cached_attention", {per_row, per_row, tokens, cache}, {{tokens.shape}}},
-      {"take_rows", {floats({37, 5}), per_row}, {{{rows, 5}}}},
-      {"penalize_repeats",
-       {per_row, per_row, tokens, integers({37, 1, 1, 37, 1}, kI64)},
-       {{tokens.shape}},
-       {{"penalty", 1.5}}},
-      {"logit_peak", {tokens}, {{{rows, 2}, {}, kF64}}},
-      {"highest_peak", {peaks}, {chosen}},
-      {"sample", {tokens, per_row, per_row}, {chosen}},
-      {"embedding", {ids, w}, {y}},
-      {"embedding_grad", {dy, ids}, {{w.shape}}, {}, kAdds},
-      {"pad", {floats({rows, 37, 3}), per_row}, {{{rows, 40, 3}}}},
-      {"positions", {ids}, {{ids.shape, {}, kI64}}},
-      {"causal_attention", {x, dy, x}, {y, {lse.shape}}},
-      {"causal_attention_grad", {dy, x, lse, x, dy, x}, {y, y, y}},
-      {"logit_stats", {x, ids}, {{stats.shape}}},
-      {"logit_stats_grad", {stats, x, ids, stats}, {y}},
-      {"cross_entropy_sum", {stats, ids}, {sums}, {}, kAdds},
-      {"cross_entropy_sum_grad", {stats, ids}, {{stats.shape}}},
-      {"mse_sum", {x, dy}, {sums}, {}, kAdds},
-      {"mean_sum", {x}, {sums}, {}, kAdds},
-      {"count_labels", {ids}, {count}, {}, kAdds},
-      {"count_elements", {x}, {count}, {}, kAdds},
-      {"shard_pack", {bytes}, {{x.shape, {}, kU8}}},
-      {"shard_unpack", {bytes}, {{x.shape, {}, kU8}}},
-  };
-  for (const char* type : {"copy", "zeros", "scale", "relu", "tanh", "sigmoid", "gelu", "silu",
-                           "dropout", "shard_slice", "mean_sum_grad"}) {
-    calls.push_back({type, {x}, {y}});
+Array start_of(const SampleTensor& tensor) {
+  std::vector<std::byte> bytes = tensor.contents();
+  if (!tensor.element) return {tensor.type.shape, {}, tensor.type.dtype};
+  return array_of({bytes.data(), tensor.type.dtype, tensor.type.shape});
+}
+
+// Runs the calls before the last, which it returns.
+Call last_call_of(const KernelSample& sample, Device& device) {
+  std::vector<Array> arrays;
+  std::ranges::transform(sample.tensors, std::back_inserter(arrays), start_of);
+  for (const auto& step : sample.calls) {
+    const KernelSpec& spec = step.spec;
+    Call call{spec.type, {}, {},           spec.attributes, spec.accumulate,
+              3,         5,  spec.mp_size, spec.mp_rank};
+    for (size_t i = 0; i < step.inputs.size(); ++i) {
+      call.inputs.emplace_back(arrays[step.inputs[i]]).shard = spec.inputs[i].shard;
+    }
+    for (size_t i = 0; i < step.outputs.size(); ++i) {
+      call.outputs.emplace_back(arrays[step.outputs[i]]).shard = spec.outputs[i].shard;
+    }
+    call.max_rows = spec.max_rows;
+    if (&step == &sample.calls.back()) return call;
+    const std::vector<Array> made = run_on(device, call);
+    for (size_t i = 0; i < made.size(); ++i) arrays[step.outputs[i]] = made[i];
   }
-  for (const char* type : {"add", "mul", "relu_grad", "tanh_grad", "sigmoid_grad", "gelu_grad",
-                           "silu_grad", "swiglu", "mse_sum_grad", "average"}) {
-    calls.push_back({type, {dy, x}, {y}});
-  }
-  for (Call& call : calls) {
-    if (call.attributes.entries().empty()) call.attributes = settings;
-  }
-  return calls;
+  throw std::logic_error("the sample has no call");
 }
 
 TEST_P(Kernels, EveryTypeFollowsTheRulesWithManyRowsOrNone) {
-  const auto floats = [&](const Shape& shape) { return random(shape); };
-  const auto integers = [&](const Shape& shape, DType dtype) {
-    return random_integers(shape, dtype == DType::kBool ? 2 : 37, dtype);
-  };
   for (const int64_t rows : {0, 1, 131}) {
-    std::set<std::string> covered{"cache_store", "history_store"};  // which keep what they held
-    // These pass one another memory of which they write only a part: see lstm_test.cc.
-    covered.insert({"lstm", "lstm_grad_gates", "lstm_grad_input", "lstm_grad_weight"});
-    for (Call call : sample_calls(rows, floats, integers)) {
+    std::set<std::string> seen;
+    for (const KernelSample& sample : kernel_samples({rows, 21, 3, 13})) {
+      const KernelSample::Call& sampled = sample.calls.back();
+      // The emulator is slow.
+      if (!seen.insert(sampled.spec.type).second && rows > 1 && GetParam().gpu_seed != 0) continue;
+      Call call = last_call_of(sample, device());
       SCOPED_TRACE(call.type + " with " + std::to_string(rows) + " rows");
-      covered.insert(call.type);
-      const bool adds = std::exchange(call.accumulate, false);
+      const std::vector<Array> before = call.outputs;
       const std::vector<Array> first = run_all(call);
 
-      // Neither the place in memory nor what was there before changes a bit.
-      call.misalignment = 1;
-      for (Array& output : call.outputs) output.values.assign(output.size(), 1);
+      // Neither the place in memory nor what an output is not told to keep changes a bit.
+      const auto is_opaque = [](const SampleTensor& tensor) {
+        return tensor.role == SampleTensor::Role::kWorking && tensor.type.dtype == DType::kU8;
+      };
+      call.misalignment = std::ranges::any_of(sample.tensors, is_opaque) ? sizeof(float) : 1;
+      for (Array& output : call.outputs) {
+        if (output.values.empty()) output.values.assign(output.size(), 1);
+      }
       const std::vector<Array> second = run_all(call);
-      for (size_t i = 0; i < first.size(); ++i) EXPECT_TRUE(first[i].values == second[i].values);
-      if (rows == 0) {
-        EXPECT_TRUE(close(first[0], zeros(first[0].shape), 0));
+      const auto has_none = [](const Array& input) { return input.size() == 0; };
+      for (size_t i = 0; i < first.size(); ++i) {
+        if (sample.tensors[sampled.outputs[i]].role != SampleTensor::Role::kResult) continue;
+        EXPECT_TRUE(first[i].values == second[i].values);
+        if (std::ranges::none_of(call.inputs, has_none)) continue;
+        EXPECT_TRUE(
+            close(first[i], before[i].values.empty() ? zeros(first[i].shape) : before[i], 0));
       }
 
-      if (!adds) continue;
-      call.accumulate = true;
-      Array more = first[0];
-      for (double& value : more.values) ++value;
-      EXPECT_TRUE(close(run(call), more, 1e-4));
+      if (!std::exchange(call.accumulate, false)) continue;
+      Array sum = run(call);
+      for (int64_t i = 0; i < sum.size(); ++i) sum[i] += before[0][i];
+      EXPECT_TRUE(close(first[0], sum, 1e-4));
     }
-    EXPECT_EQ(std::vector(covered.begin(), covered.end()), cpu_kernel_types());
+    EXPECT_EQ(seen.size(), kernel_schemas().size());
   }
 }
 
@@ -127,7 +88,7 @@ TEST(CpuDevice, RefusesWhatItCannotDoAndSaysWhy) {
   EXPECT_TRUE(throws_with<InputError>([&] { device->make_kernel({"gelou"}); }, {"\"gelu\""}));
   EXPECT_TRUE(throws_with<InputError>(
       [&] {
-        device->make_kernel({"add", {}, {flags, flags}});
+        device->make_kernel({"add", {}, {flags, flags}, {flags}});
       },
       {"add", "BOOL"}));
   EXPECT_TRUE(throws_with<RunError>([&] { device->allocate(size_t{1} << 60U); }, {"iB"}));

@@ -38,10 +38,6 @@ class GpuKernels : public Kernels {
 INSTANTIATE_TEST_SUITE_P(Gpu, GpuKernels, testing::ValuesIn(gpu_machines()),
                          testing::PrintToStringParamName());
 
-TEST(GpuDevice, HasEveryKernelOfTheCpu) {
-  EXPECT_EQ(cuda_kernel_types(), cpu_kernel_types());
-}
-
 TEST_P(GpuKernels, ElementwiseKernelsCoverMoreThanOneGrid) {
   const Array x = with_batch(random({333, 403})), other = random(x.shape), y{x.shape};
   const Array count{{1}, {4}, kF64};
@@ -174,7 +170,8 @@ TEST_P(GpuKernels, OneLaunchUpdatesMoreSegmentsThanItHasBlocks) {
       update.segments.push_back({{i * kPitch, i % kPitch}, static_cast<float>(i), 0.5F});
     }
     const Device::Updater step = device.make_updater(update);
-    step({.lr = 0.01});
+    device.set_scalars({.lr = 0.01});
+    step();
     return weights.read();
   };
   EXPECT_TRUE(close(step_on(device()), step_on(*cpu_), 1e-6));

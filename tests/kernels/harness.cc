@@ -105,6 +105,13 @@ Array zeros(const Shape& shape, DType dtype) {
   return {shape, std::vector<double>(shape.elements()), dtype};
 }
 
+Array array_of(const Tensor& on_host) {
+  Array array{on_host.shape, {}, on_host.dtype};
+  with_elements(on_host,
+                [&](auto elements) { array.values.assign(elements.begin(), elements.end()); });
+  return array;
+}
+
 Array with_batch(Array array) {
   Shape shape = array.shape;
   shape[0] = kBatch;
@@ -180,10 +187,7 @@ void Placed::write(const Array& array) {
 Array Placed::read() const {
   device_->download(staging_.get(), tensor_.data, tensor_.bytes());
   finish(*device_);
-  Array array{tensor_.shape, {}, tensor_.dtype};
-  with_elements({staging_.get(), tensor_.dtype, tensor_.shape},
-                [&](auto elements) { array.values.assign(elements.begin(), elements.end()); });
-  return array;
+  return array_of({staging_.get(), tensor_.dtype, tensor_.shape});
 }
 
 void expect_only_enqueues(const Device& device, const std::string& name,
@@ -197,10 +201,12 @@ std::vector<Array> run_on(Device& device, const Call& call) {
   const Operands inputs(device, call.inputs, call.misalignment);
   const Operands outputs(device, call.outputs, call.misalignment);
   const Shape& first = (call.inputs.empty() ? call.outputs : call.inputs)[0].shape;
-  const Kernel kernel = device.make_kernel({call.type, call.attributes, inputs.specs, outputs.specs,
-                                            call.accumulate, first[0], call.mp_size, call.mp_rank});
+  const Kernel kernel =
+      device.make_kernel({call.type, call.attributes, inputs.specs, outputs.specs, call.accumulate,
+                          call.max_rows.value_or(first[0]), call.mp_size, call.mp_rank});
   expect_only_enqueues(device, call.type, [&] {
-    kernel({inputs.tensors, outputs.tensors, call.step, call.first_row});
+    device.set_scalars({.step = call.step, .first_row = call.first_row});
+    kernel({inputs.tensors, outputs.tensors});
   });
   device.collect_faults();
   finish(device);

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <limits>
+#include <optional>
 #include <random>
 #include <string>
 #include <vector>
@@ -29,6 +30,7 @@ struct Array {
 };
 
 Array zeros(const Shape& shape, DType dtype = DType::kF32);
+Array array_of(const Tensor& on_host);
 Array with_batch(Array array);  // marks the first axis as the batch
 Array rows_of(const Array& array, Range rows);
 Array shard_of(const Array& whole, const Split& split, int mp_size, int mp_rank);
@@ -43,13 +45,14 @@ struct Call {
   int64_t first_row = 0;
   int mp_size = 1;
   int mp_rank = 0;
-  int misalignment = 0;  // in elements
+  int misalignment = 0;                  // in elements
+  std::optional<int64_t> max_rows = {};  // else the first axis of the first operand
 };
 
 // Each element is within `tolerance` * (1 + |expected|), or is the same NaN or infinity.
 testing::AssertionResult close(const Array& actual, const Array& expected, double tolerance = 1e-5);
 
-// Dropout's choice, as docs/kernels.md defines it.
+// Dropout's choice, as kernels/dropout.h defines it.
 bool is_dropped(uint64_t stream, int64_t place, double p);
 
 // An array in a device's memory.

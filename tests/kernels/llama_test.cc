@@ -1,7 +1,8 @@
 // What Llama adds to GPT-2's layers.
 #include <cmath>
 
-#include "runtime/rotary.h"
+#include "kernels/rotary.h"
+#include "kernels/schema.h"
 #include "tests/kernels/harness.h"
 
 namespace sortie {
@@ -47,21 +48,26 @@ TEST_P(Kernels, SwigluIsSiluTimesUp) {
   EXPECT_TRUE(is_gradient(gradients[1], dy, up, [&](const Array& at) { return swiglu(gate, at); }));
 }
 
+std::vector<float> frequencies_of(const Attributes& attributes) {
+  const KernelSpec::Operand x{DType::kF32, Shard({attributes.integer("head_dim")}, {}, 1, 0)};
+  return rotary_frequencies(checked({"rope", attributes, {x, {DType::kI64}}, {x}}).attributes);
+}
+
 // The expected values are LlamaRotaryEmbedding.inv_freq.
 TEST(Rope, FrequenciesHaveTheBitsOfTransformers) {
   const int64_t head_dim = 12;
-  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim}, {"theta", 1e5}}),
+  EXPECT_EQ(frequencies_of({{"head_dim", head_dim}, {"theta", 1e5}}),
             (std::vector{1.0F, 0.146779925F, 0.0215443447F, 0.00316227786F, 0.000464158744F,
                          6.81292222e-05F}));
-  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim}, {"factor", 3.0}}),
+  EXPECT_EQ(frequencies_of({{"head_dim", head_dim}, {"factor", 3.0}}),
             (std::vector{0.333333343F, 0.0718144849F, 0.0154719613F, 0.00333333318F,
                          0.000718144758F, 0.000154719644F}));
-  EXPECT_EQ(rotary_frequencies({{"head_dim", head_dim},
-                                {"theta", 5e5},
-                                {"factor", 8.0},
-                                {"low_freq_factor", 1.0},
-                                {"high_freq_factor", 4.0},
-                                {"original_positions", int64_t{8192}}}),
+  EXPECT_EQ(frequencies_of({{"head_dim", head_dim},
+                            {"theta", 5e5},
+                            {"factor", 8.0},
+                            {"low_freq_factor", 1.0},
+                            {"high_freq_factor", 4.0},
+                            {"original_positions", int64_t{8192}}}),
             (std::vector{1.0F, 0.112246193F, 0.0125992084F, 0.000524846022F, 1.98425078e-05F,
                          2.22724748e-06F}));
 }
@@ -69,7 +75,7 @@ TEST(Rope, FrequenciesHaveTheBitsOfTransformers) {
 TEST_P(Kernels, RopeTurnsEachFeatureWithTheOneHalfAHeadOnAndBackAgain) {
   for (const int64_t head_dim : {2, 22, 64}) {
     Attributes attributes{{"head_dim", head_dim}};
-    const std::vector<float> frequencies = rotary_frequencies(attributes);
+    const std::vector<float> frequencies = frequencies_of(attributes);
     const int64_t pairs = head_dim / 2;
     const Array x = random({2, 9, 3 * head_dim}), positions = random_integers({2, 9}, 130000);
     Array y = x;
@@ -101,8 +107,11 @@ TEST_P(Kernels, GroupedHeadsAttendAsIfTheirKeysAndValuesWereRepeated) {
   };
   // Gives dq, dk, dv and y.
   const auto attend = [&](const Array& keys, const Array& values, int64_t group, int64_t limit) {
-    const Attributes attributes{
-        {"head_dim", kSize}, {"group", group}, {"p", 0.2}, {"scratch_limit", limit}};
+    const Attributes attributes{{"head_dim", kSize},
+                                {"group", group},
+                                {"scale", 1 / std::sqrt(kSize)},
+                                {"p", 0.2},
+                                {"scratch_limit", limit}};
     const auto out = run_all({"causal_attention", {q, keys, values}, {{q.shape}, lse}, attributes});
     auto results = run_all({"causal_attention_grad",
                             {dy, out[0], out[1], q, keys, values},

@@ -145,7 +145,7 @@ TEST_P(Kernels, SquaresAddUpOverTheirRangesWithoutLosingSmallTerms) {
 }
 
 // One element's step, as the documentation of torch.optim gives it.
-void reference_step(const Update& update, const UpdateStep& now, const Update::Segment& segment,
+void reference_step(const Update& update, const StepScalars& now, const Update::Segment& segment,
                     double gradient, double& weight, double& first, double& second) {
   const double lr = now.lr * segment.lr_scale;
   gradient *= now.gradient_scale;
@@ -184,12 +184,15 @@ TEST_P(Kernels, OptimizersFollowTheirFormulasAndZeroOnlyTheirOwnGradients) {
     update.first_state = update.rule == kSgd && update.momentum == 0 ? nullptr : first.data();
     update.second_state = update.rule == kAdamW ? second.data() : nullptr;
     const Device::Updater step = device().make_updater(update);
-    for (UpdateStep now{.lr = 0.1, .gradient_scale = 0.25}; now.step <= 3; ++now.step) {
+    for (StepScalars now{.lr = 0.1, .gradient_scale = 0.25}; now.step <= 3; ++now.step) {
       Array gradient = random({kSize});
       if (now.step == 2) std::fill_n(gradient.values.begin() + 50, 200, 0);
       gradient[777] = kNaN;
       gradients.write(gradient);
-      expect_only_enqueues(device(), "the optimizer", [&] { step(now); });
+      expect_only_enqueues(device(), "the optimizer", [&] {
+        device().set_scalars(now);
+        step();
+      });
       for (const Update::Segment& segment : segments) {
         for (int64_t i = segment.elements.begin; i < segment.elements.end(); ++i) {
           reference_step(update, now, segment, std::exchange(gradient[i], 0), want[i],

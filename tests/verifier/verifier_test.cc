@@ -152,6 +152,43 @@ TEST(BuiltPlans, AFiringThatSkipsItsOpsMaySendOnlyTensorsWithRows) {
       throws_with<PlanError>([&] { verify_plan(plan); }, {"token 1", "nothing has written"}));
 }
 
+TEST_F(Verifier, RefusesAKernelThatDoesNotFitItsSchema) {
+  const auto kernel = [&](const std::string& type) -> Instruction& {
+    auto& all = instructions(node(Node::FORWARD, 0));
+    return all[index_where(all, [&](const Instruction& i) { return i.type() == type; })];
+  };
+  const auto output_of = [&](const std::string& type) -> plan::Value& {
+    return *graph().mutable_values(kernel(type).outputs(0));
+  };
+  kernel("gelu").set_type("gelou");
+  EXPECT_TRUE(refused({"\"forward\" on stage 0", "no kernel \"gelou\"", "\"gelu\""}));
+  kernel("gelu").set_type("swiglu");
+  EXPECT_TRUE(refused({"\"swiglu\" was given F32 [-1, 5, 6] -> F32 [-1, 5, 6]"}));
+  kernel("linear").mutable_inputs()->SwapElements(0, 1);
+  EXPECT_TRUE(refused({"\"linear\" was given F32 [6, 8], F32 [-1, 5, 8]"}));
+  output_of("linear").set_dtype(I32);
+  EXPECT_TRUE(refused({"\"linear\"", "-> I32"}));
+  output_of("linear").set_shape(0, plan_.max_rows());
+  EXPECT_TRUE(refused({"\"linear\"", "-> F32 [64, 5, 6]"}));
+  // Rank 0's shard stays as it was.
+  output_of("linear").set_shape(2, 11);
+  EXPECT_TRUE(refused({"\"linear\"", "-> F32 [-1, 5, 5]"}));
+  // Later, so that its output has been written.
+  const auto gelu_again = [&]() -> Instruction& {
+    const Instruction gelu = kernel("gelu");
+    return *instructions(node(Node::FORWARD, 0)).Add() = gelu;
+  };
+  gelu_again().set_accumulate(true);
+  EXPECT_TRUE(refused({"\"gelu\" cannot add"}));
+  Attr& stray = *kernel("gelu").add_attrs();
+  stray.set_name("p");
+  stray.set_f(0.5);
+  EXPECT_TRUE(refused({"\"gelu\" has no attribute \"p\""}));
+  Instruction& in_place = gelu_again();
+  in_place.set_inputs(0, in_place.outputs(0));
+  EXPECT_TRUE(refused({"would overwrite its input"}));
+}
+
 TEST_F(Verifier, CatchesASwappedSend) {
   lane(0).SwapElements(place(0, Entry::SEND, activations(), 0),
                        place(0, Entry::SEND, activations(), 1));

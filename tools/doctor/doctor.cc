@@ -10,6 +10,7 @@
 #include "base/text.h"
 #include "carrier/bus/network_library.h"
 #include "carrier/control/greeting.h"
+#include "kernels/schema.h"
 #include "launch/exit_status.h"
 #include "launch/say.h"
 #include "runtime/cpu/cpu_device.h"
@@ -32,7 +33,7 @@ struct SelfTest {
 
 std::vector<SelfTest> kernel_tests(const GpuSurvey& survey) {
   const std::string everything =
-      fmt::format("{} kernels, the square sum and the optimizers", cpu_kernel_types().size());
+      fmt::format("{} kernels, the square sum and the optimizers", kernel_schemas().size());
   if (survey.gpus.empty()) {
     return {{fmt::format("{} on {} CPU threads, against 1 thread", everything, kCpuThreads), [] {
                return doctor::test_kernels(*make_cpu_device(kCpuThreads), Precision::kFp32,

@@ -14,13 +14,7 @@ namespace sortie::doctor {
 
 using Faults = std::vector<std::string>;
 
-// Samples in two layouts: one that suits vectors, and one of odd sizes and addresses. CPU threads
-// share only large ones.
-enum class SampleSize { kSmall, kLarge };
-std::vector<Sample> make_samples(SampleSize size);
-
-// Compares the device with one CPU thread: in fp32 on all samples, of which each kernel type must
-// have one, and else on those that multiply.
+// Compares the device with one CPU thread: in fp32 on all samples, and else on those that multiply.
 Faults test_kernels(Device& device, Precision precision, std::span<const Sample> samples);
 
 // These are called on the thread of member 0 or 1.

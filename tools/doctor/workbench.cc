@@ -17,68 +17,50 @@ constexpr std::chrono::seconds kPatience(30);
 
 }  // namespace
 
-Workbench::Placed Workbench::place(const Sample& sample) {
-  Placed placed{.bytes = kAlignment};
-  for (const auto* arrays : {&sample.inputs, &sample.outputs}) {
-    for (const Array& array : *arrays) {
-      const Tensor tensor{nullptr, array.dtype, array.shape(sample.layout)};
-      const size_t word = std::max(size_of(array.dtype), sizeof(float));
-      placed.tensors.push_back(tensor);
-      placed.offsets.push_back(placed.bytes + (sample.layout.aligned ? 0 : word));
-      placed.bytes += round_up(static_cast<int64_t>(tensor.bytes()), kAlignment) + kAlignment;
-    }
-  }
-  return placed;
+void Workbench::reserve(size_t bytes) {
+  if (bytes <= bytes_) return;
+  memory_ = device_.allocate(bytes);
+  sent_ = device_.allocate_staging(bytes);
+  received_ = device_.allocate_staging(bytes);
+  bytes_ = bytes;
 }
 
-Workbench::Workbench(Device& device, std::span<const Sample> samples)
-    : device_(device), samples_(samples) {
-  size_t bytes = 0;
-  for (const Sample& sample : samples) {
-    bytes = std::max(bytes, placed_.emplace_back(place(sample)).bytes);
+Contents Workbench::run(const Sample& sample, const Contents& start) {
+  std::vector<Tensor> tensors;
+  std::vector<size_t> offsets;
+  size_t bytes = kAlignment;
+  for (const SampleTensor& one : sample.tensors) {
+    const Tensor& tensor = tensors.emplace_back(Tensor{nullptr, one.type.dtype, one.type.shape});
+    offsets.push_back(bytes +
+                      (sample.aligned ? 0 : std::max(size_of(tensor.dtype), sizeof(float))));
+    bytes += round_up(static_cast<int64_t>(tensor.bytes()), kAlignment) + kAlignment;
   }
-  memory_ = device.allocate(bytes);
-  sent_ = device.allocate_staging(bytes);
-  received_ = device.allocate_staging(bytes);
-  for (size_t index = 0; index < samples.size(); ++index) {
-    Placed& placed = placed_[index];
-    for (size_t i = 0; i < placed.tensors.size(); ++i) {
-      placed.tensors[i].data = memory_.get() + placed.offsets[i];
-    }
-    const std::span<const Tensor> tensors = placed.tensors;
-    const size_t inputs = samples[index].inputs.size();
-    placed.enqueue = samples[index].prepare(device, tensors.first(inputs), tensors.subspan(inputs));
-  }
-}
-
-std::vector<Array> Workbench::run(size_t index) {
-  const Sample& sample = samples_[index];
-  const Placed& placed = placed_[index];
-  const size_t inputs = sample.inputs.size();
-  std::memset(sent_.get(), kFiller, placed.bytes);
-  for (size_t i = 0; i < placed.tensors.size(); ++i) {
-    const Array& array = i < inputs ? sample.inputs[i] : sample.outputs[i - inputs];
-    if (array.bytes) std::ranges::copy(*array.bytes, sent_.get() + placed.offsets[i]);
+  reserve(bytes);
+  std::memset(sent_.get(), kFiller, bytes);
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i].data = memory_.get() + offsets[i];
+    std::ranges::copy(start[i], sent_.get() + offsets[i]);
   }
 
-  device_.upload(memory_.get(), sent_.get(), placed.bytes);
-  placed.enqueue();
-  device_.download(received_.get(), memory_.get(), placed.bytes);
+  const std::function<void()> enqueue = sample.prepare(device_, tensors);
+  device_.upload(memory_.get(), sent_.get(), bytes);
+  device_.set_scalars({.step = 3, .lr = 0.1, .gradient_scale = 0.75, .first_row = 5});
+  enqueue();
+  device_.download(received_.get(), memory_.get(), bytes);
   device_.collect_faults();
   await([event = device_.record()] { return event.done(); }, "the device");
   device_.throw_faults();
 
-  std::vector<Array> outputs = sample.outputs;
-  for (size_t i = inputs; i < placed.tensors.size(); ++i) {
-    const std::span values(received_.get() + placed.offsets[i], placed.tensors[i].bytes());
-    outputs[i - inputs].bytes =
-        std::make_shared<const std::vector<std::byte>>(values.begin(), values.end());
-    std::ranges::copy(values, sent_.get() + placed.offsets[i]);
+  Contents left(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (sample.tensors[i].role == SampleTensor::Role::kInput) continue;
+    left[i].assign(received_.get() + offsets[i], received_.get() + offsets[i] + tensors[i].bytes());
+    std::ranges::copy(left[i], sent_.get() + offsets[i]);
   }
-  if (std::memcmp(sent_.get(), received_.get(), placed.bytes) != 0) {
+  if (std::memcmp(sent_.get(), received_.get(), bytes) != 0) {
     throw RunError("it wrote outside its outputs");
   }
-  return outputs;
+  return left;
 }
 
 void await(const std::function<bool()>& done, const char* what) {

@@ -1,36 +1,31 @@
 #pragma once
 
 #include <functional>
-#include <span>
 #include <vector>
 
 #include "tools/doctor/samples.h"
 
 namespace sortie::doctor {
 
-// Runs samples on a device, one at a time, in one block of its memory. Both must outlive it.
+// The bytes of each of a sample's tensors. None stand for any.
+using Contents = std::vector<std::vector<std::byte>>;
+
+// Runs samples on a device, one at a time, in one block of its memory. The device must outlive it.
 class Workbench {
  public:
-  Workbench(Device& device, std::span<const Sample> samples);
+  explicit Workbench(Device& device) : device_(device) {}
 
-  // Returns the sample's outputs. Throws RunError if it wrote anywhere else in its block.
-  std::vector<Array> run(size_t index);
+  // Returns what the sample leaves. Throws RunError if it wrote anywhere but in its outputs.
+  Contents run(const Sample& sample, const Contents& start);
 
  private:
-  struct Placed {
-    std::vector<size_t> offsets;  // of the inputs, then the outputs
-    std::vector<Tensor> tensors;
-    size_t bytes = 0;
-    std::function<void()> enqueue;
-  };
-  static Placed place(const Sample& sample);
+  void reserve(size_t bytes);
 
   Device& device_;
-  std::span<const Sample> samples_;
+  size_t bytes_ = 0;
   DeviceMemory memory_;
   DeviceMemory sent_;
   DeviceMemory received_;
-  std::vector<Placed> placed_;
 };
 
 // Calls `done` until it returns true. Throws RunError, about `what`, at a deadline.

@@ -25,12 +25,15 @@ struct Tile {
   int64_t first_whole_head;  // this rank's first, among those of all ranks
   float scale;
   Dropout dropout;
-  int64_t step = 0;
-  int64_t first_row = 0;
+  Span<const StepScalars> now;
   Range heads = {};    // counted over all sequences
   Range queries = {};  // padded, so the last may not exist
 
   constexpr int64_t keys() const { return queries.begin + queries.size; }
+  template <typename Visit>
+  void for_each_span(Visit visit) const {
+    visit(now);
+  }
   dim3 grid() const {
     return {static_cast<unsigned>(queries.size / kRowsPerBlock), static_cast<unsigned>(heads.size)};
   }
@@ -48,7 +51,7 @@ class ScoreRow {
     start_ = (blockIdx.y * tile.queries.size + within) * tile.keys();
     index_ = (sequence * tile.length + query_) * tile.heads_per_sequence + head;
     if (dropout_.active()) {
-      stream_ = random_bits(dropout_.stream(tile.step, tile.first_row + sequence),
+      stream_ = random_bits(dropout_.stream(tile.now[0].step, tile.now[0].first_row + sequence),
                             tile.first_whole_head + head);
     }
   }
@@ -124,7 +127,7 @@ __global__ void softmax_grad_kernel(Tile tile, Span<const float> products,
   const int64_t dy_row = (blockIdx.y * padded(tile.length) + row.query()) * padded(tile.head_dim);
   float mean = 0;
   for (int64_t i = ScoreRow::lane(); i < tile.head_dim && row.sees(0); i += kWarp) {
-    mean += y[row.index() * tile.head_dim + i] * widen(packed_dy[dy_row + i]);
+    mean += y[row.index() * tile.head_dim + i] * number_in(packed_dy[dy_row + i]);
   }
   mean = warp_sum(mean);
   const float shift = row.sees(0) ? lse[row.index()] : 0;
@@ -148,17 +151,17 @@ __global__ void softmax_grad_kernel(Tile tile, Span<const float> products,
   }
 }
 
-Tile tile_of(const KernelSpec& spec, const Shard& y) {
+Tile tile_of(const KernelSpec& spec, const Shard& y, const KernelContext& context) {
   const int64_t head_dim = spec.attributes.integer("head_dim");
   const int64_t heads = y.local()[2] / head_dim;
-  const double usual_scale = 1 / std::sqrt(static_cast<double>(head_dim));
   return {.length = y.local()[1],
           .head_dim = head_dim,
           .heads_per_sequence = heads,
-          .sharing = spec.attributes.integer("group", 1),
+          .sharing = spec.attributes.integer("group"),
           .first_whole_head = heads == 0 ? 0 : y.locate(0, 1).begin / head_dim,
-          .scale = static_cast<float>(spec.attributes.number("scale", usual_scale)),
-          .dropout = Dropout(spec.attributes)};
+          .scale = static_cast<float>(spec.attributes.number("scale")),
+          .dropout = Dropout(spec.attributes),
+          .now = scalars_of(context)};
 }
 
 // Cuts up the scratch of `count` heads.
@@ -323,7 +326,7 @@ class Group {
 // scratch grows in proportion to the length.
 template <template <typename> class Pass, typename T>
 Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context) {
-  const Tile tile = tile_of(spec, y);
+  const Tile tile = tile_of(spec, y, context);
   if (tile.length == 0 || tile.heads_per_sequence == 0) return [](const Launch&) {};
   const auto bytes = [&](int64_t heads, int64_t block) {
     return Pass<T>{{Carver(), heads, tile.length, tile.head_dim, block}}.room.carver.bytes();
@@ -346,8 +349,6 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
     const int64_t groups = divide_up(heads, most);
     Tile mine = tile;
     mine.length = call.inputs[0].shape[1];  // a sequence may be cut
-    mine.step = call.step;
-    mine.first_row = call.first_row;
     const int64_t queries = std::min(block, padded(mine.length));
     for (int64_t index = 0; index < groups; ++index) {
       const Range kv_heads = share(heads / tile.sharing, groups, index);
@@ -361,13 +362,13 @@ Kernel in_groups(const KernelSpec& spec, const Shard& y, KernelContext& context)
 
 Kernel causal_attention(const KernelSpec& spec, KernelContext& context) {
   const Shard& y = spec.outputs[0].shard;
-  return context.precision() == Precision::kBf16 ? in_groups<Forward, Bf16>(spec, y, context)
+  return context.precision() == Precision::kBf16 ? in_groups<Forward, BFloat16>(spec, y, context)
                                                  : in_groups<Forward, float>(spec, y, context);
 }
 
 Kernel causal_attention_grad(const KernelSpec& spec, KernelContext& context) {
   const Shard& y = spec.inputs[1].shard;
-  return context.precision() == Precision::kBf16 ? in_groups<Backward, Bf16>(spec, y, context)
+  return context.precision() == Precision::kBf16 ? in_groups<Backward, BFloat16>(spec, y, context)
                                                  : in_groups<Backward, float>(spec, y, context);
 }
 

@@ -5,7 +5,7 @@
 
 #include <bit>
 
-#include "runtime/broadcast.h"
+#include "kernels/broadcast.h"
 #include "runtime/cuda/kernels/common.cuh"
 
 namespace sortie::cuda {

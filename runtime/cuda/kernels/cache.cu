@@ -7,78 +7,36 @@
 namespace sortie::cuda {
 namespace {
 
-// Finds each row's place in the cache. A launch's first two inputs are the lanes and the positions.
-struct Cache {
-  struct Place {
-    int64_t lane;
-    int64_t position;
-
-    __device__ bool exists() const {
-      return lane != IndexedAxis::kElsewhere && position != IndexedAxis::kElsewhere;
-    }
-  };
-
-  Cache(const KernelSpec::Operand& cache, KernelContext& context)
-      : lane_check(IndexedAxis::lanes_of(cache), IndexCheck::kIds, context),
-        position_check(IndexedAxis::positions_of(cache), IndexCheck::kIds, context),
-        heads(cache.shard.local()[kHeadAxis]),
-        length(cache.shard.local()[kPositionAxis]),
-        head_dim(cache.shard.local()[kFeatureAxis]) {}
-
-  Cache of(const Launch& call) const {
-    Cache bound = *this;
-    bound.lane_check = lane_check.of(call, 0);
-    bound.position_check = position_check.of(call, 1);
-    return bound;
-  }
-
-  __device__ Place find(int64_t row, Span<const int64_t> lanes, Span<const int64_t> positions,
-                        Span<IndexFault> fault) const {
-    return {lane_check.find(lanes, row, fault), position_check.find(positions, row, fault)};
-  }
-
-  __device__ int64_t keys_of(int64_t lane, int64_t head) const {
-    return (lane * heads + head) * 2 * keys_to_values();
-  }
-  __device__ int64_t keys_to_values() const { return length * head_dim; }
-
-  IndexCheck lane_check;
-  IndexCheck position_check;
-  int64_t heads;
-  int64_t length;
-  int64_t head_dim;
-};
-
 // Keys start `third` columns into a row of `k`, and values twice as far into one of `v`.
-__global__ void store_rows(Cache cache, int64_t stride, int64_t third, Span<const int64_t> lanes,
-                           Span<const int64_t> positions, Span<const float> k, Span<const float> v,
-                           Span<float> memory, Span<IndexFault> fault) {
+__global__ void store_rows(CheckedCache cache, int64_t stride, int64_t third,
+                           Span<const int64_t> lanes, Span<const int64_t> positions,
+                           Span<const float> k, Span<const float> v, Span<float> memory,
+                           Faults faults) {
   const int64_t size = cache.head_dim;
   for_quads(lanes.size * cache.heads, size, [&](int64_t item, int64_t column) {
     const int64_t row = item / cache.heads;
     const int64_t head = item % cache.heads;
-    const Cache::Place place = cache.find(row, lanes, positions, fault);
+    const CheckedCache::Place place = cache.find(row, lanes, positions, faults);
     if (!place.exists()) return;
     const auto move = [&](Span<const float> source, int64_t from, int64_t to) {
       store(load(source, from + column, from + size), memory, to + column, to + size);
     };
     const int64_t from = row * stride + head * size;
-    const int64_t to = cache.keys_of(place.lane, head) + place.position * size;
+    const int64_t to = cache.start_of(place.lane, head) + place.position * size;
     move(k, from + third, to);
     move(v, from + 2 * third, to + cache.keys_to_values());
   });
 }
 
 Kernel cache_store(const KernelSpec& spec, KernelContext& context) {
-  return [&context, cache = Cache(spec.outputs[0], context)](const Launch& call) {
+  return [&context, cache = CheckedCache(spec.outputs[0], context)](const Launch& call) {
     const auto lanes = input<int64_t>(call, 0);
     const int64_t stride = call.inputs[2].shape.back();
     const bool fused = call.inputs.size() == 3;
     launch("cache_store", store_rows,
            blocks_for_quads(lanes.size * cache.heads, cache.head_dim, context), kThreads,
-           context.stream(), cache.of(call), stride, fused ? stride / 3 : 0, lanes,
-           input<int64_t>(call, 1), input(call, 2), input(call, fused ? 2 : 3), output(call),
-           fault_of(context));
+           context.stream(), cache, stride, fused ? stride / 3 : 0, lanes, input<int64_t>(call, 1),
+           input(call, 2), input(call, fused ? 2 : 3), output(call), Faults(context));
   };
 }
 
@@ -142,16 +100,16 @@ __device__ float attend(const Query& query, int64_t first, int columns, Span<con
 }
 
 __global__ void __launch_bounds__(kKeysAtOnce)
-    attend_all(Cache cache, int64_t group, int64_t q_stride, float scale, Span<const int64_t> lanes,
-               Span<const int64_t> positions, Span<const float> q, Span<const float> memory,
-               Span<float> y, Span<IndexFault> fault) {
+    attend_all(CheckedCache cache, int64_t group, int64_t q_stride, float scale,
+               Span<const int64_t> lanes, Span<const int64_t> positions, Span<const float> q,
+               Span<const float> memory, Span<float> y, Faults faults) {
   const int64_t size = cache.head_dim;
   const int64_t heads = cache.heads * group;
   for (int64_t item = blockIdx.x; item < lanes.size * heads; item += gridDim.x) {
     const int64_t row = item / heads;
     const int64_t head = item % heads;
-    const Cache::Place place = cache.find(row, lanes, positions, fault);
-    const int64_t keys_at = cache.keys_of(place.lane, head / group);
+    const CheckedCache::Place place = cache.find(row, lanes, positions, faults);
+    const int64_t keys_at = cache.start_of(place.lane, head / group);
     const Query query{row * q_stride + head * size, keys_at, keys_at + cache.keys_to_values(),
                       place.position + 1,           size,    scale};
     for (int64_t first = 0; first < size; first += kKeysAtOnce) {
@@ -163,14 +121,13 @@ __global__ void __launch_bounds__(kKeysAtOnce)
 }
 
 Kernel cached_attention(const KernelSpec& spec, KernelContext& context) {
-  return [&context, cache = Cache(spec.inputs[3], context),
-          group = spec.attributes.integer("group", 1),
+  return [&context, cache = CheckedCache(spec.inputs[3], context),
+          group = spec.attributes.integer("group"),
           scale = static_cast<float>(spec.attributes.number("scale"))](const Launch& call) {
     const auto lanes = input<int64_t>(call, 0);
     launch("cached_attention", attend_all, blocks_for(lanes.size * cache.heads * group, 1, context),
-           kKeysAtOnce, context.stream(), cache.of(call), group, call.inputs[2].shape.back(), scale,
-           lanes, input<int64_t>(call, 1), input(call, 2), input(call, 3), output(call),
-           fault_of(context));
+           kKeysAtOnce, context.stream(), cache, group, call.inputs[2].shape.back(), scale, lanes,
+           input<int64_t>(call, 1), input(call, 2), input(call, 3), output(call), Faults(context));
   };
 }
 

@@ -10,9 +10,9 @@
 #include <type_traits>
 
 #include "base/types.h"
+#include "kernels/dropout.h"
 #include "runtime/cuda/kernel_context.h"
 #include "runtime/cuda/kernels/launch.cuh"
-#include "runtime/dropout.h"
 
 // For loops over arrays that must stay in registers.
 #ifdef __CUDACC__
@@ -45,6 +45,10 @@ Span<T> output(const Launch& call, size_t index = 0) {
 template <typename T = float>
 Span<T> scratch(const KernelContext& context, int64_t count, size_t byte_offset = 0) {
   return {reinterpret_cast<T*>(context.scratch() + byte_offset), count};
+}
+
+inline Span<const StepScalars> scalars_of(const KernelContext& context) {
+  return {context.scalars(), 1};
 }
 
 template <typename T>

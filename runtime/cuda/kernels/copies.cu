@@ -1,5 +1,6 @@
 // Kernels that move or convert elements of any dtype.
-#include "runtime/conversions.h"
+#include "base/conversions.h"
+#include "kernels/operands.h"
 #include "runtime/cuda/kernels/common.cuh"
 #include "runtime/cuda/kernels/runs.cuh"
 
@@ -81,9 +82,7 @@ Kernel shard_pack(const KernelSpec& spec, KernelContext& context) {
 }
 
 Kernel shard_unpack(const KernelSpec& spec, KernelContext& context) {
-  const Split split{static_cast<int>(spec.attributes.integer("axis")),
-                    spec.attributes.integer("groups", 1), spec.attributes.integer("unit", 1)};
-  return [&context, split, ranks = spec.mp_size](const Launch& call) {
+  return [&context, split = split_in(spec.attributes), ranks = spec.mp_size](const Launch& call) {
     const Tensor& whole = call.outputs[0];
     for (int rank = 0; rank < ranks; ++rank) {
       move_shard("shard_unpack", Shard(whole.shape, split, ranks, rank), whole.dtype, Way::kToWhole,
@@ -95,28 +94,10 @@ Kernel shard_unpack(const KernelSpec& spec, KernelContext& context) {
 // Calls `action` with element `index` of `bytes`, as its own type.
 template <typename Byte, typename Action>
 __device__ void with_element(Span<Byte> bytes, DType dtype, int64_t index, Action action) {
-  const auto as = [&](auto sample) {
+  with_type(dtype, [&](auto sample) {
     using T = std::conditional_t<std::is_const_v<Byte>, const decltype(sample), decltype(sample)>;
     action(bytes.template as<T>(index * sizeof(T)));
-  };
-  switch (dtype) {
-    case DType::kF32:
-      return as(float{});
-    case DType::kI64:
-      return as(int64_t{});
-    case DType::kBool:
-      return as(Bool{});
-    case DType::kI32:
-      return as(int32_t{});
-    case DType::kU8:
-      return as(uint8_t{});
-    case DType::kF64:
-      return as(double{});
-    case DType::kF16:
-      return as(Float16{});
-    case DType::kBF16:
-      return as(BFloat16{});
-  }
+  });
 }
 
 // Through the widest Number of x's kind, float or integer. Two kernels then serve all 64 pairs.
@@ -130,11 +111,6 @@ __global__ void convert(int64_t elements, DType from, DType to, ConstBytes x, By
       element = element_for<std::remove_reference_t<decltype(element)>>(number);
     });
   }
-}
-
-bool is_float(DType dtype) {
-  using enum DType;
-  return dtype == kF32 || dtype == kF64 || dtype == kF16 || dtype == kBF16;
 }
 
 Kernel cast(const KernelSpec& spec, KernelContext& context) {

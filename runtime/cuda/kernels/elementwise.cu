@@ -2,11 +2,10 @@
 #include <utility>
 
 #include "base/average.h"
-#include "runtime/broadcast.h"
+#include "kernels/broadcast.h"
 #include "runtime/cuda/kernels/axis_sums.cuh"
 #include "runtime/cuda/kernels/common.cuh"
 #include "runtime/cuda/kernels/runs.cuh"
-#include "runtime/operands.h"
 
 namespace sortie::cuda {
 namespace {
@@ -159,12 +158,22 @@ Kernel scale(const KernelSpec& spec, KernelContext& context) {
   };
 }
 
+__global__ void move_average(Averaging averaging, Span<const StepScalars> now,
+                             Span<const float> before, Span<const float> weights,
+                             Span<float> after) {
+  const Average function{static_cast<float>(averaging.share_of(now[0].step))};
+  for (int64_t at = 4 * grid_thread(); at < after.size; at += 4 * grid_threads()) {
+    store(each(function, load(before, at, after.size), load(weights, at, after.size)), after, at,
+          after.size);
+  }
+}
+
 Kernel average(const KernelSpec& spec, KernelContext& context) {
-  const Averaging averaging{spec.attributes.integer("start", 1),
-                            spec.attributes.number("decay", -1)};
+  const Averaging averaging{spec.attributes.integer("start"), spec.attributes.number("decay")};
   return [&context, averaging](const Launch& call) {
-    const Average function{static_cast<float>(averaging.share_of(call.step))};
-    launch_map("average", context, function, output(call), input(call, 0), input(call, 1));
+    launch("average", move_average, blocks_for_quads(1, output(call).size, context), kThreads,
+           context.stream(), averaging, scalars_of(context), input(call, 0), input(call, 1),
+           output(call));
   };
 }
 
@@ -218,14 +227,15 @@ Kernel broadcasting(const KernelSpec& spec, KernelContext& context, Function fun
 // Integers are unsigned, so that an overflow wraps.
 template <typename Function>
 Kernel arithmetic(const KernelSpec& spec, KernelContext& context) {
-  return takes_integers(spec)
+  return spec.inputs[0].dtype == DType::kI64
              ? broadcasting<uint64_t, uint64_t, uint64_t>(spec, context, Function())
              : broadcasting<float, float, float>(spec, context, Function());
 }
 
 Kernel greater(const KernelSpec& spec, KernelContext& context) {
-  return takes_integers(spec) ? broadcasting<uint8_t, int64_t, int64_t>(spec, context, Greater())
-                              : broadcasting<uint8_t, float, float>(spec, context, Greater());
+  return spec.inputs[0].dtype == DType::kI64
+             ? broadcasting<uint8_t, int64_t, int64_t>(spec, context, Greater())
+             : broadcasting<uint8_t, float, float>(spec, context, Greater());
 }
 
 template <typename Bits>
@@ -260,8 +270,10 @@ Kernel sum_to(const KernelSpec& spec, KernelContext& context) {
 }
 
 // `runs` are those of one row.
-__global__ void drop(Dropout dropout, int64_t step, int64_t first_row, Runs runs,
+__global__ void drop(Dropout dropout, Span<const StepScalars> now, bool by_row, Runs runs,
                      Span<const float> x, Span<float> y) {
+  const int64_t step = now[0].step;
+  const int64_t first_row = by_row ? now[0].first_row : 0;
   for_quads(y.size / runs.length, runs.length, [&](int64_t run, int64_t column) {
     const uint64_t stream = dropout.stream(step, first_row + run / runs.count);
     const int64_t place = runs.start_of(run % runs.count) + column;
@@ -282,7 +294,7 @@ Kernel dropout(const KernelSpec& spec, KernelContext& context) {
     const bool by_row = has_rows(shard.whole());
     const Runs runs = runs_of(shard, call.inputs[0].shape.elements(by_row ? 1 : 0));
     launch("dropout", drop, blocks_for_quads(y.size / runs.length, runs.length, context), kThreads,
-           context.stream(), rule, call.step, by_row ? call.first_row : 0, runs, input(call, 0), y);
+           context.stream(), rule, scalars_of(context), by_row, runs, input(call, 0), y);
   };
 }
 

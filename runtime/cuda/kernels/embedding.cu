@@ -1,5 +1,6 @@
 // Looking rows up in a table. The gradient sorts the items by their row, so that one thread adds up
-// all that a place in the table gets, in a fixed order and without atomics.
+// all that a place in the table gets, in a fixed order and without atomics. Its scratch is 32
+// bytes an item and 1/64 of dy, and with `accumulate` its work does not grow with the table.
 #include <utility>
 
 #include "runtime/cuda/kernels/common.cuh"
@@ -9,10 +10,10 @@ namespace sortie::cuda {
 namespace {
 
 __global__ void look_up(IndexCheck rows, int64_t width, Span<const int64_t> ids,
-                        Span<const float> table, Span<float> y, Span<IndexFault> fault) {
+                        Span<const float> table, Span<float> y, Faults faults) {
   // A shard without columns still checks its ids.
   for_quads(ids.size, width > 0 ? width : 1, [&](int64_t item, int64_t column) {
-    const int64_t row = rows.find(ids, item, fault);
+    const int64_t row = rows.find(ids, item, faults);
     Quad quad{};
     if (row != IndexedAxis::kElsewhere) quad = load(table, row * width + column, (row + 1) * width);
     store(quad, y, item * width + column, (item + 1) * width);
@@ -26,7 +27,7 @@ Kernel embedding(const KernelSpec& spec, KernelContext& context) {
     const int64_t width = call.inputs[1].shape.elements(1);
     launch("embedding", look_up, blocks_for_quads(ids.size, std::max<int64_t>(width, 1), context),
            kThreads, context.stream(), rows.of(call, 0), width, ids, input(call, 1), output(call),
-           fault_of(context));
+           Faults(context));
   };
 }
 
@@ -47,12 +48,12 @@ constexpr int64_t kStretch = 64;
 
 // Makes the entries, sorted within each tile of kThreads.
 __global__ void sort_tiles(IndexCheck rows, int64_t padding, Span<const int64_t> ids,
-                           Span<Entry> entries, Span<IndexFault> fault) {
+                           Span<Entry> entries, Faults faults) {
   __shared__ Entry tile[kThreads];
   for (int64_t first = int64_t{blockIdx.x} * kThreads; first < ids.size; first += grid_threads()) {
     const int64_t item = first + threadIdx.x;
     if (item < ids.size) {
-      const int64_t row = rows.find(ids, item, fault);
+      const int64_t row = rows.find(ids, item, faults);
       tile[threadIdx.x] = {row == padding ? IndexedAxis::kElsewhere : row, item};
     }
     __syncthreads();
@@ -147,7 +148,7 @@ Span<Entry> sort_by_row(const IndexCheck& rows, int64_t padding, Span<const int6
   Span<Entry> spare = scratch<Entry>(context, ids.size, ids.size * sizeof(Entry));
   const unsigned blocks = blocks_for(ids.size, kThreads, context);
   launch("embedding_grad", sort_tiles, blocks, kThreads, context.stream(), rows, padding, ids,
-         sorted, fault_of(context));
+         sorted, Faults(context));
   for (int64_t length = kThreads; length < ids.size; length *= kMergedAtOnce) {
     launch("embedding_grad", merge, blocks, kThreads, context.stream(), length, sorted, spare);
     std::swap(sorted, spare);
@@ -158,7 +159,7 @@ Span<Entry> sort_by_row(const IndexCheck& rows, int64_t padding, Span<const int6
 Kernel embedding_grad(const KernelSpec& spec, KernelContext& context) {
   const IndexedAxis axis = IndexedAxis::rows_of(spec.outputs[0]);
   const IndexCheck rows(axis, IndexCheck::kIds, context);
-  const int64_t padding = axis.locate_any(spec.attributes.integer("padding_index", -1));
+  const int64_t padding = axis.locate_any(spec.attributes.integer("padding_index"));
   const int64_t most = with_rows(spec.inputs[1].shard.local(), spec.max_rows).elements();
   const int64_t width = spec.outputs[0].shard.local().elements(1);
   context.reserve_scratch(bytes_of_lists(most) + most / kStretch * width * sizeof(float));
@@ -176,9 +177,8 @@ Kernel embedding_grad(const KernelSpec& spec, KernelContext& context) {
 }
 
 template <typename Word>
-__global__ void gather_rows(RowCheck check, int64_t rows, int64_t width,
-                            Span<const int64_t> indices, Span<const Word> x, Span<Word> y,
-                            Span<IndexFault> fault) {
+__global__ void gather_rows(int check, int64_t rows, int64_t width, Span<const int64_t> indices,
+                            Span<const Word> x, Span<Word> y, Faults faults) {
   // A shard without columns still checks its indices.
   for_quads(indices.size, width > 0 ? width : 1, [&](int64_t item, int64_t column) {
     const int64_t row = indices[item];
@@ -186,7 +186,7 @@ __global__ void gather_rows(RowCheck check, int64_t rows, int64_t width,
     if (row >= 0 && row < rows) {
       quad = load(x, row * width + column, (row + 1) * width);
     } else {
-      check.report(item, row, fault);
+      faults.report(check, item, row);
     }
     store(quad, y, item * width + column, (item + 1) * width);
   });
@@ -200,8 +200,8 @@ Kernel take_rows_of(KernelContext& context) {
     const auto width = static_cast<int64_t>(x.shape.elements(1) * size_of(x.dtype) / sizeof(Word));
     launch("take_rows", gather_rows<Word>,
            blocks_for_quads(indices.size, std::max<int64_t>(width, 1), context), kThreads,
-           context.stream(), RowCheck{check, call.first_row}, x.shape[0], width, indices,
-           input<Word>(call, 0), output<Word>(call), fault_of(context));
+           context.stream(), check, x.shape[0], width, indices, input<Word>(call, 0),
+           output<Word>(call), Faults(context));
   };
 }
 

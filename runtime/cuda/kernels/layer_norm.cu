@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <bool kCentered>
 Kernel norm(const KernelSpec& spec, KernelContext& context) {
-  const auto eps = static_cast<float>(spec.attributes.number("eps", 1e-5));
+  const auto eps = static_cast<float>(spec.attributes.number("eps"));
   return [&context, name = spec.type, eps](const Launch& call) {
     const auto gain = input(call, 1);
     const auto stats = output(call, 1);

@@ -1,11 +1,10 @@
 #pragma once
 
 #include "runtime/cuda/kernels/indices.cuh"
-#include "runtime/sequences.h"
 
 namespace sortie::cuda {
 
-// For a factory: the number of a RowCheck on lengths that may reach `most`.
+// For a factory: the number of a check on lengths that may reach `most`.
 inline int add_length_check(int64_t most, KernelContext& context) {
   return context.add_index_check(
       [most](int64_t length) { return describe_bad_length(length, most); });
@@ -17,9 +16,9 @@ __device__ inline int64_t length_of(Span<const int64_t> lengths, int64_t row, in
 }
 
 __device__ inline int64_t checked_length(Span<const int64_t> lengths, int64_t row, int64_t most,
-                                         RowCheck check, Span<IndexFault> fault) {
+                                         int check, Faults faults) {
   const int64_t length = length_of(lengths, row, most);
-  if (length != lengths[row]) check.report(row, lengths[row], fault);
+  if (length != lengths[row]) faults.report(check, row, lengths[row]);
   return length;
 }
 

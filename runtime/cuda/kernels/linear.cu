@@ -69,13 +69,14 @@ class TimesWeight {
 
  private:
   struct Scratch {
-    Packed<Bf16> w;
-    Packed<Bf16> x;
+    Packed<BFloat16> w;
+    Packed<BFloat16> x;
     Packed<float> y;
   };
 
   Scratch carve(Carver& carver, int64_t tokens) const {
-    return {carver.take<Bf16>(weight_.rows, weight_.columns), carver.take<Bf16>(tokens, depth_),
+    return {carver.take<BFloat16>(weight_.rows, weight_.columns),
+            carver.take<BFloat16>(tokens, depth_),
             carver.take<float>(tokens, staged_columns(columns_))};
   }
 
@@ -164,13 +165,13 @@ class WeightGradient {
  private:
   struct Scratch {
     Packed<float> dw;
-    Packed<Bf16> left;
-    Packed<Bf16> right;
+    Packed<BFloat16> left;
+    Packed<BFloat16> right;
   };
 
   Scratch carve(Carver& carver, int64_t tokens) const {
-    return {carver.take<float>(rows_, staged_columns(columns_)), carver.take<Bf16>(tokens, rows_),
-            carver.take<Bf16>(tokens, columns_)};
+    return {carver.take<float>(rows_, staged_columns(columns_)),
+            carver.take<BFloat16>(tokens, rows_), carver.take<BFloat16>(tokens, columns_)};
   }
 
   Window whole() const { return rows_of({0, rows_}, columns_); }

@@ -57,11 +57,11 @@ __device__ float log_sum_exp(ConstFloats logits, int64_t first, int64_t end) {
 
 template <typename Team>
 __global__ void write_stats(IndexCheck axis, int64_t classes, ConstFloats logits, Labels labels,
-                            Span<float> stats, Span<IndexFault> fault) {
+                            Span<float> stats, Faults faults) {
   for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
     const float lse = log_sum_exp<Team>(logits, item * classes, (item + 1) * classes);
     if (Team::member() != 0) continue;
-    const int64_t label = axis.find(labels, item, fault);
+    const int64_t label = axis.find(labels, item, faults);
     stats[2 * item] = lse;
     stats[2 * item + 1] = label == IndexedAxis::kElsewhere ? 0 : logits[item * classes + label];
   }
@@ -74,19 +74,19 @@ Kernel logit_stats(const KernelSpec& spec, KernelContext& context) {
     const Labels labels = input<int64_t>(call, 1);
     launch_teams("logit_stats", write_stats<WarpTeam>, write_stats<BlockTeam>, labels.size, classes,
                  context, axis.of(call, 1), classes, input(call, 0), labels, output(call),
-                 fault_of(context));
+                 Faults(context));
   };
 }
 
 template <typename Team>
 __global__ void write_dlogits(IndexCheck axis, int64_t classes, ConstFloats dstats,
                               ConstFloats logits, Labels labels, ConstFloats stats,
-                              Span<float> dlogits, Span<IndexFault> fault) {
+                              Span<float> dlogits, Faults faults) {
   for (int64_t item = Team::first_row(); item < labels.size; item += Team::teams()) {
     const int64_t first = item * classes;
     const int64_t end = first + classes;
     const bool ignored = labels[item] == kIgnoredLabel;
-    const int64_t label = axis.find(labels, item, fault);
+    const int64_t label = axis.find(labels, item, faults);
     const float lse = stats[2 * item];
     const float dlse = dstats[2 * item];
     const float dlabel = dstats[2 * item + 1];
@@ -114,7 +114,7 @@ Kernel logit_stats_grad(const KernelSpec& spec, KernelContext& context) {
     const Labels labels = input<int64_t>(call, 2);
     launch_teams("logit_stats_grad", write_dlogits<WarpTeam>, write_dlogits<BlockTeam>, labels.size,
                  classes, context, axis.of(call, 2), classes, input(call, 0), input(call, 1),
-                 labels, input(call, 3), output(call), fault_of(context));
+                 labels, input(call, 3), output(call), Faults(context));
   };
 }
 
@@ -163,7 +163,7 @@ __global__ void write_dstats(double weight, int64_t width, ConstFloats stats, La
 }
 
 Kernel cross_entropy_sum_grad(const KernelSpec& spec, KernelContext& context) {
-  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+  return [&context, weight = spec.attributes.number("weight")](const Launch& call) {
     const Labels labels = input<int64_t>(call, 1);
     launch("cross_entropy_sum_grad", write_dstats, blocks_for(labels.size, kThreads, context),
            kThreads, context.stream(), weight, call.inputs[0].shape.back(), input(call, 0), labels,
@@ -211,7 +211,7 @@ __global__ void write_errors(double weight, ConstFloats x, ConstFloats target, C
 }
 
 Kernel mse_sum_grad(const KernelSpec& spec, KernelContext& context) {
-  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+  return [&context, weight = spec.attributes.number("weight")](const Launch& call) {
     const auto dx = output(call);
     launch("mse_sum_grad", write_errors, blocks_for_quads(1, dx.size, context), kThreads,
            context.stream(), weight, input(call, 0), input(call, 1), count_of(call), dx);
@@ -226,7 +226,7 @@ __global__ void write_weights(double weight, Count count, Span<float> dx) {
 }
 
 Kernel mean_sum_grad(const KernelSpec& spec, KernelContext& context) {
-  return [&context, weight = spec.attributes.number("weight", 1)](const Launch& call) {
+  return [&context, weight = spec.attributes.number("weight")](const Launch& call) {
     const auto dx = output(call);
     launch("mean_sum_grad", write_weights, blocks_for_quads(1, dx.size, context), kThreads,
            context.stream(), weight, count_of(call), dx);

@@ -57,12 +57,12 @@ __device__ float or_zero(ConstFloats optional, int64_t at) {
   return optional.size > 0 ? optional[at] : 0.0F;
 }
 
-__global__ void order_by_step(Layer layer, int64_t features, RowCheck check, Lengths lengths,
-                              ConstFloats x, Floats ordered, Span<IndexFault> fault) {
+__global__ void order_by_step(Layer layer, int64_t features, int check, Lengths lengths,
+                              ConstFloats x, Floats ordered, Faults faults) {
   for (int64_t i = grid_thread(); i < ordered.size; i += grid_threads()) {
     const int64_t step = i / features / layer.rows;
     const int64_t row = i / features % layer.rows;
-    const int64_t length = checked_length(lengths, row, layer.steps, check, fault);
+    const int64_t length = checked_length(lengths, row, layer.steps, check, faults);
     const int64_t place = row * layer.steps + layer.mirrored(step, length);
     ordered[i] = step < length ? x[place * features + i % features] : 0.0F;
   }
@@ -164,8 +164,8 @@ Kernel lstm_forward(const KernelSpec& spec, KernelContext& context) {
     if (saved.gates.size == 0) return;
 
     launch("lstm", order_by_step, blocks_for(saved.x.size, kThreads, context), kThreads,
-           context.stream(), layer, features, RowCheck{check, call.first_row}, lengths,
-           input(call, 0), saved.x, fault_of(context));
+           context.stream(), layer, features, check, lengths, input(call, 0), saved.x,
+           Faults(context));
     products.multiply({layer.tokens(), layer.width(), features, Matrix(saved.x.data, features),
                        Matrix(input(call, 2).data, features).transposed(), saved.gates.data,
                        layer.width()});

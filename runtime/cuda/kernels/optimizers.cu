@@ -74,27 +74,22 @@ struct Squares {
 
 // What all elements share in one step.
 struct Settings {
-  double lr;
-  double mean_correction;  // 1 - beta1^step
-  float gradient_scale;
   float momentum;
   float new_mean;
   float old_square;
   float new_square;
-  float unbias;
   float eps;
+  // The kernel reads these from the device's memory.
+  float gradient_scale = 0;
+  double lr = 0;
+  BiasCorrections corrections = {};
 };
 
-Settings settings_of(const Update& update, const UpdateStep& now) {
-  const auto step = static_cast<double>(now.step);
-  return {.lr = now.lr,
-          .mean_correction = 1 - std::pow(update.beta1, step),
-          .gradient_scale = static_cast<float>(now.gradient_scale),
-          .momentum = static_cast<float>(update.momentum),
+Settings settings_of(const Update& update) {
+  return {.momentum = static_cast<float>(update.momentum),
           .new_mean = static_cast<float>(1 - update.beta1),
           .old_square = static_cast<float>(update.beta2),
           .new_square = static_cast<float>(1 - update.beta2),
-          .unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(update.beta2, step))),
           .eps = static_cast<float>(update.eps)};
 }
 
@@ -143,10 +138,11 @@ struct AdamW : Rule {
   __device__ void step(float gradient, float& weight, float& mean, float& square) const {
     mean = fmaf(now.new_mean, gradient - mean, mean);
     square = fmaf(now.new_square * gradient, gradient, now.old_square * square);
-    weight = fmaf(-corrected_rate, mean / fmaf(sqrtf(square), now.unbias, now.eps), weight * kept);
+    weight = fmaf(-corrected_rate, mean / fmaf(sqrtf(square), now.corrections.of_root, now.eps),
+                  weight * kept);
   }
 
-  float corrected_rate = static_cast<float>(lr / now.mean_correction);
+  float corrected_rate = static_cast<float>(lr / now.corrections.of_mean);
   float kept = static_cast<float>(1 - lr * decay);
 };
 
@@ -167,9 +163,13 @@ __device__ bool is_zero(const Quad& quad) {
 }
 
 template <typename Optimizer>
-__global__ void update_tiles(Settings now, Span<const UpdateTile> tiles, Span<float> weights,
-                             Span<float> gradients, Span<float> first_state,
+__global__ void update_tiles(Settings now, Span<const StepScalars> scalars,
+                             Span<const BiasCorrections> corrections, Span<const UpdateTile> tiles,
+                             Span<float> weights, Span<float> gradients, Span<float> first_state,
                              Span<float> second_state) {
+  now.gradient_scale = static_cast<float>(scalars[0].gradient_scale);
+  now.lr = scalars[0].lr;
+  if (corrections.size > 0) now.corrections = corrections[0];
   for (int64_t index = blockIdx.x; index < tiles.size; index += gridDim.x) {
     const UpdateTile tile = tiles[index];
     const Optimizer rule(now, tile);
@@ -213,11 +213,14 @@ Device::SquareSum make_square_sum(const float* values, std::span<const Range> ra
 }
 
 Device::Updater make_updater(const Update& update, KernelContext& context) {
-  return [&context, update, table = TileTable(update.segments, context)](const UpdateStep& now) {
+  Span<const BiasCorrections> corrections;
+  if (update.rule == Update::Rule::kAdamW)
+    corrections = {context.bias_corrections(update.beta1, update.beta2), 1};
+  return [&context, update, corrections, table = TileTable(update.segments, context)] {
     launch("the optimizer", kernel_for(update), blocks_for(table.tiles().size, 1, context),
-           kThreads, context.stream(), settings_of(update, now), table.tiles(),
-           table.over(update.weights), table.over(update.gradients), table.over(update.first_state),
-           table.over(update.second_state));
+           kThreads, context.stream(), settings_of(update), scalars_of(context), corrections,
+           table.tiles(), table.over(update.weights), table.over(update.gradients),
+           table.over(update.first_state), table.over(update.second_state));
   };
 }
 

@@ -25,7 +25,7 @@ __global__ void pack_kernel(Span<const float> tensor, Window window, Span<T> pac
   const int64_t to = blockIdx.y * size + within;
 
   const Quad low = load(tensor, at, end);
-  if constexpr (std::is_same_v<T, Bf16>) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
     const Quad high = load(tensor, at + 4, end);
     packed.template as<uint4>(to) = uint4{bf16_pair(low[0], low[1]), bf16_pair(low[2], low[3]),
                                           bf16_pair(high[0], high[1]), bf16_pair(high[2], high[3])};
@@ -80,7 +80,7 @@ void pack(Span<const float> tensor, const Window& window, const Packed<T>& to,
 }
 
 template void pack(Span<const float>, const Window&, const Packed<float>&, cudaStream_t);
-template void pack(Span<const float>, const Window&, const Packed<Bf16>&, cudaStream_t);
+template void pack(Span<const float>, const Window&, const Packed<BFloat16>&, cudaStream_t);
 
 void unpack(const Packed<float>& from, Span<const float> bias, Span<float> tensor,
             const Window& window, bool accumulate, cudaStream_t stream) {

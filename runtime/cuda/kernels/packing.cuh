@@ -16,7 +16,7 @@ constexpr int64_t padded(int64_t size) {
 
 // What a kernel that works in blocks should fit them into.
 inline int64_t scratch_limit(const KernelSpec& spec) {
-  return spec.attributes.integer("scratch_limit", int64_t{256} << 20);
+  return spec.attributes.integer("scratch_limit");
 }
 
 // Matrices [rows, columns] within a tensor. They lie `abreast` side by side, as the heads of a
@@ -71,21 +71,8 @@ class Carver {
   int64_t bytes_ = 0;
 };
 
-// To the nearest, ties to even. NaN stays NaN.
-__device__ inline uint32_t bf16_bits(float value) {
-  const uint32_t bits = __float_as_uint(value);
-  return value != value ? 0x7fffU : (bits + 0x7fffU + (bits >> 16U & 1U)) >> 16U;
-}
-
 __device__ inline uint32_t bf16_pair(float first, float second) {
-  return bf16_bits(first) | bf16_bits(second) << 16U;
-}
-
-__device__ inline float widen(float value) {
-  return value;
-}
-__device__ inline float widen(Bf16 value) {
-  return __uint_as_float(uint32_t{value.bits} << 16U);
+  return uint32_t{BFloat16::nearest(first).bits} | uint32_t{BFloat16::nearest(second).bits} << 16U;
 }
 
 // In packed matrices every quad is whole and aligned.
@@ -96,7 +83,7 @@ __device__ inline Quad load_packed(Span<const float> array, int64_t at) {
 __device__ inline void store_packed(const Quad& quad, Span<float> array, int64_t at) {
   array.as<float4>(at) = float4{quad[0], quad[1], quad[2], quad[3]};
 }
-__device__ inline void store_packed(const Quad& quad, Span<Bf16> array, int64_t at) {
+__device__ inline void store_packed(const Quad& quad, Span<BFloat16> array, int64_t at) {
   array.as<uint2>(at) = uint2{bf16_pair(quad[0], quad[1]), bf16_pair(quad[2], quad[3])};
 }
 

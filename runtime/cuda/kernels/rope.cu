@@ -1,7 +1,7 @@
 // Turns feature i of each head together with feature i + head_dim / 2.
+#include "kernels/rotary.h"
 #include "runtime/cuda/kernels/common.cuh"
 #include "runtime/cuda/kernels/table.cuh"
-#include "runtime/rotary.h"
 
 namespace sortie::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Choosing a token from logits. A block takes a row.
+#include "kernels/sampling.h"
 #include "runtime/cuda/kernels/common.cuh"
 #include "runtime/cuda/kernels/indices.cuh"
-#include "runtime/sampling.h"
 
 namespace sortie::cuda {
 namespace {
@@ -13,67 +13,39 @@ unsigned threads_for(int64_t tokens) {
   return std::clamp<int64_t>(round_up(tokens / kTokensPerThread, kWarp), kWarp, kMostThreads);
 }
 
-// The ids of each lane so far.
-struct History {
-  History(const KernelSpec::Operand& history, KernelContext& context)
-      : lane_check(IndexedAxis::lanes_of(history), IndexCheck::kIds, context),
-        position_check(IndexedAxis::positions_of(history), IndexCheck::kIds, context),
-        length(history.shard.local()[kPositionAxis]) {}
-
-  // For a launch whose first two inputs are the lanes and the positions.
-  History of(const Launch& call) const {
-    History bound = *this;
-    bound.lane_check = lane_check.of(call, 0);
-    bound.position_check = position_check.of(call, 1);
-    return bound;
-  }
-
-  // The places of a row's lane, up to its own. None if it has a bad index.
-  __device__ Range up_to(int64_t row, Span<const int64_t> lanes, Span<const int64_t> positions,
-                         Span<IndexFault> fault) const {
-    const int64_t lane = lane_check.find(lanes, row, fault);
-    const int64_t position = position_check.find(positions, row, fault);
-    if (lane == IndexedAxis::kElsewhere || position == IndexedAxis::kElsewhere) return {0, 0};
-    return {lane * length, position + 1};
-  }
-
-  IndexCheck lane_check;
-  IndexCheck position_check;
-  int64_t length;
-};
-
-__global__ void store_ids(History history, Span<const int64_t> lanes, Span<const int64_t> positions,
-                          Span<const int64_t> ids, Span<int64_t> memory, Span<IndexFault> fault) {
+__global__ void store_ids(CheckedCache history, Span<const int64_t> lanes,
+                          Span<const int64_t> positions, Span<const int64_t> ids,
+                          Span<int64_t> memory, Faults faults) {
   for (int64_t row = grid_thread(); row < ids.size; row += grid_threads()) {
-    const Range seen = history.up_to(row, lanes, positions, fault);
-    if (seen.size > 0) memory[seen.begin + seen.size - 1] = ids[row];
+    const CheckedCache::Place place = history.find(row, lanes, positions, faults);
+    if (place.exists()) memory[history.start_of(place.lane) + place.position] = ids[row];
   }
 }
 
 Kernel history_store(const KernelSpec& spec, KernelContext& context) {
-  return [&context, history = History(spec.outputs[0], context)](const Launch& call) {
+  return [&context, history = CheckedCache(spec.outputs[0], context)](const Launch& call) {
     const auto ids = input<int64_t>(call, 2);
     launch("history_store", store_ids, blocks_for(ids.size, kThreads, context), kThreads,
-           context.stream(), history.of(call), input<int64_t>(call, 0), input<int64_t>(call, 1),
-           ids, output<int64_t>(call), fault_of(context));
+           context.stream(), history, input<int64_t>(call, 0), input<int64_t>(call, 1), ids,
+           output<int64_t>(call), Faults(context));
   };
 }
 
 // Threads that meet the same id write the same value.
 __global__ void __launch_bounds__(kMostThreads)
-    penalize_rows(History history, IndexedAxis held, float penalty, int64_t tokens,
+    penalize_rows(CheckedCache history, IndexedAxis held, float penalty, int64_t tokens,
                   Span<const int64_t> lanes, Span<const int64_t> positions,
                   Span<const float> logits, Span<const int64_t> ids, Span<float> result,
-                  Span<IndexFault> fault) {
+                  Faults faults) {
   for (int64_t row = blockIdx.x; row < lanes.size; row += gridDim.x) {
     const int64_t first = row * tokens;
     for (int64_t at = first + threadIdx.x; at < first + tokens; at += blockDim.x) {
       result[at] = logits[at];
     }
     __syncthreads();
-    const Range seen = history.up_to(row, lanes, positions, fault);
-    for (int64_t i = threadIdx.x; i < seen.size; i += blockDim.x) {
-      const int64_t token = held.locate_any(ids[seen.begin + i]);
+    const CheckedCache::Place place = history.find(row, lanes, positions, faults);
+    for (int64_t i = threadIdx.x; place.exists() && i <= place.position; i += blockDim.x) {
+      const int64_t token = held.locate_any(ids[history.start_of(place.lane) + i]);
       if (token == IndexedAxis::kElsewhere) continue;
       result[first + token] = penalized(logits[first + token], penalty);
     }
@@ -81,14 +53,14 @@ __global__ void __launch_bounds__(kMostThreads)
 }
 
 Kernel penalize_repeats(const KernelSpec& spec, KernelContext& context) {
-  return [&context, history = History(spec.inputs[3], context),
+  return [&context, history = CheckedCache(spec.inputs[3], context),
           held = IndexedAxis::classes_of(spec.inputs[2]),
           penalty = static_cast<float>(spec.attributes.number("penalty"))](const Launch& call) {
     const Shape& shape = call.inputs[2].shape;
     launch("penalize_repeats", penalize_rows, blocks_for(shape[0], 1, context),
-           threads_for(shape[1]), context.stream(), history.of(call), held, penalty, shape[1],
+           threads_for(shape[1]), context.stream(), history, held, penalty, shape[1],
            input<int64_t>(call, 0), input<int64_t>(call, 1), input(call, 2),
-           input<int64_t>(call, 3), output(call), fault_of(context));
+           input<int64_t>(call, 3), output(call), Faults(context));
   };
 }
 
@@ -166,15 +138,15 @@ int add_logits_check(KernelContext& context) {
   return context.add_index_check([](int64_t) { return describe_bad_logits(); });
 }
 
-__global__ void compare_peaks(RowCheck check, int64_t width, Span<const double> peaks,
-                              Span<int64_t> chosen, Span<IndexFault> fault) {
+__global__ void compare_peaks(int check, int64_t width, Span<const double> peaks,
+                              Span<int64_t> chosen, Faults faults) {
   for (int64_t row = grid_thread(); row < chosen.size; row += grid_threads()) {
     int64_t best = row * width;
     for (int64_t at = best; at < (row + 1) * width; at += 2) {
       if (peaks[at] > peaks[best] || peaks[at] != peaks[at]) best = at;
     }
     const bool finite = fabs(peaks[best]) < INFINITY;
-    if (!finite) check.report(row, 0, fault);
+    if (!finite) faults.report(check, row, 0);
     chosen[row] = finite ? static_cast<int64_t>(peaks[best + 1]) : 0;
   }
 }
@@ -183,8 +155,8 @@ Kernel highest_peak(const KernelSpec&, KernelContext& context) {
   return [&context, check = add_logits_check(context)](const Launch& call) {
     const Shape& shape = call.inputs[0].shape;
     launch("highest_peak", compare_peaks, blocks_for(shape[0], kThreads, context), kThreads,
-           context.stream(), RowCheck{check, call.first_row}, shape[1], input<double>(call, 0),
-           output<int64_t>(call), fault_of(context));
+           context.stream(), check, shape[1], input<double>(call, 0), output<int64_t>(call),
+           Faults(context));
   };
 }
 
@@ -208,9 +180,9 @@ __device__ int64_t choose(const Sampling& sampling, uint64_t draw, const Logits&
 }
 
 __global__ void __launch_bounds__(kMostThreads)
-    draw_tokens(Sampling sampling, RowCheck check, int64_t tokens, Span<const float> matrix,
+    draw_tokens(Sampling sampling, int check, int64_t tokens, Span<const float> matrix,
                 Span<const int64_t> streams, Span<const int64_t> positions, Span<int64_t> chosen,
-                Span<IndexFault> fault) {
+                Faults faults) {
   for (int64_t row = blockIdx.x; row < chosen.size; row += gridDim.x) {
     const Logits logits{matrix, row, tokens};
     const float largest = logits.largest();
@@ -218,7 +190,7 @@ __global__ void __launch_bounds__(kMostThreads)
     const int64_t token =
         finite ? choose(sampling, sampling.draw(streams[row], positions[row]), logits, largest) : 0;
     if (threadIdx.x != 0) continue;
-    if (!finite) check.report(row, 0, fault);
+    if (!finite) faults.report(check, row, 0);
     chosen[row] = token;
   }
 }
@@ -228,9 +200,8 @@ Kernel sample(const KernelSpec& spec, KernelContext& context) {
           check = add_logits_check(context)](const Launch& call) {
     const Shape& shape = call.inputs[0].shape;
     launch("sample", draw_tokens, blocks_for(shape[0], 1, context), threads_for(shape[1]),
-           context.stream(), sampling, RowCheck{check, call.first_row}, shape[1], input(call, 0),
-           input<int64_t>(call, 1), input<int64_t>(call, 2), output<int64_t>(call),
-           fault_of(context));
+           context.stream(), sampling, check, shape[1], input(call, 0), input<int64_t>(call, 1),
+           input<int64_t>(call, 2), output<int64_t>(call), Faults(context));
   };
 }
 

@@ -12,29 +12,28 @@ struct Padding {
 };
 
 template <typename Word>
-__global__ void pad_rows(Padding shape, RowCheck check, Span<const int64_t> lengths,
-                         Span<const Word> x, Span<Word> y, Span<IndexFault> fault) {
+__global__ void pad_rows(Padding shape, int check, Span<const int64_t> lengths, Span<const Word> x,
+                         Span<Word> y, Faults faults) {
   const int64_t most =
       shape.x_positions < shape.y_positions ? shape.x_positions : shape.y_positions;
   const int64_t row_words = shape.y_positions * shape.words;
   for (int64_t i = grid_thread(); i < y.size; i += grid_threads()) {
     const int64_t row = i / row_words;
     const int64_t within = i % row_words;
-    const bool real = within < checked_length(lengths, row, most, check, fault) * shape.words;
+    const bool real = within < checked_length(lengths, row, most, check, faults) * shape.words;
     y[i] = real ? x[row * shape.x_positions * shape.words + within] : static_cast<Word>(shape.fill);
   }
 }
 
 template <typename Word>
 Kernel pad_words(const KernelSpec& spec, KernelContext& context) {
-  return [&context, fill = spec.attributes.integer("fill", 0),
+  return [&context, fill = spec.attributes.integer("fill"),
           check = add_length_check(spec.inputs[0].shard.local()[1], context)](const Launch& call) {
     const Shape& x = call.inputs[0].shape;
     const Span<Word> y = output<Word>(call);
     launch("pad", pad_rows<Word>, blocks_for(y.size, kThreads, context), kThreads, context.stream(),
-           Padding{x[1], call.outputs[0].shape[1], x.elements(2), fill},
-           RowCheck{check, call.first_row}, input<int64_t>(call, 1), input<Word>(call, 0), y,
-           fault_of(context));
+           Padding{x[1], call.outputs[0].shape[1], x.elements(2), fill}, check,
+           input<int64_t>(call, 1), input<Word>(call, 0), y, Faults(context));
   };
 }
 

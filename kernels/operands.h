@@ -2,25 +2,26 @@
 // members.
 #pragma once
 
+#include <array>
 #include <string>
 #include <string_view>
 
-#include "runtime/device.h"
+#include "kernels/kernel.h"
 
 namespace sortie {
 
-// Whether the first input is I64. Throws InputError unless it is that or F32.
-bool takes_integers(const KernelSpec& spec);
+// Of the tensor that shard_unpack joins.
+Split split_in(const Attributes& attributes);
 
 // Finds ids or labels on one axis of a tensor that may be split over mp.
 class IndexedAxis {
  public:
   static constexpr int64_t kElsewhere = -1;
 
+  // `noun` is what an index is called, and `entries` what it chooses among.
+  IndexedAxis(const Shard& shard, int axis, std::string_view noun, std::string_view entries);
   static IndexedAxis rows_of(const KernelSpec::Operand& table);
   static IndexedAxis classes_of(const KernelSpec::Operand& logits);
-  static IndexedAxis lanes_of(const KernelSpec::Operand& cache);
-  static IndexedAxis positions_of(const KernelSpec::Operand& cache);
 
   constexpr bool has(int64_t index) const { return index >= 0 && index < size_; }
 
@@ -47,9 +48,6 @@ class IndexedAxis {
   std::string describe(int64_t bad_index) const;
 
  private:
-  // `noun` is what an index is called, and `entries` what it chooses among.
-  IndexedAxis(const Shard& shard, int axis, std::string_view noun, std::string_view entries);
-
   [[noreturn]] void refuse(const Tensor& indices, int64_t at) const;
 
   int64_t size_;
@@ -59,11 +57,40 @@ class IndexedAxis {
   std::string_view entries_;
 };
 
-// The axes of cached_attention's memory. kKeyOrValueAxis has the keys, then the values.
-enum CacheAxis { kLaneAxis, kHeadAxis, kKeyOrValueAxis, kPositionAxis, kFeatureAxis };
+// What decoding keeps of each lane's positions: keys and values, or ids.
+struct Cache {
+  enum Axis { kLane, kHead, kPart, kPosition, kFeature };  // the parts are the keys and the values
 
-// BadIndex's text for take_rows, and for logits from which no token can be chosen.
+  explicit Cache(const KernelSpec::Operand& cache);
+
+  // Of a row, in a launch whose first two inputs have them in host memory. These throw BadIndex.
+  int64_t lane(const Launch& launch, int64_t row) const {
+    return lanes.find(launch.inputs[0], row);
+  }
+  int64_t position(const Launch& launch, int64_t row) const {
+    return positions.find(launch.inputs[1], row);
+  }
+
+  constexpr int64_t start_of(int64_t lane, int64_t head = 0) const {
+    return (lane * heads + head) * parts * keys_to_values();
+  }
+  constexpr int64_t keys_to_values() const { return length * head_dim; }
+
+  IndexedAxis lanes;
+  IndexedAxis positions;
+  int64_t heads;
+  int64_t parts;
+  int64_t length;
+  int64_t head_dim;
+};
+
+// Which inputs of lstm_grad_gates are the gradients of y, h and c: 0 for one that it is not given.
+std::array<size_t, 3> given_lstm_gradients(const Attributes& attributes);
+
+// BadIndex's text for take_rows, for a row's length, and for logits from which no token can be
+// chosen.
 std::string describe_bad_row(int64_t index);
+std::string describe_bad_length(int64_t length, int64_t most);
 std::string describe_bad_logits();
 
 }  // namespace sortie

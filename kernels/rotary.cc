@@ -1,6 +1,6 @@
 // Every step rounds to F32 where transformers does. A model has learned those angles, and at late
 // positions one unit in a frequency's last place is a visible turn.
-#include "runtime/rotary.h"
+#include "kernels/rotary.h"
 
 #include <cmath>
 #include <numbers>
@@ -26,9 +26,9 @@ float scaled_like_llama3(float frequency, float factor, const Attributes& attrib
 
 std::vector<float> rotary_frequencies(const Attributes& attributes) {
   const int64_t pairs = attributes.integer("head_dim") / 2;
-  const double theta = static_cast<float>(attributes.number("theta", 10000));
-  const auto factor = static_cast<float>(attributes.number("factor", 1));
-  const bool llama3 = attributes.entries().contains("original_positions");
+  const double theta = static_cast<float>(attributes.number("theta"));
+  const auto factor = static_cast<float>(attributes.number("factor"));
+  const bool llama3 = attributes.number("original_positions") > 0;
   const float direction = attributes.flag("inverse") ? -1 : 1;
   std::vector<float> frequencies(pairs);
   for (int64_t pair = 0; pair < pairs; ++pair) {

@@ -1,18 +1,12 @@
-#include "runtime/operands.h"
+#include "kernels/operands.h"
 
 #include <fmt/core.h>
 
-#include "base/types.h"
-
 namespace sortie {
 
-bool takes_integers(const KernelSpec& spec) {
-  const DType dtype = spec.inputs[0].dtype;
-  if (dtype != DType::kF32 && dtype != DType::kI64) {
-    throw InputError(
-        fmt::format("the kernel {} takes F32 or I64, but was given {}", spec.type, name_of(dtype)));
-  }
-  return dtype == DType::kI64;
+Split split_in(const Attributes& attributes) {
+  return {static_cast<int>(attributes.integer("axis")), attributes.integer("groups"),
+          attributes.integer("unit")};
 }
 
 IndexedAxis::IndexedAxis(const Shard& shard, int axis, std::string_view noun,
@@ -31,14 +25,6 @@ IndexedAxis IndexedAxis::classes_of(const KernelSpec::Operand& logits) {
   return {logits.shard, logits.shard.whole().rank() - 1, "label", "the classes"};
 }
 
-IndexedAxis IndexedAxis::lanes_of(const KernelSpec::Operand& cache) {
-  return {cache.shard, kLaneAxis, "lane", "the cache's lanes"};
-}
-
-IndexedAxis IndexedAxis::positions_of(const KernelSpec::Operand& cache) {
-  return {cache.shard, kPositionAxis, "position", "the cache's positions"};
-}
-
 std::string IndexedAxis::describe(int64_t bad_index) const {
   return fmt::format("{} {} is out of range: {} are numbered 0 to {}", noun_, bad_index, entries_,
                      size_ - 1);
@@ -46,6 +32,24 @@ std::string IndexedAxis::describe(int64_t bad_index) const {
 
 void IndexedAxis::refuse(const Tensor& indices, int64_t at) const {
   throw BadIndex(describe(indices.values<int64_t>()[at]), at / indices.shape.elements(1));
+}
+
+Cache::Cache(const KernelSpec::Operand& cache)
+    : lanes(cache.shard, kLane, "lane", "the cache's lanes"),
+      positions(cache.shard, kPosition, "position", "the cache's positions"),
+      heads(cache.shard.local()[kHead]),
+      parts(cache.shard.local()[kPart]),
+      length(cache.shard.local()[kPosition]),
+      head_dim(cache.shard.local()[kFeature]) {}
+
+std::array<size_t, 3> given_lstm_gradients(const Attributes& attributes) {
+  size_t next = 3;  // after the lengths, the saved memory and the weight
+  const auto take = [&](const char* name) { return attributes.flag(name) ? next++ : 0; };
+  return {take("dy"), take("dh"), take("dc")};
+}
+
+std::string describe_bad_length(int64_t length, int64_t most) {
+  return fmt::format("length {} is out of range: a row has 0 to {} positions", length, most);
 }
 
 std::string describe_bad_row(int64_t index) {

@@ -1,4 +1,8 @@
-// How a token is chosen, as docs/kernels.md defines it. GPU kernels call the constexpr members.
+// How a token is chosen. GPU kernels call the constexpr members.
+//
+// Top-k and top-p each become a lowest logit, so equal logits stay or go together. The tokens that
+// are left race, each with the weight exp((logit - largest logit) / temperature), which draws from
+// the softmax.
 #pragma once
 
 #include <algorithm>
@@ -18,12 +22,12 @@ constexpr float penalized(float logit, float penalty) {
 
 struct Sampling {
   explicit Sampling(const Attributes& attributes)
-      : key(static_cast<uint64_t>(attributes.integer("key", 0))),
-        sharpness(static_cast<float>(std::clamp<double>(1 / attributes.number("temperature", 1),
+      : key(static_cast<uint64_t>(attributes.integer("key"))),
+        sharpness(static_cast<float>(std::clamp<double>(1 / attributes.number("temperature"),
                                                         std::numeric_limits<float>::min(),
                                                         std::numeric_limits<float>::max()))),
-        top_k(attributes.integer("top_k", 0)),
-        top_p(attributes.number("top_p", 1)) {}
+        top_k(attributes.integer("top_k")),
+        top_p(attributes.number("top_p")) {}
 
   constexpr uint64_t draw(int64_t stream, int64_t position) const {
     return random_bits(random_bits(key, stream), position);

@@ -1,4 +1,9 @@
-// Dropout's choices, as docs/kernels.md defines them. GPU kernels call the constexpr members.
+// Dropout's choices, which all devices make alike. GPU kernels call the constexpr members.
+//
+// A choice depends only on `key`, the step, the row in the global batch (0 for a tensor without
+// rows) and the element's place in the whole row. Attention takes the sub-stream of the head in the
+// whole tensor, of that the key's, and the query as the place. Elements are multiplied, so a
+// dropped NaN stays NaN.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +16,8 @@ namespace sortie {
 class Dropout {
  public:
   explicit Dropout(const Attributes& attributes)
-      : key_(static_cast<uint64_t>(attributes.integer("key", 0))) {
-    const double p = attributes.number("p", 0);
+      : key_(static_cast<uint64_t>(attributes.integer("key"))) {
+    const double p = attributes.number("p");
     threshold_ = static_cast<int32_t>(p * 0x1p24);
     gain_ = p < 1 ? static_cast<float>(1 / (1 - p)) : 0;
   }

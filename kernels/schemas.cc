@@ -1,0 +1,379 @@
+// Every kernel. kernels/schema.h explains the notation, and docs/kernels.md has the common rules.
+#include "kernels/operands.h"
+#include "kernels/schema.h"
+
+namespace sortie {
+namespace {
+
+double elements(const TensorType& type) {
+  return static_cast<double>(type.shape.elements());
+}
+
+double axis(const TensorType& type, int index) {
+  return static_cast<double>(type.shape[index < 0 ? type.shape.rank() + index : index]);
+}
+
+double linear_flops(Types in, Types out) {
+  return 2 * elements(out[0]) * axis(in[0], -1);
+}
+
+// The mask halves the two products, and the softmax between them costs about as much again.
+double attention_flops(const TensorType& y) {
+  return 4 * elements(y) * axis(y, 1);
+}
+
+// Of multiplying the four gates of each position in `sequence` with [4 * hidden, n].
+double gate_flops(const TensorType& sequence, const TensorType& weight) {
+  return 2 * axis(sequence, 0) * axis(sequence, 1) * elements(weight);
+}
+
+int64_t bytes_per_row(const KernelSpec::Operand& operand) {
+  return with_rows(operand.shard.local(), 1).elements() *
+         static_cast<int64_t>(size_of(operand.dtype));
+}
+
+bool is_staging_for(const KernelSpec::Operand& staging, KernelSpec::Operand whole,
+                    const Split& split, int ranks) {
+  whole.shard = Shard(whole.shard.whole(), split, ranks, 0);
+  return has_rows(staging.shard.whole()) == has_rows(whole.shard.whole()) &&
+         bytes_per_row(staging) == ranks * bytes_per_row(whole);
+}
+
+// For a sample: a tensor cut along its last axis, and the staging in which ranks gather it.
+KernelSpec::Operand cut(const KernelSpec::Operand& whole, int ranks, int rank) {
+  const Shape& shape = whole.shard.whole();
+  return {whole.dtype, Shard(shape, {shape.rank() - 1}, ranks, rank)};
+}
+
+KernelSpec::Operand staging_for(const KernelSpec::Operand& whole, int ranks) {
+  return {DType::kU8, Shard({kBatch, ranks * bytes_per_row(cut(whole, ranks, 0))}, {}, 1, 0)};
+}
+
+// `scratch_limit` is the bytes into which a device that works in blocks should fit them.
+constexpr std::string_view kOfProducts = "transposed=false scratch_limit=268435456";
+constexpr std::string_view kOfAttention =
+    "head_dim=int group=1 scale=float p=0.0 key=0 scratch_limit=268435456";
+
+constexpr std::string_view kAttentionSamples = "scale=0.25; scale=0.25 p=0.25 key=7 group=2";
+constexpr std::string_view kLstmSamples = "hidden=16 w_ih=0.25 w_hh=0.25 b_ih=0.25 b_hh=0.25";
+constexpr std::string_view kCacheSamples = "lanes=3 positions=160 scale=0.25 group=2 penalty=1.25";
+
+constexpr KernelSchema kSchemas[] = {
+    // Moving and converting.
+    {.name = "copy",
+     .meaning = "the same elements, perhaps in another shape",
+     .signatures = "x -> y[other...]",
+     .dtypes = "ANY",
+     .accepts =
+         [](const KernelSpec& spec) {
+           return spec.largest(spec.inputs[0]).shape.elements() ==
+                  spec.largest(spec.outputs[0]).shape.elements();
+         },
+     .fit_sample = [](KernelSpec& spec) { spec.outputs = spec.inputs; }},
+    {.name = "zeros",
+     .meaning = "0 in every element, for as many rows as x has",
+     .signatures = "unread x?: ANY[other...] -> y",
+     .dtypes = "ANY"},
+    {.name = "cast",
+     .meaning = "x in the dtype of y, as base/conversions.h defines it",
+     .signatures = "x -> y: ANY",
+     .dtypes = "ANY"},
+    {.name = "pad",
+     .meaning = "each row up to its length, and then `fill`, which only I64 may set",
+     .signatures = "x[rows length rest...], lengths: I64[rows] -> y[rows padded rest...]",
+     .attributes = "fill=0",
+     .dtypes = "ANY",
+     .accepts =
+         [](const KernelSpec& spec) {
+           return spec.attributes.integer("fill") == 0 || spec.inputs[0].dtype == DType::kI64;
+         },
+     .samples = "padded=45 rest=3"},
+    {.name = "shard_slice",
+     .meaning = "this rank's part of the whole",
+     .signatures = "whole -> shard[part...]",
+     .dtypes = "ANY",
+     .accepts =
+         [](const KernelSpec& spec) {
+           return spec.largest(spec.inputs[0]).shape ==
+                  with_rows(spec.outputs[0].shard.whole(), spec.max_rows);
+         },
+     .fit_sample =
+         [](KernelSpec& spec) {
+           spec.outputs[0] = cut(spec.inputs[0], spec.mp_size, spec.mp_rank);
+         }},
+    {.name = "shard_pack",
+     .meaning = "puts the shard at the start of this rank's part, of mp equal ones",
+     .signatures = "shard -> kept staging: U8[bytes...]",
+     .dtypes = "ANY",
+     .accepts =
+         [](const KernelSpec& spec) {
+           return is_staging_for(spec.outputs[0], spec.inputs[0], spec.inputs[0].shard.split(),
+                                 spec.mp_size);
+         },
+     .fit_sample =
+         [](KernelSpec& spec) {
+           spec.outputs[0] = staging_for(spec.inputs[0], spec.mp_size);
+           spec.inputs[0] = cut(spec.inputs[0], spec.mp_size, spec.mp_rank);
+         }},
+    {.name = "shard_unpack",
+     .meaning = "joins the shards that all ranks have packed, of a tensor that was split so",
+     .signatures = "staging: U8[bytes...] -> whole",
+     .attributes = "axis=int groups=1 unit=1",
+     .dtypes = "ANY",
+     .accepts =
+         [](const KernelSpec& spec) {
+           const Split split = split_in(spec.attributes);
+           return split.axis < spec.outputs[0].shard.whole().rank() && split.groups > 0 &&
+                  split.unit > 0 &&
+                  is_staging_for(spec.inputs[0], spec.outputs[0], split, spec.mp_size);
+         },
+     .samples = "axis=2",
+     .fit_sample =
+         [](KernelSpec& spec) { spec.inputs[0] = staging_for(spec.outputs[0], spec.mp_size); }},
+
+    // Element by element.
+    {"add", "a + b, where integers wrap", "~a, ~b -> y", "", "F32 I64"},
+    {"mul", "a * b, where integers wrap", "~a, ~b -> y", "", "F32 I64"},
+    {"greater", "a > b", "~a, ~b -> y: BOOL", "", "F32 I64"},
+    {"where", "a where the condition holds, else b", "~condition: BOOL, ~a, ~b -> y", "", "ANY"},
+    {"where_grad", "dy where the condition equals `branch`, else 0", "dy, ~condition: BOOL -> dx",
+     "branch=false"},
+    {"sum_to", "x summed over the axes along which y broadcasts, if any", "x -> summed ~y"},
+    {.name = "scale",
+     .meaning = "x * factor",
+     .signatures = "x -> y",
+     .attributes = "factor=float",
+     .samples = "factor=-2.5"},
+    {.name = "average",
+     .meaning = "a running average after this step, as base/average.h defines it",
+     .signatures = "average, weights -> average",
+     .attributes = "start=1 decay=-1.0",
+     .samples = "start=1; decay=0.9"},
+    {.name = "dropout",
+     .meaning = "x times the factors of kernels/dropout.h, with p in [0, 1]; also its own gradient",
+     .signatures = "x -> y",
+     .attributes = "p=0.0 key=0",
+     .samples = "p=0.25 key=7"},
+    {"relu", "max(x, 0)", "x -> y"},
+    {"relu_grad", "the gradient of relu", "dy, y -> dx"},
+    {"tanh", "the hyperbolic tangent", "x -> y"},
+    {"tanh_grad", "the gradient of tanh", "dy, y -> dx"},
+    {"sigmoid", "1 / (1 + exp(-x))", "x -> y"},
+    {"sigmoid_grad", "the gradient of sigmoid", "dy, y -> dx"},
+    {"gelu", "GELU in its tanh form", "x -> y"},
+    {"gelu_grad", "the gradient of gelu", "dy, x -> dx"},
+    {"silu", "x * sigmoid(x)", "x -> y"},
+    {"silu_grad", "the gradient of silu", "dy, x -> dx"},
+    {"swiglu", "silu(gate) * up", "gate, up -> y"},
+    {"swiglu_grad", "the gradients of swiglu", "dy, gate, up -> dgate, dup"},
+
+    // Layers.
+    {.name = "linear",
+     .meaning = "the product of x and w, plus b",
+     .signatures = "x[... in], w[out in], b?[out] -> y[... out] if transposed=false;"
+                   "x[... in], w[in out], b?[out] -> y[... out] if transposed=true",
+     .attributes = kOfProducts,
+     .flops = linear_flops,
+     .samples = "out=24"},
+    {.name = "linear_grad_input",
+     .meaning = "the gradient of linear's x",
+     .signatures = "dy[... out], w[out in] -> dx[... in] if transposed=false;"
+                   "dy[... out], w[in out] -> dx[... in] if transposed=true",
+     .attributes = kOfProducts,
+     .flops = linear_flops,
+     .samples = "out=19"},
+    {.name = "linear_grad_weight",
+     .meaning = "the gradient of linear's w",
+     .signatures = "dy[... out], x[... in] -> summed dw: F32[out in] if transposed=false;"
+                   "dy[... out], x[... in] -> summed dw: F32[in out] if transposed=true",
+     .attributes = kOfProducts,
+     .flops = [](Types in, Types) { return 2 * elements(in[0]) * axis(in[1], -1); },
+     .samples = "out=19"},
+    {"layer_norm", "normalizes the axes of gain; stats are their mean and 1 / standard deviation",
+     "x[... axes...], gain[axes...], shift[axes...] -> y[... axes...], stats: F32[... 2]",
+     "eps=1e-5"},
+    {"rms_norm", "layer_norm with a mean and a shift of 0",
+     "x[... axes...], gain[axes...] -> y[... axes...], stats: F32[... 2]", "eps=1e-5"},
+    {"layer_norm_grad_input", "the gradient of layer_norm's x",
+     "dy[... axes...], x[... axes...], gain[axes...], stats: F32[... 2] -> dx[... axes...]"},
+    {"rms_norm_grad_input", "the gradient of rms_norm's x",
+     "dy[... axes...], x[... axes...], gain[axes...], stats: F32[... 2] -> dx[... axes...]"},
+    {"layer_norm_grad_gain", "the gradient of the gain, for both norms",
+     "dy[... axes...], x[... axes...], stats: F32[... 2] -> summed dgain: F32[axes...]"},
+    {.name = "rope",
+     .meaning = "turns each pair of a head's features by the angles of kernels/rotary.h; `inverse` "
+                "turns back, which is the gradient",
+     .signatures = "x[... heads*head_dim], positions: I64[...] -> y[... heads*head_dim]",
+     .attributes = "head_dim=int theta=1e4 factor=1.0 low_freq_factor=0.0 high_freq_factor=0.0 "
+                   "original_positions=0.0 inverse=false",
+     .accepts = [](const KernelSpec& spec) { return spec.attributes.integer("head_dim") % 2 == 0; },
+     .samples = "head_dim=18; head_dim=64 heads=1 inverse=true"},
+    {"embedding",
+     "the ids' rows, with zeros for those of other ranks; BadIndex outside the whole table",
+     "ids: I64[...], indexed table[ids width] -> y[... width]", "padding_index=-1"},
+    {.name = "embedding_grad",
+     .meaning = "the gradient of the table, of which row `padding_index` gets nothing",
+     .signatures = "dy[... width], ids: I64[...] -> summed indexed dtable: F32[ids width]",
+     .attributes = "padding_index=-1",
+     .samples = "padding_index=3"},
+    {"positions", "0, 1, 2 and so on in each row",
+     "unread x: ANY[rows length] -> y: I64[rows length]"},
+    {.name = "causal_attention",
+     .meaning = "each query attends to the keys up to its own, with dropout `p`. Fused columns are "
+                "all of q, then k, then v. `group` neighbouring heads of q share one of k and v",
+     .signatures = "qkv[rows length 3*heads*head_dim] -> y[rows length heads*head_dim],"
+                   "  lse: F32[rows length heads] if group=1;"
+                   "q[rows length heads*group*head_dim], k[rows length heads*head_dim],"
+                   "  v[rows length heads*head_dim] -> y[rows length heads*group*head_dim],"
+                   "  lse: F32[rows length heads*group]",
+     .attributes = kOfAttention,
+     .flops = [](Types, Types out) { return attention_flops(out[0]); },
+     .samples = kAttentionSamples},
+    {.name = "causal_attention_grad",
+     .meaning = "the gradients of causal_attention",
+     .signatures = "dy[rows length heads*head_dim], y[rows length heads*head_dim],"
+                   "  lse: F32[rows length heads], qkv[rows length 3*heads*head_dim]"
+                   " -> dqkv[rows length 3*heads*head_dim] if group=1;"
+                   "dy[rows length heads*group*head_dim], y[rows length heads*group*head_dim],"
+                   "  lse: F32[rows length heads*group], q[rows length heads*group*head_dim],"
+                   "  k[rows length heads*head_dim], v[rows length heads*head_dim]"
+                   " -> dq[rows length heads*group*head_dim], dk[rows length heads*head_dim],"
+                   "  dv[rows length heads*head_dim]",
+     .attributes = kOfAttention,
+     .flops = [](Types in, Types) { return 2.5 * attention_flops(in[0]); },  // five products
+     .samples = kAttentionSamples,
+     .sampled_after = "causal_attention"},
+
+    // base/lstm.h tells what the opaque memory holds.
+    {.name = "lstm",
+     .meaning = "torch.nn.LSTM over each row up to its length; BadIndex for a length out of range",
+     .signatures =
+         "x[rows length in], lengths: I64[rows], w_ih[4*hidden in], w_hh[4*hidden hidden],"
+         "  b_ih?[4*hidden], b_hh?[4*hidden] -> y[rows length hidden], h[rows hidden],"
+         "  c[rows hidden], opaque saved: U8[rows length 4*in+24*hidden]",
+     .attributes = "reverse=false",
+     .flops = [](Types in, Types) { return gate_flops(in[0], in[2]) + gate_flops(in[0], in[3]); },
+     .samples = kLstmSamples},
+    {.name = "lstm_grad_gates",
+     .meaning = "goes back through lstm's steps, for the gradients of the gates and of each bias",
+     .signatures = "lengths: I64[rows], opaque saved: U8[rows length 4*in+24*hidden],"
+                   "  w_hh[4*hidden hidden], dy?[rows length hidden], dh?[rows hidden],"
+                   "  dc?[rows hidden] -> opaque dgates: U8[rows length 24*hidden], db[4*hidden]",
+     .attributes = "reverse=false dy=false dh=false dc=false",
+     .flops = [](Types in, Types) { return gate_flops(in[1], in[2]); },
+     .samples = kLstmSamples,
+     .sampled_after = "lstm"},
+    {.name = "lstm_grad_input",
+     .meaning = "the gradient of lstm's x",
+     .signatures = "lengths: I64[rows], opaque dgates: U8[rows length 24*hidden], w_ih[4*hidden in]"
+                   " -> dx[rows length in]",
+     .attributes = "reverse=false",
+     .flops = [](Types in, Types) { return gate_flops(in[1], in[2]); },
+     .samples = kLstmSamples,
+     .sampled_after = "lstm_grad_gates"},
+    {.name = "lstm_grad_weight",
+     .meaning = "the gradient of lstm's w_ih, or of w_hh if `recurrent`",
+     .signatures = "lengths: I64[rows], opaque dgates: U8[rows length 24*hidden],"
+                   "  opaque saved: U8[rows length 4*in+24*hidden]"
+                   " -> summed dw: F32[4*hidden in] if recurrent=false;"
+                   "lengths: I64[rows], opaque dgates: U8[rows length 24*hidden],"
+                   "  opaque saved: U8[rows length 4*in+24*hidden]"
+                   " -> summed dw: F32[4*hidden hidden] if recurrent=true",
+     .attributes = "recurrent=false",
+     .flops = [](Types in, Types out) { return gate_flops(in[1], out[0]); },
+     .samples = kLstmSamples,
+     .sampled_after = "lstm_grad_gates"},
+
+    // Losses. Totals are a sum and a count, without labels of -100. A gradient is multiplied by
+    // `weight`, and divided by the count if it is given one; it is 0 if that is 0.
+    {"logit_stats",
+     "the log-sum-exp of this rank's classes (the lowest finite float if it has none), and the "
+     "label's logit if this rank has it, else 0; BadIndex for a label that is no class nor -100",
+     "logits[... labels], labels: I64[...] -> stats: F32[... 2]"},
+    {.name = "logit_stats_grad",
+     .meaning = "the gradient of the logits, which is 0 for a label of -100",
+     .signatures = "dstats: F32[... 2], logits[... labels], labels: I64[...], stats: F32[... 2]"
+                   " -> dlogits[... labels]",
+     .sampled_after = "logit_stats"},
+    {.name = "cross_entropy_sum",
+     .meaning = "the totals of the cross entropy, from all shards' logit_stats",
+     .signatures = "stats: F32[... 2*shards], labels: I64[...] -> summed totals: F64[2]",
+     .samples = "shards=1; shards=3"},
+    {.name = "cross_entropy_sum_grad",
+     .meaning = "the gradient of cross_entropy_sum",
+     .signatures = "stats: F32[... 2*shards], labels: I64[...], count?: F64[1]"
+                   " -> dstats: F32[... 2*shards]",
+     .attributes = "weight=1.0",
+     .samples = "shards=3 weight=0.5"},
+    {"mse_sum", "the totals of the squared errors", "x, target -> summed totals: F64[2]"},
+    {"mse_sum_grad", "the gradient of mse_sum", "x, target, count?: F64[1] -> dx", "weight=1.0"},
+    {"mean_sum", "the totals of the elements", "x -> summed totals: F64[2]"},
+    {"mean_sum_grad", "the gradient of mean_sum", "unread x, count?: F64[1] -> dx", "weight=1.0"},
+    {"count_labels", "how many are not -100", "labels: I64[...] -> summed count: F64[1]"},
+    {.name = "count_elements",
+     .meaning = "`per_row` times the rows of x, or alone without x",
+     .signatures = "unread x?: ANY[rows rest...] -> summed count: F64[1]",
+     .attributes = "per_row=float",
+     .samples = "per_row=3"},
+
+    // Decoding, where a row is one token. A lane or position outside the cache is a BadIndex.
+    {.name = "take_rows",
+     .meaning = "the rows of x that the indices choose; BadIndex outside x",
+     .signatures = "indexed x[indices rest...], indices: I64[rows] -> y[rows rest...]",
+     .dtypes = "ANY"},
+    {.name = "cache_store",
+     .meaning = "writes each row's key and value",
+     .signatures =
+         "lanes: I64[rows], positions: I64[rows], qkv[rows 3*heads*head_dim]"
+         " -> kept indexed cache[lanes heads 2 positions head_dim];"
+         "lanes: I64[rows], positions: I64[rows], k[rows heads*head_dim],"
+         "  v[rows heads*head_dim] -> kept indexed cache[lanes heads 2 positions head_dim]",
+     .samples = kCacheSamples},
+    {.name = "cached_attention",
+     .meaning = "each row attends to its lane up to its position, with `group` as in "
+                "causal_attention",
+     .signatures = "lanes: I64[rows], positions: I64[rows], qkv[rows 3*heads*head_dim],"
+                   "  cache[lanes heads 2 positions head_dim] -> y[rows heads*head_dim] if group=1;"
+                   "lanes: I64[rows], positions: I64[rows], q[rows heads*group*head_dim],"
+                   "  cache[lanes heads 2 positions head_dim] -> y[rows heads*group*head_dim]",
+     .attributes = "head_dim=int group=1 scale=float",
+     .samples = kCacheSamples},
+    {.name = "history_store",
+     .meaning = "writes each row's id",
+     .signatures = "lanes: I64[rows], positions: I64[rows], ids: I64[rows]"
+                   " -> kept indexed history: I64[lanes 1 1 positions 1]",
+     .samples = kCacheSamples},
+    {.name = "penalize_repeats",
+     .meaning = "applies `penalty` once to each id in the row's lane up to its position, if this "
+                "rank has that logit",
+     .signatures = "lanes: I64[rows], positions: I64[rows], logits[rows tokens],"
+                   "  history: I64[lanes 1 1 positions 1] -> penalized[rows tokens]",
+     .attributes = "penalty=float",
+     .samples = kCacheSamples},
+    {.name = "logit_peak",
+     .meaning =
+         "this rank's largest logit (NaN if one is, -infinity if it has none), and its first "
+         "place among all tokens",
+     .signatures = "logits[rows tokens] -> peaks: F64[rows 2]",
+     .samples = "tokens=1500"},
+    {.name = "highest_peak",
+     .meaning = "the place of the first largest of all shards' peaks; BadIndex unless it is finite",
+     .signatures = "peaks: F64[rows 2*shards] -> chosen: I64[rows]",
+     .samples = "shards=3"},
+    {.name = "sample",
+     .meaning =
+         "a token drawn from whole logits as kernels/sampling.h defines it, at a temperature "
+         "above 0; BadIndex unless the largest logit is finite",
+     .signatures = "logits[rows tokens], streams: I64[rows], positions: I64[rows]"
+                   " -> chosen: I64[rows]",
+     .attributes = "temperature=1.0 top_k=0 top_p=1.0 key=0",
+     .samples = "tokens=1500 logits=4.0 temperature=0.75 top_k=50 top_p=0.9"},
+};
+
+}  // namespace
+
+std::span<const KernelSchema> kernel_schemas() {
+  return kSchemas;
+}
+
+}  // namespace sortie
