@@ -58,9 +58,10 @@ def test_the_doctor_tests_each_gpu_in_each_precision_and_nccl(emulated):
 
 
 def test_the_doctor_names_a_kernel_that_fails_and_goes_on(emulated):
-    settings = {"SORTIE_EMULATOR_GPUS": 1, "SORTIE_EMULATOR_FAIL_LAUNCH": 1}
+    # The first launch writes the step's scalars.
+    settings = {"SORTIE_EMULATOR_GPUS": 1, "SORTIE_EMULATOR_FAIL_LAUNCH": 2}
     report = sortie("doctor", binary=emulated, env=settings).expect(1, "failed").stdout
-    assert re.search(r"FAILED .* on GPU 0.*\n +relu on \[", report)
+    assert re.search(r"FAILED .* on GPU 0.*\n +cast on \[", report)
     assert ("ok", "Transfers and collectives over shared memory") in self_tests(report)
 
 
