@@ -155,7 +155,6 @@ class Recording final : public WorkObserver {
   void before_ring_wait() override {
     firing_.in_ring_wait = true;
     if (waits_for_peers(firing_.label.kind)) return;
-
     MarkLog::Label waiting = firing_.label;
     waiting.kind = TimedStep::TOTALS_WAIT;
     log_.turn_to(waiting);

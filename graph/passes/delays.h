@@ -10,7 +10,6 @@
 namespace sortie {
 
 namespace plan {
-
 class Plan;
 }  // namespace plan
 class GraphWriter;

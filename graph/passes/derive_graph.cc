@@ -219,7 +219,6 @@ class Deriver {
     spec.amplification.send_down_per_steps = micro_batches_;
     const int optimize = writer_.add_node(spec);
     add_gather_totals(optimize);
-
     writer_.connect(lr, optimize, "it reads the learning rate");
     for (const int backward : backward_nodes_[stage]) {
       writer_.connect(backward, optimize, "it needs the gradients of every micro-batch");

@@ -16,7 +16,8 @@ struct GradientOrder {
     int entry = 0;
     int node = 0;
     int index = 0;
-    auto operator<=>(const Moment&) const = default;
+    auto operator<=>(const Moment&) const =
+        default;  // NOLINT(modernize-use-nullptr): a false alarm
   };
 
   // From the lane's end, near which each node has its last firing.

@@ -116,7 +116,6 @@ class GraphText {
       case Instruction::DELIVER:
       case Instruction::KEEP:
       case Instruction::RECALL:
-
         return fmt::format("{} {}", kind, instruction.index());
       default:
         return kind;

@@ -55,7 +55,6 @@ std::string signature(const Subject& subject, const plan::Instruction& instructi
     const int64_t offset = held.offset() - bucket.offset();
     if (offset >= 0 && offset < bucket.elements()) params[offset] = held.param();
   }
-
   for (const auto& [offset, param] : params) {
     text += fmt::format(", {} at {}", quote(subject.plan.params(param).name()), offset);
   }

@@ -62,6 +62,41 @@ TEST(Passes, InferTypesGivesEachValueItsType) {
               HasSubstr("  h: F32 [-1, 6] = linear(a, up)\n"));
 }
 
+constexpr std::string_view kChain = R"(
+    program {
+      input { name: "x" shape: [-1, 4] }
+      task { name: "c" op { type: "relu" inputs: "z" outputs: "out" } }
+      task { name: "b" op { type: "relu" inputs: "y" outputs: "z" } }
+      task { name: "a" op { type: "relu" inputs: "x" outputs: "y" } }
+      fetch: "out"
+    }
+    data { path: "unread" batch_size: 3 })";
+
+TEST(Passes, SortTasksPutsProducersFirst) {
+  EXPECT_THAT(printed_after("read_program", kChain), HasSubstr("task c\n  out = relu(z)\ntask b"));
+  EXPECT_THAT(printed_after("sort_tasks", kChain), HasSubstr("task a\n  y = relu(x)\ntask b"));
+}
+
+TEST(Passes, DeriveRatesTakesNoMoreMicroBatchesThanRows) {
+  EXPECT_THAT(printed_after("derive_rates", kChain, "mesh { pp: 2 }"), HasSubstr(", 3 firings\n"));
+}
+
+TEST(Passes, GroupTasksJoinsTheNeighboursThatPlaceTasksPutOnOneStage) {
+  const std::string_view cut = "mesh { pp: 2 } schedule { cuts: 'b' }";
+  EXPECT_THAT(printed_after("place_tasks", kChain, cut), HasSubstr("task c: stage 1, chunk 1"));
+  const std::string text = printed_after("group_tasks", kChain, cut);
+  EXPECT_THAT(text, HasSubstr("forward a: stage 0, chunk 0"));
+  EXPECT_THAT(text, HasSubstr("forward b, c: stage 1, chunk 1"));
+}
+
+TEST(Passes, AddGraphsGivesValidationAGraphThatIsNotDifferentiated) {
+  const std::string text = printed_after("differentiate", kBlock, "validation { path: 'unread' }");
+  const size_t validation = text.find("graph \"validation\"");
+  ASSERT_NE(validation, std::string::npos);
+  EXPECT_THAT(text.substr(0, validation), HasSubstr("backward block"));
+  EXPECT_THAT(text.substr(validation), Not(HasSubstr("backward")));
+}
+
 TEST(Passes, LowerOpsStatesPlacementsAndNoCollective) {
   EXPECT_EQ(printed_after("lower_ops", kBlock, "mesh { dp: 2 mp: 2 }"), R"(graph "training"
 input x: F32 [-1, 4]
