@@ -23,8 +23,13 @@ std::string print(const Build& build) {
   if (build.graphs.empty()) return ir_to_text(build.program, {}, build.settings.degrees);
   std::string text;
   for (const GraphDraft& graph : build.graphs) {
+    std::vector<ir::Op> cond;
+    if (graph.cond) {
+      cond = graph.cond->keeps;
+      cond.insert(cond.end(), graph.cond->recalls.begin(), graph.cond->recalls.end());
+    }
     text += "graph " + quote(graph.name) + '\n' +
-            ir_to_text(graph.program, graph.nodes, build.settings.degrees);
+            ir_to_text(graph.program, graph.nodes, build.settings.degrees, cond);
   }
   return text;
 }

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/text.h"
+#include "graph/ops/op.h"
 #include "graph/print/words.h"
 
 namespace sortie {
@@ -15,11 +16,13 @@ class IrText {
   IrText(const ir::Program& program, const Degrees& degrees)
       : program_(program), degrees_(degrees) {}
 
-  std::string print(const ir::Nodes& nodes) && {
+  std::string print(const ir::Nodes& nodes, const std::vector<ir::Op>& cond) && {
     for (const ir::ValueId id : program_.inputs) text_ += "input " + declare(id) + '\n';
     for (const ir::Param& param : program_.params) {
       text_ += fmt::format("param {}{}\n", declare(param.value), param.frozen ? ", frozen" : "");
     }
+    if (!cond.empty()) text_ += "cond\n";
+    for (const ir::Op& op : cond) add_op(op);
     if (nodes.forward.empty()) add_tasks();
     for (const ir::Node& node : nodes.forward) add_node("forward", node.tasks, node.ops);
     for (const ir::Node& node : nodes.counting) add_node("count", node.tasks, node.ops);
@@ -93,7 +96,7 @@ class IrText {
       case Kind::kOperator:
         break;
     }
-    return printable(op.type);
+    return printable(op.type.empty() ? op.definition->name : op.type);
   }
 
   std::string along(const std::string& words, Axes axes) const {
@@ -130,8 +133,9 @@ class IrText {
 
 }  // namespace
 
-std::string ir_to_text(const ir::Program& program, const ir::Nodes& nodes, const Degrees& degrees) {
-  return IrText(program, degrees).print(nodes);
+std::string ir_to_text(const ir::Program& program, const ir::Nodes& nodes, const Degrees& degrees,
+                       const std::vector<ir::Op>& cond) {
+  return IrText(program, degrees).print(nodes, cond);
 }
 
 }  // namespace sortie

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "graph/ir/ir.h"
 
@@ -11,6 +12,7 @@ namespace sortie {
 //   up: F32 [-1, 12] split 1 over mp = linear(shared(x), w)
 //
 // A placement names only axes with several ranks. Later values of one name get #2, #3 and so on.
-std::string ir_to_text(const ir::Program& program, const ir::Nodes& nodes, const Degrees& degrees);
+std::string ir_to_text(const ir::Program& program, const ir::Nodes& nodes, const Degrees& degrees,
+                       const std::vector<ir::Op>& cond = {});
 
 }  // namespace sortie

@@ -97,6 +97,29 @@ TEST(Passes, AddGraphsGivesValidationAGraphThatIsNotDifferentiated) {
   EXPECT_THAT(text.substr(validation), Not(HasSubstr("backward")));
 }
 
+TEST(Passes, CutPhasesGivesALoopAGraphBetweenTwoOthers) {
+  const std::string_view job = R"(
+      program {
+        input { name: "start" shape: [-1] }
+        task { name: "step" op { type: "relu" inputs: "x" outputs: "more" } }
+        task {
+          name: "loop" type: COND max_iterations: 3
+          carry { name: "x" first: "start" next: "more" last: "result" }
+        }
+        fetch: "result"
+      }
+      data { path: "unread" batch_size: 4 })";
+  EXPECT_THAT(printed_after("find_loops", job), HasSubstr("  x = first(start, "));
+  const std::string text = printed_after("cut_phases", job);
+  size_t at = 0;
+  for (const char* part : {"graph \"before loop\"", "keep(start", "graph \"loop\"",
+                           "cond\n  keep(more", "x: F32 [-1] = recall(", "= relu(x)",
+                           "graph \"after loop\"", "result: F32 [-1] = recall("}) {
+    at = text.find(part, at);
+    ASSERT_NE(at, std::string::npos) << part << " in\n" << text;
+  }
+}
+
 TEST(Passes, LowerOpsStatesPlacementsAndNoCollective) {
   EXPECT_EQ(printed_after("lower_ops", kBlock, "mesh { dp: 2 mp: 2 }"), R"(graph "training"
 input x: F32 [-1, 4]
