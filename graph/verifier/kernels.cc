@@ -1,5 +1,8 @@
 #include <fmt/core.h>
 
+#include <string>
+#include <unordered_set>
+
 #include "graph/verifier/checks.h"
 #include "kernels/instruction.h"
 #include "kernels/schema.h"
@@ -7,33 +10,63 @@
 namespace sortie::verifier {
 namespace {
 
-// Throws InputError.
-void check_operands(const Subject& subject, const plan::Instruction& instruction, int mp_rank) {
-  KernelSpec spec = kernel_spec_of(subject.plan, subject.graph, instruction, mp_rank);
-  spec.max_rows = kBatch;  // so that no other axis passes for the rows
+// All that a schema looks at, as bytes.
+std::string form_of(const plan::Graph& graph, const plan::Instruction& instruction) {
+  std::string form = instruction.type() + (instruction.accumulate() ? '+' : '=');
+  const auto add = [&](int64_t number) {
+    form.append(reinterpret_cast<const char*>(&number), sizeof number);
+  };
+  for (const auto* operands : {&instruction.inputs(), &instruction.outputs()}) {
+    add(operands->size());
+    for (const int id : *operands) {
+      const plan::Value& value = graph.values(id);
+      add(value.dtype());
+      add(value.shape_size());
+      for (const int64_t size : value.shape()) add(size);
+      add(value.split().axis());
+      add(value.split().groups());
+      add(value.split().unit());
+    }
+  }
+  for (const Attr& attr : instruction.attrs()) attr.AppendToString(&form);
+  return form;
+}
+
+// These two throw InputError.
+void check_operands(const Subject& subject, const plan::Instruction& instruction) {
+  // The first rank has the largest shards, and the last the smallest.
+  for (const int mp_rank : {0, subject.plan.mesh().mp() - 1}) {
+    KernelSpec spec = kernel_spec_of(subject.plan, subject.graph, instruction, mp_rank);
+    spec.max_rows = kBatch;  // so that no other axis passes for the rows
+    checked(std::move(spec));
+  }
+}
+
+void check_overlaps(const Subject& subject, const plan::Instruction& instruction) {
   for (int input = 0; input < instruction.inputs_size(); ++input) {
     for (int output = 0; output < instruction.outputs_size(); ++output) {
       const int storage = subject.storage_of(instruction.outputs(output));
-      if (storage != subject.storage_of(instruction.inputs(input))) continue;
-      if (may_overlap(spec, input, output)) continue;
-      throw InputError("it would overwrite its input in " + subject.storage_name(storage) + ".");
+      if (storage == subject.storage_of(instruction.inputs(input)) &&
+          !may_overlap(kernel_spec_of(subject.plan, subject.graph, instruction, 0), input,
+                       output)) {
+        throw InputError("it would overwrite its input in " + subject.storage_name(storage) + ".");
+      }
     }
   }
-  checked(std::move(spec));
 }
 
 }  // namespace
 
 void check_kernels(const Subject& subject) {
+  std::unordered_set<std::string> seen;  // layers repeat
   for (int id = 0; id < subject.graph.nodes_size(); ++id) {
     const auto& instructions = subject.graph.nodes(id).instructions();
     for (int i = 0; i < instructions.size(); ++i) {
       if (instructions[i].kind() != plan::Instruction::KERNEL) continue;
       try {
-        // The first rank has the largest shards, and the last the smallest.
-        const int last = subject.plan.mesh().mp() - 1;
-        check_operands(subject, instructions[i], 0);
-        if (last > 0) check_operands(subject, instructions[i], last);
+        if (seen.insert(form_of(subject.graph, instructions[i])).second)
+          check_operands(subject, instructions[i]);
+        check_overlaps(subject, instructions[i]);
       } catch (const InputError& error) {
         subject.fail(
             fmt::format("in instruction {} of {}, {}", i, subject.node_name(id), error.what()));
