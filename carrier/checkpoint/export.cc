@@ -12,7 +12,6 @@
 #include "carrier/folder/model_folder.h"
 #include "carrier/folder/output_folder.h"
 #include "carrier/folder/room.h"
-#include "graph/load/text_file.h"
 
 namespace sortie {
 namespace {
@@ -26,11 +25,8 @@ std::vector<std::string> candidates_in(const fs::path& source) {
   std::error_code error;
   if (!fs::exists(source, error)) throw InputError(about_file(source.native(), "no such folder."));
   if (source.filename() == kManifestFile) return {fs::absolute(source).parent_path()};
-  std::vector<std::string> paths;
-  for (const fs::path& folder : {source, source / kCheckpointsFolder}) {
-    for (const int64_t step : checkpoint_steps(folder))
-      paths.push_back(checkpoint_path(folder, step));
-  }
+  std::vector<std::string> paths = checkpoint_paths(source);
+  std::ranges::move(checkpoints_in(source), std::back_inserter(paths));
   if (!paths.empty()) return paths;
   if (fs::exists(source / kManifestFile, error)) return {source};
   throw InputError(
@@ -42,8 +38,7 @@ std::vector<std::string> candidates_in(const fs::path& source) {
 
 // The tokenizer comes from the model's folder, unless that has gone or become another model's.
 bool is_still_there(const checkpoint::ModelFolder& model) try {
-  const std::string path = fs::path(model.path()) / "config.json";
-  return decode_text(read_small_file(path, "config"), path) == model.config();
+  return config_text(model.path()) == model.config();
 } catch (const InputError&) {
   return false;
 }
@@ -54,7 +49,7 @@ void export_to_folder(const checkpoint::Manifest& manifest, const ParameterList&
   std::optional<TemporaryFolder> stand_in;
   if (manifest.has_model()) {
     if (!is_still_there(manifest.model())) {
-      stand_in.emplace().write("config.json", manifest.model().config());
+      stand_in.emplace().write(std::string(kConfigFile), manifest.model().config());
     }
     job.mutable_model()->set_path(stand_in ? stand_in->path() : manifest.model().path());
   }

@@ -71,6 +71,13 @@ std::vector<int64_t> checkpoint_steps(const std::string& folder) {
   return steps;
 }
 
+std::vector<std::string> checkpoint_paths(const std::string& folder) {
+  std::vector<std::string> paths;
+  for (const int64_t step : checkpoint_steps(folder))
+    paths.push_back(checkpoint_path(folder, step));
+  return paths;
+}
+
 std::string checkpoint_path(const std::string& folder, int64_t step) {
   return fs::path(folder) / name_of(step);
 }

@@ -9,8 +9,9 @@ namespace sortie {
 
 inline constexpr std::string_view kManifestFile = "manifest.json";
 
-// The steps of the checkpoints in a folder of them, newest first.
+// Of the checkpoints in a folder of them, newest first.
 std::vector<int64_t> checkpoint_steps(const std::string& folder);
+std::vector<std::string> checkpoint_paths(const std::string& folder);
 std::string checkpoint_path(const std::string& folder, int64_t step);
 
 // Changes OUT/checkpoints, as one host sees it. A checkpoint gets and loses its name in one rename,

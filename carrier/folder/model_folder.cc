@@ -10,6 +10,7 @@
 #include <limits>
 
 #include "base/text.h"
+#include "graph/load/text_file.h"
 #include "graph/models/model_config.h"
 #include "runtime/io/folder.h"
 #include "runtime/state/inventory.h"
@@ -88,6 +89,11 @@ WeightsWriter writer_for(const std::string& folder, const Job& job,
 }
 
 }  // namespace
+
+std::string config_text(const std::string& folder) {
+  const std::string path = fs::path(folder) / kConfigFile;
+  return decode_text(read_small_file(path, "config"), path);
+}
 
 bool is_model_file(std::string_view name) {
   return is_weights_file(name) || name == kConfigFile || is_companion(name);

@@ -30,6 +30,9 @@ class NotFinite : public RunError {
   using RunError::RunError;
 };
 
+// That of the model in `folder`, as UTF-8. Throws InputError.
+std::string config_text(const std::string& folder);
+
 // The weights, the config, or a file of the tokenizer or of generation.
 bool is_model_file(std::string_view name);
 

@@ -23,7 +23,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::array kOwnFiles{kJobFile,     kMetricsFile, kModelFile, kOutputsFile,
+constexpr std::array kOwnFiles{kJobFile,     kMetricsFile, kWholeWeightsFile, kOutputsFile,
                                kTimingsFile, kTraceFile,   kReportFile};
 // These describe a run, so they must not stay beside another run's job.
 constexpr std::array kAccounts{kMetricsFile, kTimingsFile, kTraceFile, kReportFile};
@@ -80,10 +80,6 @@ bool is_unfinished_file(const std::string& name) {
          std::ranges::count(kOwnFiles, target) > 0;
 }
 
-bool has_checkpoints(const fs::path& folder) {
-  return !checkpoint_steps(folder / kCheckpointsFolder).empty();
-}
-
 // Other programs have a `checkpoints` and a metrics.jsonl too, so those names alone prove nothing.
 bool is_of_a_run(const fs::path& folder) {
   const std::vector<std::string> names = visible_names(folder);
@@ -98,10 +94,14 @@ bool is_of_a_run(const fs::path& folder) {
            (name.starts_with(kMetricsFile) && fs::is_empty(folder / name, ignored));
   };
   return std::ranges::all_of(names, is_not_at_risk) || std::ranges::any_of(names, is_stored_job) ||
-         has_checkpoints(folder);
+         !checkpoints_in(folder).empty();
 }
 
 }  // namespace
+
+std::vector<std::string> checkpoints_in(const std::string& out) {
+  return checkpoint_paths(fs::path(out) / kCheckpointsFolder);
+}
 
 void check_output_folder(const std::string& folder, bool overwrite) {
   if (folder.empty()) return;
@@ -112,11 +112,11 @@ void check_output_folder(const std::string& folder, bool overwrite) {
   if (!overwrite && !names.empty()) {
     throw InputError(about_file(
         folder,
-        fmt::format("the output folder is not empty: it has {}{}. Choose another --out, or "
-                    "add {}--overwrite to replace an earlier run's files.",
-                    quote(names[0]),
-                    names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
-                    has_checkpoints(folder) ? "--resume to go on from its checkpoints, or " : "")));
+        fmt::format(
+            "the output folder is not empty: it has {}{}. Choose another --out, or "
+            "add {}--overwrite to replace an earlier run's files.",
+            quote(names[0]), names.size() > 1 ? fmt::format(" and {} more", names.size() - 1) : "",
+            !checkpoints_in(folder).empty() ? "--resume to go on from its checkpoints, or " : "")));
   }
   for (const std::string& name : names) {
     const bool own = std::ranges::count(kOwnFiles, name) > 0 || is_model_file(name);

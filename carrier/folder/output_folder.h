@@ -15,12 +15,14 @@ class FinishedRun;
 
 inline constexpr std::string_view kJobFile = "job.pbtxt";
 inline constexpr std::string_view kMetricsFile = "metrics.jsonl";
-inline constexpr std::string_view kModelFile = "model.safetensors";
 inline constexpr std::string_view kOutputsFile = "outputs.safetensors";
 inline constexpr std::string_view kTimingsFile = "timings.json";
 inline constexpr std::string_view kTraceFile = "trace.json";
 inline constexpr std::string_view kReportFile = "report.html";
 inline constexpr std::string_view kCheckpointsFolder = "checkpoints";
+
+// The paths of those in an output folder, newest first.
+std::vector<std::string> checkpoints_in(const std::string& out);
 
 // Throws InputError unless a run may write to `folder`: it is new or empty, or `overwrite` is set.
 // Changes nothing.

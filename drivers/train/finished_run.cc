@@ -10,7 +10,6 @@
 
 #include "base/text.h"
 #include "carrier/checkpoint/manifest.h"
-#include "carrier/folder/checkpoint_folder.h"
 #include "carrier/folder/folder_record.h"
 #include "carrier/folder/json_file.h"
 #include "carrier/folder/metrics.h"
@@ -192,7 +191,7 @@ bool has_result_of(const std::string& folder, const PreparedJob& prepared,
                    const record::FinishedRun& run, bool overwrite) {
   constexpr std::string_view kStartAnew =
       "Choose another --out. To replace it, use --overwrite instead of --resume.";
-  const bool has_checkpoint = !checkpoint_steps(fs::path(folder) / kCheckpointsFolder).empty();
+  const bool has_checkpoint = !checkpoints_in(folder).empty();
   const bool can_go_on = has_checkpoint && prepared.plan.has_optimizer();
   const std::optional<record::FinishedRun> finished = finished_in(folder, prepared);
   if (can_go_on && names_other_weights(folder, prepared.job, finished ? finished->weights() : "",
@@ -246,9 +245,9 @@ std::vector<std::string> saved_parameters(const std::string& folder) {
     return names;
   };
   const fs::path home = folder;
-  for (const int64_t step : checkpoint_steps(home / kCheckpointsFolder)) {
+  for (const std::string& checkpoint : checkpoints_in(folder)) {
     try {
-      return names_of(read_manifest(checkpoint_path(home / kCheckpointsFolder, step)));
+      return names_of(read_manifest(checkpoint));
     } catch (const DamagedCheckpoint&) {
       continue;  // resuming will name it
     }

@@ -4,14 +4,13 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/text.h"
 #include "carrier/checkpoint/manifest.h"
+#include "carrier/folder/model_folder.h"
 #include "drivers/train/data_record.h"
-#include "graph/load/text_file.h"
 #include "proto/views.h"
 #include "runtime/io/checksum.h"
 #include "runtime/io/file.h"
@@ -292,10 +291,9 @@ checkpoint::Manifest record_job(const PreparedJob& prepared) {
   }
   if (prepared.job.has_model()) {
     const std::string& folder = prepared.job.model().path();
-    const std::string config = std::filesystem::path(folder) / "config.json";
     manifest.mutable_model()->set_path(folder);
     manifest.mutable_model()->set_chat_format(prepared.chat_format);
-    manifest.mutable_model()->set_config(decode_text(read_small_file(config, "config"), config));
+    manifest.mutable_model()->set_config(config_text(folder));
   } else {
     manifest.set_program_checksum(program_checksum(prepared.program));
   }

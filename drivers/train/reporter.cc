@@ -212,7 +212,7 @@ std::string Reporter::result_path() const {
   const Job& job = prepared_.job;
   const std::filesystem::path name = folder_ ? folder_->name() : path_;
   if (training() && (job.has_model() || job.has_save_shard_bytes())) return name;  // many files
-  return name / (training() ? kModelFile : has_result() ? kOutputsFile : kMetricsFile);
+  return name / (training() ? kWholeWeightsFile : has_result() ? kOutputsFile : kMetricsFile);
 }
 
 void Reporter::say(std::string_view line) const {

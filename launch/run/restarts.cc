@@ -26,14 +26,6 @@ std::filesystem::file_time_type claim_time(const std::string& out) {
   return std::filesystem::last_write_time(std::filesystem::path(out) / kJobFile, absent);
 }
 
-std::vector<std::string> checkpoints_in(const std::string& out) {
-  const std::string folder = std::filesystem::path(out) / kCheckpointsFolder;
-  std::vector<std::string> paths;
-  for (const int64_t step : checkpoint_steps(folder))
-    paths.push_back(checkpoint_path(folder, step));
-  return paths;
-}
-
 // Hosts that share no folder publish their parts one by one, and a kill may come between them.
 bool is_partial(const std::string& checkpoint) try {
   return !StoredCheckpoint(checkpoint).has_all_files();
