@@ -117,7 +117,8 @@ class Diagnosis {
     if (matters(reader.input_ms())) {
       add("slow_input", reader.input_ms(),
           fmt::format("slow input. Rank {} spends {} of a step ({}) getting its data.",
-                      reader.rank(), share(reader.input_ms()), format_ms(reader.input_ms())),
+                      reader.rank(), format_share(reader.input_ms(), own_step_ms(reader)),
+                      format_ms(reader.input_ms())),
           "Keep the data on a local disk, or make the source faster.");
     }
     const Rank& writer = *std::ranges::max_element(timings_.ranks(), {}, &Rank::output_ms);
@@ -269,17 +270,18 @@ class Diagnosis {
     const double idle = busiest_.waiting_ms() - busiest_.link_delay_ms();
     if (!exceeds(idle, kWaitShare) || std::ranges::any_of(findings_, explains)) return;
     if (busy_ms(busiest_) < kTinyMicroBatchMs * shape_.micro_batches()) {
-      return add("small_batches", idle,
-                 fmt::format("batches too small. A micro-batch computes for only {}, so {} of a "
-                             "step passes between tasks.",
-                             format_ms(micro_batch_ms()), share(idle)),
-                 larger_micro_batches() + '.');
+      return add(
+          "small_batches", idle,
+          fmt::format("batches too small. A micro-batch computes for only {}, so {} of a "
+                      "step passes between tasks.",
+                      format_ms(micro_batch_ms()), format_share(idle, own_step_ms(busiest_))),
+          larger_micro_batches() + '.');
     }
     if (shape_.pp() < 2) return;
     add("bubble", idle,
         fmt::format("a bubble. With {} on {}, even the busiest rank, {}, is idle for {} of a step.",
                     counted(shape_.micro_batches(), "micro-batch"), counted(shape_.pp(), "stage"),
-                    busiest_.rank(), share(idle)),
+                    busiest_.rank(), format_share(idle, own_step_ms(busiest_))),
         shape_.training()
             ? "Use more --micro-batches, or another --schedule: `sortie simulate` compares them."
             : "Use more --micro-batches, with a larger batch_size.");

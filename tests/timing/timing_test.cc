@@ -96,6 +96,13 @@ TEST(Diagnosis, WaitsAreTheBubblesOnlyIfNoLinkExplainsThem) {
   EXPECT_THAT(with_link_delay(45, 1), ElementsAre("small_batches"));
 }
 
+TEST(Diagnosis, ARankIsIdleForAShareOfItsOwnStep) {
+  const auto findings =
+      diagnosis_of(2, rank(0, 0, 38, "waiting_ms: 12") + rank(1, 1, 40, "waiting_ms: 110"));
+  ASSERT_THAT(kinds_of(findings), ElementsAre("bubble"));
+  EXPECT_THAT(findings[0].text(), HasSubstr("is idle for 73% of a step"));
+}
+
 TEST(Diagnosis, ALinkIsSlowBesideItsFasterPeers) {
   const std::string rest = "waiting_ms: 30 link_delay_ms: 25";
   const auto findings =
