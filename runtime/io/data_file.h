@@ -13,8 +13,7 @@
 
 namespace sortie {
 
-// The columns of DataRequest::language_model.
-inline constexpr int kIdsColumn = 0;
+// Of DataRequest::language_model, after the ids.
 inline constexpr int kTargetsColumn = 1;
 
 struct DataFile {
