@@ -4,13 +4,13 @@
 
 namespace sortie {
 
-struct Call;
+struct CommandCall;
 
 // One row of the table from which the parser, the help and the shells' completion are made.
 struct Command {
   const char* name;
   const char* help;
-  void (*perform)(const Call&);
+  void (*perform)(const CommandCall&);
   Flag operand = {};             // its name is empty if the command takes none
   const char* takes = "no job";  // for the error about one more
   Flags options = {};

@@ -31,7 +31,7 @@
 
 namespace sortie {
 
-struct Call {
+struct CommandCall {
   RunRequest request() const { return RunRequest::of(line.operand, line.flags); }
 
   std::span<const Command> commands;
@@ -63,7 +63,7 @@ void explain_ranks(const plan::Plan& plan) {
       << "only the first " << kMostRanksExplained << " of " << ranks << " ranks are shown";
 }
 
-PreparedJob prepare_and_explain(const Call& call) {
+PreparedJob prepare_and_explain(const CommandCall& call) {
   PreparedJob prepared = prepare_job(call.request().read(), call.operators);
   explain_ranks(prepared.plan);
   if (const auto warning = schedule_warning(prepared.plan, prepared.job.schedule().name())) {
@@ -73,37 +73,37 @@ PreparedJob prepare_and_explain(const Call& call) {
   return prepared;
 }
 
-void run_command(const Call& call) {
+void run_command(const CommandCall& call) {
   if (is_script(call.line.operand)) return run_script(call.request(), call.line.script_arguments);
   run_job(call.request(), call.operators, call.launcher);
 }
 
-void carrier_command(const Call& call) {
+void carrier_command(const CommandCall& call) {
   call.farewell.address_launcher(call.request().rank.value_or(0));
   run_as_carrier(call.request(), call.operators, call.farewell);
 }
 
-void check_command(const Call& call) {
+void check_command(const CommandCall& call) {
   const PreparedJob prepared = prepare_and_explain(call);
   print_result(plan_summary(prepared.plan) + describe_memory(prepared, call.operators));
   check_without_launch(call.request(), prepared, call.operators);
 }
 
-void graph_command(const Call& call) {
+void graph_command(const CommandCall& call) {
   FlagValues flags = call.line.flags;
   const GraphFormat& format = take_format(flags, kGraphFormats);
   print_result(format.print(prepare_and_explain(call).plan));
 }
 
-void verify_command(const Call& call) {
+void verify_command(const CommandCall& call) {
   print_result(verify_job(call.request(), call.operators, call.launcher));
 }
 
-void generate_command(const Call& call) {
+void generate_command(const CommandCall& call) {
   generate(call.request(), call.line, call.operators, call.launcher);
 }
 
-void export_command(const Call& call) {
+void export_command(const CommandCall& call) {
   const RunRequest request = call.request();
   if (request.out.empty() && !request.to_stdout) {
     throw InputError("export needs --out DIR, a new or empty folder for the model, or --stdout.");
@@ -122,25 +122,25 @@ void export_command(const Call& call) {
                   request.out.empty() ? "standard output" : printable(request.out)));
 }
 
-void simulate_command(const Call& call) {
+void simulate_command(const CommandCall& call) {
   print_result(simulate_schedule(call.request(), call.operators));
 }
 
-void plan_command(const Call& call) {
+void plan_command(const CommandCall& call) {
   print_result(plan_job(call.request(), call.operators, call.launcher));
 }
 
-void report_command(const Call& call) {
+void report_command(const CommandCall& call) {
   FlagValues flags = call.line.flags;
   const std::string page = take_text(flags, "--out").value_or("");
   print_result(printable(write_report(call.line.operand, page, call.operators)));
 }
 
-void doctor_command(const Call& /*call*/) {
+void doctor_command(const CommandCall& /*call*/) {
   run_doctor(print_result);
 }
 
-void completion_command(const Call& call) {
+void completion_command(const CommandCall& call) {
   print_result(completion_script(call.line.operand, call.line.program, call.commands));
 }
 

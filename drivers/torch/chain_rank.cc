@@ -38,12 +38,12 @@ int cargo_edge(const ActionSite& site, bool incoming) {
 
 // The instruction as in any job, once the owner has prepared what it reads.
 Action after_owner(const ActionSite& site, std::function<void()> prepare) {
-  return
-      [prepare = std::move(prepare), act = make_action(site), started = false](Call& call) mutable {
-        if (!started) prepare();
-        started = !act(call);
-        return !started;
-      };
+  return [prepare = std::move(prepare), act = make_action(site),
+          started = false](ActionCall& call) mutable {
+    if (!started) prepare();
+    started = !act(call);
+    return !started;
+  };
 }
 
 }  // namespace

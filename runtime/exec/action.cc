@@ -18,7 +18,7 @@ using plan::Instruction;
 Action kernel_action(const ActionSite& site) {
   const RankState& rank = site.rank;
   const KernelSpec spec = kernel_spec_of(rank.plan, site.graph, site.instruction, rank.at.shard());
-  return [&rank, kernel = rank.device.make_kernel(spec)](Call& call) {
+  return [&rank, kernel = rank.device.make_kernel(spec)](ActionCall& call) {
     rank.device.set_scalars({.step = rank.round.step, .first_row = call.micro_batch.begin});
     kernel({call.inputs, call.outputs});
     return true;
@@ -28,7 +28,7 @@ Action kernel_action(const ActionSite& site) {
 Action gather_totals_action(const ActionSite& site) {
   std::optional<int> ring;
   if (site.instruction.has_ring()) ring = site.instruction.ring();
-  return [&rank = site.rank, ring](Call&) {
+  return [&rank = site.rank, ring](ActionCall&) {
     try {
       return rank.totals.exchange(rank.communicator, ring);
     } catch (const BadIndex& error) {
@@ -79,12 +79,12 @@ Action make_action(const ActionSite& site) {
     case Instruction::FETCH:
       return fetch_action(site);
     case Instruction::LEARNING_RATE:
-      return [&rank](Call&) {
+      return [&rank](ActionCall&) {
         rank.learning_rate = learning_rate(rank.plan.optimizer(), rank.round.step);
         return true;
       };
     case Instruction::ADD_NORM:
-      return [&rank](Call&) {
+      return [&rank](ActionCall&) {
         rank.parameters.add_squared_norm();
         return true;
       };
@@ -93,12 +93,12 @@ Action make_action(const ActionSite& site) {
     case Instruction::GATHER_TOTALS:
       return gather_totals_action(site);
     case Instruction::UPDATE:
-      return [&rank](Call&) {
+      return [&rank](ActionCall&) {
         update(rank);
         return true;
       };
     case Instruction::AVERAGE:
-      return [&rank](Call&) {
+      return [&rank](ActionCall&) {
         rank.parameters.finish_update();
         return true;
       };
@@ -114,7 +114,7 @@ Action make_action(const ActionSite& site) {
       return deliver_action(site);
     case Instruction::END_STEP:
       if (site.graph.has_loop()) return end_loop_action(site);
-      return [&buffers = site.buffers](Call&) { return buffers.end_round(); };
+      return [&buffers = site.buffers](ActionCall&) { return buffers.end_round(); };
     default:
       throw std::logic_error("the plan has an unknown instruction");
   }

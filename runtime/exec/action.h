@@ -13,7 +13,7 @@ class Node;
 }  // namespace plan
 
 // One instruction in one firing, with its tensors in place.
-struct Call {
+struct ActionCall {
   std::span<const Tensor> inputs;
   std::span<const Tensor> outputs;
   Range micro_batch;  // its rows of the global batch
@@ -22,7 +22,7 @@ struct Call {
 };
 
 // Enqueues an instruction. Returns false while it waits, and is then called again.
-using Action = std::function<bool(Call&)>;
+using Action = std::function<bool(ActionCall&)>;
 
 struct ActionSite {
   const plan::Graph& graph;

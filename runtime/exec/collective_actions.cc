@@ -44,7 +44,7 @@ Action start_action(const ActionSite& site) {
                                        output.dtype);
   };
   return [&communicator = site.rank.communicator, &event = event_of(site), ring, start,
-          started = false](Call& call) mutable {
+          started = false](ActionCall& call) mutable {
     if (!started) {
       communicator.wait_compute(ring);
       event = start(communicator, call.inputs[0], call.outputs[0]);
@@ -57,8 +57,9 @@ Action start_action(const ActionSite& site) {
 }
 
 Action done_action(const ActionSite& site) {
-  return
-      [&device = site.rank.device, &event = event_of(site)](Call&) { return device.wait(event); };
+  return [&device = site.rank.device, &event = event_of(site)](ActionCall&) {
+    return device.wait(event);
+  };
 }
 
 }  // namespace sortie

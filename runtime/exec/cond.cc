@@ -9,7 +9,7 @@ namespace sortie {
 
 Action cond_action(const ActionSite& site) {
   const auto make = site.graph.loop().decodes() ? decode_sequences : iterate_micro_batches;
-  return [&rank = site.rank, policy = make(site)](Call&) {
+  return [&rank = site.rank, policy = make(site)](ActionCall&) {
     return rank.host.run({}, {}, [&](auto /*none*/, auto /*none*/) { rank.unfinished = policy(); });
   };
 }
@@ -18,7 +18,7 @@ Action cond_action(const ActionSite& site) {
 // needs this node's credit, and so never takes a result from a kernel that has faulted.
 Action end_loop_action(const ActionSite& site) {
   return [&rank = site.rank, &buffers = site.buffers, &loop = site.graph.loop(),
-          waiting = false](Call&) mutable {
+          waiting = false](ActionCall&) mutable {
     if (!waiting) {
       if (!buffers.end_round()) return false;
       rank.device.collect_faults();
@@ -36,7 +36,7 @@ Action end_loop_action(const ActionSite& site) {
 
 Action keep_action(const ActionSite& site) {
   return [&device = site.rank.device, &shelf = site.rank.shelves[site.instruction.index()],
-          firings = site.node.firings(), place = 0](Call& call) mutable {
+          firings = site.node.firings(), place = 0](ActionCall& call) mutable {
     const Tensor& tensor = call.inputs[0];
     device.download(shelf.resize(place, call.rows).data, tensor.data, tensor.bytes());
     place = (place + 1) % firings;
@@ -46,7 +46,7 @@ Action keep_action(const ActionSite& site) {
 
 Action recall_action(const ActionSite& site) {
   return [&device = site.rank.device, &shelf = site.rank.shelves[site.instruction.index()],
-          firings = site.node.firings(), place = 0](Call& call) mutable {
+          firings = site.node.firings(), place = 0](ActionCall& call) mutable {
     const Tensor tensor = shelf.at(place);
     device.upload(call.outputs[0].data, tensor.data, tensor.bytes());
     if (shelf.has_rows()) call.rows = tensor.shape[0];

@@ -53,7 +53,7 @@ Action load_action(const ActionSite& site) {
   RankState& rank = site.rank;
   auto read = [&rank, column = site.instruction.index(),
                is_sequence = site.graph.values(site.instruction.outputs(0)).has_lengths(),
-               rows = std::vector<int64_t>(rank.plan.max_rows())](const Call& call,
+               rows = std::vector<int64_t>(rank.plan.max_rows())](const ActionCall& call,
                                                                   const Tensor& to) mutable {
     const std::span chosen = std::span(rows).first(call.rows);
     rank.round.batching->select(rank.round.batch, call.micro_batch.begin, chosen);
@@ -69,12 +69,12 @@ Action load_action(const ActionSite& site) {
     }
   };
   if (rank.device.shares_host_memory()) {
-    return [&rank, read](Call& call) mutable {
+    return [&rank, read](ActionCall& call) mutable {
       return rank.host.run({}, call.outputs, [&](auto /*none*/, auto to) { read(call, to[0]); });
     };
   }
   return [&rank, read, staging = stage(site, site.instruction.outputs(0), [](const Tensor&) {})](
-             Call& call) mutable {
+             ActionCall& call) mutable {
     const Tensor staged = staging->take(call.outputs[0]);
     read(call, staged);
     rank.device.upload(call.outputs[0].data, staged.data, staged.bytes());
@@ -84,16 +84,16 @@ Action load_action(const ActionSite& site) {
 
 Action fetch_action(const ActionSite& site) {
   RankState& rank = site.rank;
-  if (rank.at.shard() != 0) return [](Call&) { return true; };
+  if (rank.at.shard() != 0) return [](ActionCall&) { return true; };
   const auto hand_over = [&rank, fetch = site.instruction.index()](const Tensor& tensor) {
     rank.hooks.fetched(fetch, tensor);
   };
   if (rank.device.shares_host_memory()) {
-    return [&rank, hand_over](Call& call) {
+    return [&rank, hand_over](ActionCall& call) {
       return rank.host.run(call.inputs, {}, [&](auto from, auto /*none*/) { hand_over(from[0]); });
     };
   }
-  return [&rank, staging = stage(site, site.instruction.inputs(0), hand_over)](Call& call) {
+  return [&rank, staging = stage(site, site.instruction.inputs(0), hand_over)](ActionCall& call) {
     const Tensor& tensor = call.inputs[0];
     rank.device.download(staging->take(tensor).data, tensor.data, tensor.bytes());
     return true;

@@ -24,7 +24,7 @@ class LineUser {
         firings_(site.node.firings()),
         validating_(!site.graph.training() && rank_.plan.has_optimizer()) {}
 
-  bool hold(Call& call) {
+  bool hold(ActionCall& call) {
     const int token = next_token();
     if (planned_.kind() == Planned::BY_STEP && token > 0) return true;
     const DelayLine::Entry entry = line_.at(rank_.round.step, token);
@@ -38,7 +38,7 @@ class LineUser {
     return true;
   }
 
-  bool hold_others(Call& call) {
+  bool hold_others(ActionCall& call) {
     const int token = next_token();
     const DelayLine::Entry entry = line_.at(rank_.round.step, token);
     const int replicas = replicas_of(rank_.plan);
@@ -51,7 +51,7 @@ class LineUser {
     return true;
   }
 
-  bool deliver(Call& call) {
+  bool deliver(ActionCall& call) {
     const int token = next_token();
     const Tensor& output = call.outputs[0];
     const int64_t step = rank_.round.step - planned_.steps();

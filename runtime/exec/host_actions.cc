@@ -28,9 +28,9 @@ Action on_host(const ActionSite& site, Work work) {
   HostArea& host = site.rank.host;
   host.reserve(room_for(site, site.instruction.inputs()) +
                room_for(site, site.instruction.outputs()));
-  return [&host, work = std::move(work)](Call& call) mutable {
+  return [&host, work = std::move(work)](ActionCall& call) mutable {
     return host.run(call.inputs, call.outputs, [&](auto inputs, auto outputs) {
-      Call there{inputs, outputs, call.micro_batch, call.rows};
+      ActionCall there{inputs, outputs, call.micro_batch, call.rows};
       work(there);
       call.rows = there.rows;
     });
@@ -67,7 +67,7 @@ std::shared_ptr<OwnOp> make_own_op(const ActionSite& site) {
 // further rows from the source. From the second step on, this allocates nothing.
 class Emissions {
  public:
-  void record(int64_t step, const Call& call) {
+  void record(int64_t step, const ActionCall& call) {
     if (std::exchange(step_, step) != step) {
       rows_.clear();
       bytes_.clear();
@@ -79,7 +79,7 @@ class Emissions {
     }
   }
 
-  void replay_next(Call& call) {
+  void replay_next(ActionCall& call) {
     call.rows = rows_.at(replayed_calls_++);
     for (const Tensor& output : call.outputs) {
       const std::span bytes = output.values<std::byte>();
@@ -109,7 +109,7 @@ class OperatorRun {
     if (is_source_ && site.graph.training()) emissions_.emplace();
   }
 
-  void operator()(Call& call) {
+  void operator()(ActionCall& call) {
     if (!op_ || (is_sink_ && rank_.round.inspect)) return;
     if (emissions_ && rank_.round.inspect) return emissions_->replay_next(call);
     KernelCall given{.inputs = call.inputs,
@@ -165,7 +165,7 @@ class Broadcast {
     rank_.host.reserve(HostArea::room_for(rows_.bytes()));
   }
 
-  bool operator()(Call& call) {
+  bool operator()(ActionCall& call) {
     const auto tell = [&](auto /*none*/, auto rows) { count_in(rows[0]) = call.rows; };
     const auto learn = [&](auto rows, auto /*none*/) { call.rows = count_in(rows[0]); };
     if (!started_) {
@@ -209,7 +209,7 @@ Action broadcast_action(const ActionSite& site) {
 
 Action operator_gradient_action(const ActionSite& site) {
   return on_host(site, [gradient = operator_of(site).gradient,
-                        attributes = attributes_of(site.instruction.attrs())](Call& call) {
+                        attributes = attributes_of(site.instruction.attrs())](ActionCall& call) {
     for (const Tensor& tensor : call.outputs) std::ranges::fill(tensor.values<float>(), 0.0F);
     const size_t inputs = call.outputs.size();
     const size_t outputs = (call.inputs.size() - inputs) / 2;
@@ -228,12 +228,12 @@ Action inspection_action(const ActionSite& site) {
   if ((instruction.by_rows() && instruction.weight_gradient()) ||
       instruction.kind() == plan::Instruction::START ||
       instruction.kind() == plan::Instruction::UPDATE || moves_bucket(site.graph, instruction)) {
-    return [](Call&) { return true; };
+    return [](ActionCall&) { return true; };
   }
   RankState& rank = site.rank;
   rank.inspection_bytes =
       std::max(rank.inspection_bytes, room_for(site, site.instruction.outputs()));
-  return [&rank, sequence = site.instruction.sequence()](Call& call) {
+  return [&rank, sequence = site.instruction.sequence()](ActionCall& call) {
     return rank.host.run(call.outputs, {}, [&](auto outputs, auto /*none*/) {
       if (!std::ranges::all_of(outputs, is_finite)) rank.totals.note_non_finite(sequence);
     });

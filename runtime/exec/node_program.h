@@ -68,7 +68,7 @@ class NodeProgram {
   size_t next_step_ = 0;
   int incoming_token_ = 0;
   int outgoing_token_ = 0;
-  Call call_;
+  ActionCall call_;
 };
 
 }  // namespace sortie

@@ -29,7 +29,8 @@ Action look_up_action(const ActionSite& site) {
       site.graph.training() ? TableShard::Version::kLive : TableShard::Version::kAveraged;
   return [&host = site.rank.host, &table = *held.table, version,
           axis = IndexedAxis::rows_of({DType::kF32, held.shard}),
-          rows = std::vector<int64_t>(site.most_bytes(ids) / sizeof(int64_t))](Call& call) mutable {
+          rows = std::vector<int64_t>(site.most_bytes(ids) / sizeof(int64_t))](
+             ActionCall& call) mutable {
     return host.run(call.inputs.first(1), call.outputs, [&](auto inputs, auto outputs) {
       const int64_t count = inputs[0].shape.elements();
       for (int64_t i = 0; i < count; ++i) rows[i] = axis.find(inputs[0], i);
@@ -44,7 +45,7 @@ Action add_rows_action(const ActionSite& site) {
   const IndexedAxis axis = IndexedAxis::rows_of({DType::kF32, held.shard});
   const int64_t padding =
       axis.locate_any(attributes_of(site.instruction.attrs()).integer("padding_index", -1));
-  return [&host = site.rank.host, &sums = *held.row_gradients, axis, padding](Call& call) {
+  return [&host = site.rank.host, &sums = *held.row_gradients, axis, padding](ActionCall& call) {
     return host.run(call.inputs, {}, [&](auto inputs, auto /*none*/) {
       const auto* gradients = static_cast<const float*>(inputs[0].data);
       for (int64_t i = 0, count = inputs[1].shape.elements(); i < count; ++i) {
@@ -74,7 +75,7 @@ class RowExchange {
     rank_.host.reserve(HostArea::room_for(bytes));
   }
 
-  bool operator()(Call& /*call*/) {
+  bool operator()(ActionCall& /*call*/) {
     if (!counted_) {
       const auto tell = [&](std::byte* part) { *numbers_in(part) = gradients_.size(); };
       const auto learn = [&](std::byte* all) {

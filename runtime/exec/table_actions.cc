@@ -14,17 +14,17 @@ Action lookup_action(const ActionSite& site, int param) {
   RankState& rank = site.rank;
   rank.host.reserve(HostArea::room_for(site.most_bytes(site.instruction.inputs(0))) +
                     HostArea::room_for(site.most_bytes(site.instruction.outputs(0))));
-  return
-      [&rank, &cache = rank.tables->rows_of(param), training = site.graph.training()](Call& call) {
-        if (rank.tables->awaits_answer()) return false;
-        const auto look_up = [&](std::span<const Tensor> ids, std::span<const Tensor> rows) {
-          if (!cache.wish_for_missing(ids[0])) return cache.look_up(ids[0], rows[0]);
-          // Validation follows its step's update.
-          rank.tables->ask_for_rows(rank.round.step - (training ? 1 : 0), !training);
-        };
-        return rank.host.run(call.inputs.first(1), call.outputs, look_up) &&
-               !rank.tables->awaits_answer();
-      };
+  return [&rank, &cache = rank.tables->rows_of(param),
+          training = site.graph.training()](ActionCall& call) {
+    if (rank.tables->awaits_answer()) return false;
+    const auto look_up = [&](std::span<const Tensor> ids, std::span<const Tensor> rows) {
+      if (!cache.wish_for_missing(ids[0])) return cache.look_up(ids[0], rows[0]);
+      // Validation follows its step's update.
+      rank.tables->ask_for_rows(rank.round.step - (training ? 1 : 0), !training);
+    };
+    return rank.host.run(call.inputs.first(1), call.outputs, look_up) &&
+           !rank.tables->awaits_answer();
+  };
 }
 
 Action row_gradient_action(const ActionSite& site) {
@@ -32,13 +32,13 @@ Action row_gradient_action(const ActionSite& site) {
   rank.host.reserve(HostArea::room_for(site.most_bytes(site.instruction.inputs(0))) +
                     HostArea::room_for(site.most_bytes(site.instruction.inputs(1))));
   const plan::Value& gradient = site.graph.values(site.instruction.outputs(0));
-  return
-      [&rank, &cache = rank.tables->rows_of(site.graph.storages(gradient.storage()).param()),
-       padding = attributes_of(site.instruction.attrs()).integer("padding_index", -1)](Call& call) {
-        return rank.host.run(call.inputs, {}, [&](auto inputs, auto /*none*/) {
-          cache.add_gradients(inputs[0], inputs[1], padding);
-        });
-      };
+  return [&rank, &cache = rank.tables->rows_of(site.graph.storages(gradient.storage()).param()),
+          padding = attributes_of(site.instruction.attrs()).integer("padding_index", -1)](
+             ActionCall& call) {
+    return rank.host.run(call.inputs, {}, [&](auto inputs, auto /*none*/) {
+      cache.add_gradients(inputs[0], inputs[1], padding);
+    });
+  };
 }
 
 // An inspection repeats a step that the tables are done with.
@@ -77,11 +77,11 @@ Action table_action(const ActionSite& site) {
   if (site.instruction.by_rows()) return row_gradient_action(site);
   switch (site.instruction.kind()) {
     case Instruction::PUSH_GRADIENTS:
-      return [&rank](Call&) { return push(rank); };
+      return [&rank](ActionCall&) { return push(rank); };
     case Instruction::UPDATE:
-      return [&rank](Call&) { return commit(rank); };
+      return [&rank](ActionCall&) { return commit(rank); };
     case Instruction::PULL_VALUES:
-      return [&rank](Call&) { return pull(rank); };
+      return [&rank](ActionCall&) { return pull(rank); };
     default:
       return nullptr;
   }

@@ -19,7 +19,7 @@ namespace sortie {
 struct DelimitedFile::Form {
   char separator = ',';
   int64_t lines_above = 0;  // the first row
-  Layout layout = {};
+  RowLayout layout = {};
 };
 
 namespace {

@@ -16,7 +16,7 @@ namespace sortie {
 namespace {
 
 using Column = DataRequest::Column;
-using Field = Layout::Field;
+using Field = RowLayout::Field;
 
 constexpr std::array<std::string_view, 3> kLabelNames{"label", "class", "target"};
 constexpr std::array<std::string_view, 8> kValues{"nan",  "inf",  "na",   "n/a",
@@ -201,8 +201,8 @@ bool heads_only_input(Cells cells, const Columns& columns) {
          std::ranges::count(cells, "") < std::ssize(cells);
 }
 
-Layout layout_without_header(const Columns& columns, const std::vector<size_t>& lists) {
-  Layout layout{.fields = fields_of(columns)};
+RowLayout layout_without_header(const Columns& columns, const std::vector<size_t>& lists) {
+  RowLayout layout{.fields = fields_of(columns)};
   std::vector<Field>& fields = layout.fields;
   const auto is_sequence = [](const Column& column) { return column.lengths.has_value(); };
   if (lists.empty() && std::ranges::count_if(columns, is_sequence) <= 1) return layout;
@@ -218,9 +218,9 @@ Layout layout_without_header(const Columns& columns, const std::vector<size_t>& 
   return layout;
 }
 
-Layout layout_from_header(Cells header, Columns& columns, const std::vector<size_t>& lists) {
+RowLayout layout_from_header(Cells header, Columns& columns, const std::vector<size_t>& lists) {
   Header names(header);
-  Layout layout{.fields = fields_of(columns), .width = names.size()};
+  RowLayout layout{.fields = fields_of(columns), .width = names.size()};
   const auto narrow = std::ranges::count_if(
       layout.fields, [&](const Field& field) { return !is_wide(columns[field.column]); });
   for (int id = 0; id < std::ssize(columns); ++id) {

@@ -13,7 +13,7 @@ namespace sortie {
 using Cells = std::span<const std::string_view>;
 using Columns = std::vector<DataRequest::Column>;
 
-struct Layout {
+struct RowLayout {
   struct Field {
     int column = 0;
     std::vector<size_t> cells;  // in the order of its numbers
@@ -30,8 +30,8 @@ bool names_an_input(Cells cells, const Columns& columns);
 bool heads_only_input(Cells cells, const Columns& columns);
 
 // `lists` are the cells in which some row has a list of numbers.
-Layout layout_without_header(const Columns& columns, const std::vector<size_t>& lists);
+RowLayout layout_without_header(const Columns& columns, const std::vector<size_t>& lists);
 // Keeps to the columns' `headings`, or sets them. Throws InputError without the file and the line.
-Layout layout_from_header(Cells header, Columns& columns, const std::vector<size_t>& lists);
+RowLayout layout_from_header(Cells header, Columns& columns, const std::vector<size_t>& lists);
 
 }  // namespace sortie

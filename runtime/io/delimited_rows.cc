@@ -36,7 +36,7 @@ void check_width(size_t cells, size_t most) {
 
 }  // namespace
 
-DelimitedRows::DelimitedRows(Columns columns, Layout layout, char separator)
+DelimitedRows::DelimitedRows(Columns columns, RowLayout layout, char separator)
     : columns_(std::move(columns)),
       layout_(std::move(layout)),
       separator_(separator),

@@ -15,7 +15,7 @@ namespace sortie {
 // Its errors are InputErrors that leave the file and the line to the caller.
 class DelimitedRows {
  public:
-  DelimitedRows(Columns columns, Layout layout, char separator);
+  DelimitedRows(Columns columns, RowLayout layout, char separator);
 
   // Allocates nothing for a row that it has read before.
   void read(Cells cells, int64_t line);
@@ -29,7 +29,7 @@ class DelimitedRows {
   }
 
  private:
-  using Field = Layout::Field;
+  using Field = RowLayout::Field;
   struct Shaped {  // a line, and how many cells it has
     int64_t line;
     size_t cells;
@@ -42,7 +42,7 @@ class DelimitedRows {
   void check_count(int column);
 
   Columns columns_;
-  Layout layout_;
+  RowLayout layout_;
   char separator_;
   std::vector<std::vector<double>> numbers_;  // by column
 
