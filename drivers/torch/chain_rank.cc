@@ -169,7 +169,7 @@ Action ChainRank::action_for(const ActionSite& site) {
     case Instruction::GATHER_TOTALS:
       return after_owner(site, [this] { tasks_->write_totals(); });
     case Instruction::UPDATE:
-      return [this](Call&) {
+      return [this](ActionCall&) {
         tasks_->update(outcome());
         return true;
       };
