@@ -64,14 +64,25 @@ Timings::Timeline timeline_of(const JobStep& step, const RankMesh& mesh, double 
   return timeline;
 }
 
+const google::protobuf::FieldDescriptor* field_of(Axis axis) {
+  return timing::Shape::descriptor()->FindFieldByName(std::string(name_of(axis)));
+}
+
 }  // namespace
+
+Degrees degrees_of(const timing::Shape& shape) {
+  Degrees degrees;
+  for (const Axis axis : kAxes) {
+    degrees[axis] = timing::Shape::GetReflection()->GetInt32(shape, field_of(axis));
+  }
+  return degrees;
+}
 
 timing::Shape shape_of_job(const plan::Plan& plan) {
   timing::Shape shape;
-  shape.set_dp(plan.mesh().dp());
-  shape.set_pp(plan.mesh().pp());
-  shape.set_sharding(plan.mesh().sharding());
-  shape.set_mp(plan.mesh().mp());
+  for (const Axis axis : kAxes) {
+    timing::Shape::GetReflection()->SetInt32(&shape, field_of(axis), degrees_of(plan)[axis]);
+  }
   shape.set_training(plan.has_optimizer());
   shape.set_schedule(plan.schedule());
   shape.set_micro_batches(plan.micro_batches());

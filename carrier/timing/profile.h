@@ -6,12 +6,14 @@
 #include <utility>
 #include <vector>
 
+#include "base/mesh.h"
 #include "carrier/timing/histogram.h"
 #include "carrier/timing/job_step.h"
 
 namespace sortie {
 
 timing::Shape shape_of_job(const plan::Plan& plan);
+Degrees degrees_of(const timing::Shape& shape);
 
 // Sums over timed steps. Its size does not depend on their number.
 class Profile {

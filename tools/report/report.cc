@@ -10,7 +10,9 @@
 #include "base/markup.h"
 #include "base/text.h"
 #include "carrier/folder/output_folder.h"
+#include "carrier/timing/profile.h"
 #include "carrier/timing/words.h"
+#include "graph/print/print.h"
 #include "runtime/io/folder.h"
 #include "sortie/errors.h"
 #include "tools/report/figures.h"
@@ -67,11 +69,9 @@ std::string heading(const RunRecord& run, std::string_view name) {
   std::string html = fmt::format("<h1>{}</h1><p>", name);
   if (const std::optional<timing::Shape>& shape = run.shape) {
     html += fmt::format(
-        "{} on dp {} × pp {} × {}mp {}, with {} of up to {}.",
+        "{} on {}, with {} of up to {}.",
         shape->training() ? "Training under " + escape_markup(shape->schedule()) : "A forward pass",
-        shape->dp(), shape->pp(),
-        shape->sharding() > 1 ? fmt::format("sharding {} × ", shape->sharding()) : "", shape->mp(),
-        counted(shape->micro_batches(), "micro-batch"),
+        describe_mesh(degrees_of(*shape)), counted(shape->micro_batches(), "micro-batch"),
         counted(std::llround(shape->micro_batch_rows()), "row"));
   }
   html += "</p><div class=\"grid-of facts\">";
