@@ -109,7 +109,7 @@ constexpr void with_type(DType dtype, const Action& action) {
       return action(uint8_t{});
     case DType::kF64:
       return action(double{});
-    case DType::kF16:
+    case DType::kF16:  // NOLINT(bugprone-branch-clone): the types differ
       return action(Float16{});
     case DType::kBF16:
       return action(BFloat16{});

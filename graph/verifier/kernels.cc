@@ -13,6 +13,7 @@ namespace {
 // All that a schema looks at, as bytes.
 std::string form_of(const plan::Graph& graph, const plan::Instruction& instruction) {
   std::string form = instruction.type() + (instruction.accumulate() ? '+' : '=');
+  form.reserve(256);
   const auto add = [&](int64_t number) {
     form.append(reinterpret_cast<const char*>(&number), sizeof number);
   };

@@ -17,6 +17,7 @@ constexpr std::chrono::microseconds kSpin{50};
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-throw-keyword-missing): errors_ only holds exceptions.
 Workers::Workers(int threads) : scratch_(threads), errors_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) {

@@ -10,8 +10,7 @@
 #include "runtime/cuda/stream.h"
 #include "tests/emulator/fence.h"
 
-namespace sortie::cuda {
-namespace {
+namespace sortie {
 
 using emulator::Mode;
 using emulator::Settings;
@@ -22,6 +21,9 @@ using testing::Each;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
+
+namespace cuda {
+namespace {
 
 constexpr int kCount = 64;
 constexpr size_t kBytes = kCount * sizeof(float);
@@ -391,4 +393,5 @@ TEST_F(Shim, RunsEveryThreadOfAGridWithinCudasLimits) {
 }
 
 }  // namespace
-}  // namespace sortie::cuda
+}  // namespace cuda
+}  // namespace sortie
