@@ -181,9 +181,9 @@ Action ChainRank::action_for(const ActionSite& site) {
 Action ChainRank::kernel_action(const ActionSite& site) {
   const std::string& type = site.instruction.type();
   const int chunk = site.node.chunk();
-  if (type == kChainAdded) return [](Call&) { return true; };
+  if (type == kChainAdded) return [](ActionCall&) { return true; };
   if (type == kChainWeight) {
-    return [this, chunk](Call& call) {
+    return [this, chunk](ActionCall& call) {
       tasks_->weight(chunk, call.token);
       return true;
     };
@@ -191,7 +191,7 @@ Action ChainRank::kernel_action(const ActionSite& site) {
   return [this, chunk, forward = type == kChainForward,
           graph = site.graph.training() ? kTrainingGraph : kEvaluationGraph,
           from = cargo_edge(site, true), to = cargo_edge(site, false),
-          arena = site.rank.arena.get()](Call& call) {
+          arena = site.rank.arena.get()](ActionCall& call) {
     const auto place = [&](const Tensor& token) {
       return static_cast<std::byte*>(token.data) - arena;
     };
