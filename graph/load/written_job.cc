@@ -162,11 +162,18 @@ class JobReader {
 
   // A job from a later release should be named as such, not by the first field that is new.
   void look_for_version() {
-    for (; !at(Tokenizer::TYPE_END) && error_.line == 0; next_token()) {
+    for (; !at(Tokenizer::TYPE_END) && (is_json() || error_.line == 0); next_token()) {
       if (depth_ != (is_json() ? 1 : 0) || !at(':')) continue;
       if (tokens_.previous().text != (is_json() ? R"("version")" : "version")) continue;
       next_token();
-      check_version({Literal::kNumber, token()}, line());
+      const int where = line();
+      Literal literal{};
+      try {
+        literal = read_literal();
+      } catch (const InputError&) {
+        return;  // the first fault stands
+      }
+      check_version(literal, where);
     }
   }
 

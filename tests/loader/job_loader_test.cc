@@ -254,6 +254,10 @@ TEST_F(JobLoader, NamesALaterVersionBeforeItsUnknownFields) {
                       ":2: this job has format version 2"));
   EXPECT_TRUE(refuses("job.json", "{\"novel\": [{\"version\": 1}],\n\"version\": 2}",
                       ":2: this job has format version 2"));
+  EXPECT_TRUE(refuses("job.json", R"({"zz":1,"version":"2"})", "format version 2"));
+  EXPECT_TRUE(refuses("job.json", R"({"zz":"\/","version":2})", "format version 2"));
+  EXPECT_TRUE(refuses("job.pbtxt", "zz: 1 version: 0x2", "format version 2"));
+  EXPECT_TRUE(refuses("job.json", R"({"zz":1,"version":[2]})", R"(no field "zz")"));
   EXPECT_TRUE(refuses("job.pbtxt", "novel { version: 2 }", R"(no field "novel")"));
   EXPECT_TRUE(refuses("job.pbtxt", "version: 0", "format version 0"));
 }
