@@ -15,11 +15,18 @@ from sortie._errors import describe
 from sortie._pickling import dumps
 from sortie._tasks import Tasks
 
+# It leaves its own traceback, as Sortie may be what cannot be imported.
 _SCRIPT = """\
-import sys
+import os, sys, traceback
 sys.path[:] = {path!a}
-from sortie._worker import main
-sys.exit(main())
+try:
+    from sortie._worker import main
+    sys.exit(main())
+except Exception:
+    rank = sys.argv[sys.argv.index("--rank") + 1] if sys.argv[1] == "carrier" else "launcher"
+    with open(os.path.join(os.path.dirname(sys.argv[0]), "traceback-" + rank), "wb") as file:
+        file.write(traceback.format_exc().encode(errors="backslashreplace"))
+    sys.exit(1)
 """
 
 
@@ -39,7 +46,7 @@ def prepare(folder: Path, tasks: Tasks) -> list[bytes]:
 
 
 def traceback_of(folder: Path, rank: int) -> str:
-    """If a Python task failed there. Where the launcher could blame no rank, any will do."""
+    """If Python raised there. Where the launcher could blame no rank, any will do."""
     files = sorted(folder.glob(f"traceback-{rank if rank >= 0 else '*'}"))
     return files[0].read_text(encoding="utf-8") if files else ""
 

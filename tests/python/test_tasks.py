@@ -190,6 +190,16 @@ def test_an_error_does_not_depend_on_what_the_launcher_prints(tmp_path, monkeypa
         run(through(fail_in_step_two), pp=2, max_restarts=1)
 
 
+@pytest.mark.parametrize(("command", "who"), [("run", "the launcher"), ("carrier", r"rank \d")])
+def test_a_worker_that_cannot_import_says_why(command, who, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nif {command!r} in sys.argv: sys.modules['sortie._worker'] = None"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with pytest.raises(sortie.RunError, match=rf"(?s)^{who}.*ModuleNotFoundError: .*_worker"):
+        run(through(lambda x: x), pp=2)
+
+
 def test_a_traceback_shows_the_lines_of_a_notebook(monkeypatch):
     source = "def task(x):\n    return x.no_such_thing\n"
     monkeypatch.setitem(linecache.cache, "<cell 7>", (0, None, source.splitlines(True), "<cell 7>"))
