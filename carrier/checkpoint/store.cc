@@ -1,11 +1,13 @@
 #include "carrier/checkpoint/store.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <iterator>
 #include <map>
 #include <sstream>
 
@@ -45,6 +47,19 @@ std::string all_write(Meeting& meeting, const std::function<void()>& write) {
   return meeting.first_complaint(trouble);
 }
 
+// Each rank's word, on all ranks.
+std::vector<std::string> all_say(Meeting& meeting, const std::string& word) {
+  std::istringstream words(meeting.broadcast(join(meeting.gather(word), " ")));
+  return {std::istream_iterator<std::string>(words), {}};
+}
+
+// The same on all hosts that share the folder, and no copy has it.
+std::string identity_of(const std::string& folder) {
+  struct stat status {};
+  stat(folder.c_str(), &status);
+  return fmt::format("{}.{}.{}", status.st_ino, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
+}
+
 // Lays the items end to end, and takes one of `parts` equal lengths. That cuts few of them.
 void add_share(const std::vector<const StateItem*>& items, int64_t parts, int64_t index,
                Inventory& shares) {
@@ -81,33 +96,53 @@ bool are_finite(std::span<const std::byte> bytes) {
 
 }  // namespace
 
+void all_claim(Meeting& meeting, const std::function<void()>& claim) {
+  const std::string trouble = all_write(meeting, claim);
+  if (!trouble.empty()) throw InputError(trouble);
+}
+
 CheckpointStore::CheckpointStore(Meeting& meeting, const std::string& out, Use use)
     : meeting_(meeting) {
-  const fs::path home = meeting.rank() == 0 ? out : pinned_.emplace(out).path();
-  had_folder_ = is_there(home / kCheckpointsFolder);
-  folder_.emplace(home / kCheckpointsFolder, meeting.broadcast(CheckpointFolder::fresh_word()));
-  elect_keepers(use);
+  if (use == Use::kWriting) {
+    elect_keepers(out);
+  } else {
+    folder_.emplace(fs::path(out) / kCheckpointsFolder);
+    const std::vector<std::string> seen = all_say(meeting, identity_of(path()));
+    for (const std::string& one : seen) {
+      keepers_.push_back(static_cast<int>(std::ranges::find(seen, one) - seen.begin()));
+    }
+  }
 }
 
 CheckpointStore::~CheckpointStore() {
-  if (is_keeper() && !had_folder_) rmdir(path().c_str());  // if it is empty
+  if (is_keeper() && made_folder_) rmdir(path().c_str());  // if it is empty
 }
 
-void CheckpointStore::elect_keepers(Use use) {
+// Only a rank that has the lock stands. The lock alone cannot decide: some file systems have none.
+void CheckpointStore::elect_keepers(const std::string& out) {
   const int rank = meeting_.rank();
-  if (rank == 0) folder_->stand_for_keeper(0);
-  meeting_.broadcast("");
-  if (rank != 0) folder_->stand_for_keeper(rank);
-  meeting_.barrier();
-  const std::vector<std::string> elected = meeting_.gather(std::to_string(folder_->keeper()));
-  std::istringstream words(meeting_.broadcast(join(elected, " ")));
-  for (int keeper = 0; words >> keeper;) keepers_.push_back(keeper);
-  if (is_keeper() && use == Use::kReading) folder_->end_election();
-  if (is_keeper() && use == Use::kWriting) {
-    if (pinned_) lock_output_folder(*pinned_);
-    folder_->sweep();
+  const std::string run = meeting_.broadcast(CheckpointFolder::fresh_word());
+  all_claim(meeting_, [&] {
+    const fs::path home = rank == 0 ? out : pinned_.emplace(out).path();
+    made_folder_ = !is_there(folder_.emplace(home / kCheckpointsFolder, run).path());
+  });
+  all_claim(meeting_, [&] {
+    if (rank == 0) folder_->stand_for_keeper(0);
+  });
+  all_claim(meeting_, [&] {
+    if (rank != 0 && pinned_->try_lock()) folder_->stand_for_keeper(rank);
+  });
+  int keeper = 0;
+  all_claim(meeting_, [&] {
+    if (!folder_->has_keeper()) throw RunError(taken_by_another_run(out));
+    keeper = folder_->keeper();
+  });
+  for (const std::string& one : all_say(meeting_, std::to_string(keeper))) {
+    keepers_.push_back(std::stoi(one));
   }
-  meeting_.barrier();  // no rank may stage a file while its keeper sweeps
+  all_claim(meeting_, [&] {  // no rank may stage a file while its keeper sweeps
+    if (is_keeper()) folder_->sweep();
+  });
 }
 
 int CheckpointStore::folders() const {

@@ -13,6 +13,9 @@
 
 namespace sortie {
 
+// Each rank does its part in taking a folder. A RunError of any is an InputError on all.
+void all_claim(Meeting& meeting, const std::function<void()>& claim);
+
 // Saves and restores the ranks' inventories: in one output folder, or in one on each host. It needs
 // no job and no Plan. All ranks make the same calls, in the same order.
 //
@@ -28,7 +31,8 @@ class CheckpointStore {
   enum class Use { kWriting, kReading };
 
   // `out` is this rank's way to the output folder. Rank 0 must have locked its own. Any other gets
-  // a keeper, which locks it here. A store that only reads needs no lock.
+  // a keeper, which locks it here. Trouble with any folder is an InputError on all ranks. A store
+  // for reading needs no lock, as it writes nothing.
   CheckpointStore(Meeting& meeting, const std::string& out, Use use = Use::kWriting);
   CheckpointStore(const CheckpointStore&) = delete;
   CheckpointStore& operator=(const CheckpointStore&) = delete;
@@ -73,7 +77,7 @@ class CheckpointStore {
  private:
   bool is_keeper(int rank) const { return keepers_[rank] == rank; }
   bool is_neighbour(int rank) const { return keepers_[rank] == keepers_[meeting_.rank()]; }
-  void elect_keepers(Use use);
+  void elect_keepers(const std::string& out);
   void refuse_to_pass_over_other_hosts();
   std::string try_to_open(int64_t step, const Resumer& resumer,
                           std::unique_ptr<StoredCheckpoint>& stored);
@@ -84,7 +88,7 @@ class CheckpointStore {
   Meeting& meeting_;
   std::optional<PinnedFolder> pinned_;  // not on rank 0
   std::optional<CheckpointFolder> folder_;
-  bool had_folder_ = false;
+  bool made_folder_ = false;
   std::vector<int> keepers_;  // by rank: the keeper of the folder that it sees
 };
 

@@ -101,8 +101,8 @@ int CheckpointFolder::keeper() const {
   return rank;
 }
 
-void CheckpointFolder::end_election() const {
-  unlink(hidden_path("keeper").c_str());
+bool CheckpointFolder::has_keeper() const {
+  return is_there(hidden_path("keeper"));
 }
 
 std::string CheckpointFolder::stage(int64_t step) const {

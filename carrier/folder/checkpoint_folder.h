@@ -30,9 +30,8 @@ class CheckpointFolder {
 
   // The first rank to stand is the folder's keeper. Once all have stood, keeper() names it.
   void stand_for_keeper(int rank) const;
+  bool has_keeper() const;
   int keeper() const;
-  // Removes what the election has left, and nothing of any other run.
-  void end_election() const;
 
   // Makes the hidden folder in which a checkpoint's files gather, and returns its path.
   std::string stage(int64_t step) const;

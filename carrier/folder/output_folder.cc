@@ -32,9 +32,13 @@ constexpr auto kHiddenFiles =
     std::to_array<std::string_view>({"lost+found", kLockFile, kRecordFile, kStageFolder});
 constexpr std::string_view kTaken = "another run is writing to it";
 
+std::string unfit(const std::string& folder, std::string_view cause) {
+  return about_file(folder,
+                    fmt::format("cannot be the output folder: {}. Choose another --out.", cause));
+}
+
 [[noreturn]] void refuse(const std::string& folder, std::string_view cause) {
-  throw InputError(about_file(
-      folder, fmt::format("cannot be the output folder: {}. Choose another --out.", cause)));
+  throw InputError(unfit(folder, cause));
 }
 
 std::string last_error() {
@@ -131,6 +135,10 @@ bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume) {
   if (folder.empty())
     throw InputError("--resume needs --out, the folder that has the checkpoints.");
   return overwrite || is_of_a_run(folder);
+}
+
+std::string taken_by_another_run(const std::string& folder) {
+  return unfit(folder, kTaken);
 }
 
 void lock_output_folder(PinnedFolder& folder) {

@@ -32,7 +32,9 @@ void check_output_folder(const std::string& folder, bool overwrite);
 // has written to, and no other. Throws InputError if there is no folder to resume.
 bool may_reuse_folder(const std::string& folder, bool overwrite, bool resume);
 
-// Throws InputError if another run has the lock.
+// The message for a folder whose lock another run has.
+std::string taken_by_another_run(const std::string& folder);
+// Throws InputError with that.
 void lock_output_folder(PinnedFolder& folder);
 
 // One run's sole claim on an output folder, wherever that is moved.

@@ -43,14 +43,24 @@ std::string ScriptCheckpoints::lack_of_room(const std::string& out, int64_t byte
   return error.what();
 }
 
-void ScriptCheckpoints::claim(const std::string& out, int64_t steps_done, bool lock) {
-  if (meeting_.rank() == 0) out_.emplace(out);
-  if (out_ && lock) lock_output_folder(*out_);
-  if (saves_) {
-    store_.emplace(meeting_, out_ ? out_->path() : out).continue_after(steps_done);
-  } else if (out_) {
-    CheckpointFolder(fs::path(out_->path()) / kCheckpointsFolder).set_aside_after(steps_done);
-  }
+std::string ScriptCheckpoints::claim(const std::string& out, int64_t steps_done, bool lock) try {
+  all_claim(meeting_, [&] {
+    if (meeting_.rank() != 0) return;
+    out_.emplace(out);
+    if (lock && !out_->try_lock()) throw RunError(taken_by_another_run(out));
+  });
+  if (saves_) store_.emplace(meeting_, out_ ? out_->path() : out);
+  all_claim(meeting_, [&] {
+    if (store_) {
+      store_->continue_after(steps_done);
+    } else if (out_) {
+      CheckpointFolder(fs::path(out_->path()) / kCheckpointsFolder).set_aside_after(steps_done);
+    }
+  });
+  return "";
+} catch (const InputError& error) {
+  close(false);
+  return error.what();
 }
 
 std::string ScriptCheckpoints::save(int64_t step, const Inventory& held, int64_t bytes,

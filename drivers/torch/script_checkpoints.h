@@ -26,8 +26,9 @@ class ScriptCheckpoints {
   // Why this rank could not save checkpoints of that size, or nothing. Needs no other rank.
   std::string lack_of_room(const std::string& out, int64_t bytes) const;
 
-  // Rank 0 must have locked `out`, unless it is to do so here.
-  void claim(const std::string& out, int64_t steps_done, bool lock);
+  // Rank 0 must have locked `out`, unless it is to do so here. Returns on all ranks why it is not
+  // to be had, or nothing.
+  std::string claim(const std::string& out, int64_t steps_done, bool lock);
 
   // These three only after claim().
   std::string out() const { return out_ ? out_->name() : ""; }  // where rank 0 has it now

@@ -1,8 +1,11 @@
 """Cases of torch_cases.py: the checkpoints that a Pipeline saves by itself."""
 
 import contextlib
+import fcntl
 import io
 import json
+import os
+import re
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -14,10 +17,12 @@ from torch import nn
 
 import sortie
 import torch_models as models
-from sortie.torch import Pipeline
+from sortie.torch import Pipeline, _checkpoints
 from sortie.torch._state import State
+from sortie.torch._update import Update
 from torch_harness import FOLDER, RANK, adamw, assert_close, case
 
+LOCK = ".sortie-lock"
 JOBS_CHECKPOINT = (
     Path(__file__).parent.parent / "checkpoints/version-1/out/checkpoints/step-00000003"
 )
@@ -174,12 +179,79 @@ def a_fresh_folder_is_locked():
         assert make(out, resume=True)[1].replaying
 
 
+@case(2)
+def a_fresh_folder_that_is_not_to_be_had_costs_the_run_nothing():
+    (fresh := FOLDER / f"blocked-{RANK}/fresh").mkdir(parents=True)
+    (fresh / "checkpoints").symlink_to("nowhere")
+    troubles = {
+        "cannot make this folder": mock.Mock(
+            side_effect=sortie.InputError("cannot make this folder")
+        ),
+        "checkpoints": lambda: str(fresh),
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_checkpoints, "subfolder_of", lambda folder, _: folder)
+        with make(None, checkpoint_every=1)[1] as pipe:
+            for cause, folder in troubles.items():
+                patch.setattr(_checkpoints, "_fresh_folder", folder)
+                with contextlib.redirect_stderr(said := io.StringIO()):
+                    pipe.step(*torch.randn(2, 6, 4))
+                assert RANK or re.search(f"no checkpoint of step .*{cause}", said.getvalue())
+            (fresh / "checkpoints").unlink()
+            pipe.step(*torch.randn(2, 6, 4))
+    assert names_in(FOLDER / "blocked-0/fresh") == ["step-00000003"]
+
+
+@case(2)
+def looking_for_a_checkpoint_writes_nothing():
+    train(out := FOLDER / "looked-at", 1)
+    os.utime(out, ns=(0, 0))
+    os.utime(out / "checkpoints", ns=(0, 0))
+    assert make(out, resume=True)[1].replaying
+    assert out.stat().st_mtime_ns == (out / "checkpoints").stat().st_mtime_ns == 0
+    assert not make(FOLDER / "not-there", resume=True)[1].replaying
+    assert not (FOLDER / "not-there").exists()
+
+
+@case(2)
+def a_host_whose_folder_another_run_has_writes_nothing_there():
+    (out := FOLDER / f"taken-{RANK}/out").mkdir(parents=True)
+    with (out / LOCK).open("w") as lock, pytest.MonkeyPatch.context() as patch:
+        if RANK == 1:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        patch.chdir(out.parent)
+        patch.setattr(_checkpoints, "_fresh_folder", lambda: "out")
+        patch.setattr(_checkpoints, "subfolder_of", lambda folder, _: folder)
+        with make(None, checkpoint_every=1)[1] as pipe:
+            with contextlib.redirect_stderr(said := io.StringIO()):
+                pipe.step(*torch.randn(2, 6, 4))
+            assert RANK or "another run is writing to it" in said.getvalue()
+            assert RANK == 0 or os.listdir(out) == [LOCK]
+            fcntl.flock(lock, fcntl.LOCK_UN)
+    assert names_in(out) == ["step-00000001"]
+
+
+@case(1)
+def the_last_checkpoint_comes_before_the_copies_of_the_gradients():
+    pipe = make(FOLDER / "tight")[1]
+    pipe.step(*torch.randn(2, 6, 4))
+    with (
+        mock.patch.object(Update, "disconnect", side_effect=MemoryError),
+        pytest.raises(MemoryError),
+    ):
+        pipe.close()
+    assert names_in(FOLDER / "tight") == ["step-00000001"]
+
+
 @case(1)
 def the_disk_must_have_room():
     out, x = FOLDER / "small", torch.randn(6, 4)
     pipe = make(out, checkpoint_every=1)[1]
     sizes, huge = [], mock.patch.object(State, "size", return_value=1 << 58)
-    for needed in ("two checkpoints", "a checkpoint"):
+    for needed in (
+        "two checkpoints: that takes 524288.0 TiB",
+        "a checkpoint: that takes 262144.0 TiB",
+    ):
         with huge, refused(f"not enough space for {needed}"):
             pipe.step(x, x)
         sizes.append(pipe._state.size())
@@ -213,6 +285,22 @@ def a_change_on_one_replica_is_not_mixed_with_the_others_weights():
     pipe = make(None)[1]
     pipe.load(FOLDER / "parted/checkpoints/step-00000001.changed-1")
     assert all((one == 7).all() for one in pipe.state_dict().values())
+
+
+@case(2)
+def replicas_that_have_drifted_apart_save_the_first_ones_weights():
+    def pipeline(**settings):
+        torch.manual_seed(0)
+        layers = [nn.Embedding(33, 5, max_norm=0.5), nn.Linear(5, 4)]
+        return Pipeline(layers, F.mse_loss, adamw, dp=2, quiet=True, **settings)
+
+    with pipeline(out=FOLDER / "drifted") as pipe:
+        pipe.step(torch.arange(32), torch.randn(32, 4))
+        expected, own = pipe.state_dict(), pipe.layers["0"].weight.detach()
+        assert torch.equal(own.cpu(), expected["0.weight"].cpu()) == (RANK == 0)
+    pipe = pipeline()
+    pipe.load(FOLDER / "drifted/checkpoints/step-00000001")
+    assert_close(pipe.state_dict(), expected, rtol=0, atol=0)
 
 
 def all_state_of(pipe):

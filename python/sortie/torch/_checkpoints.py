@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sortie import _native
-from sortie._errors import InputError, RunError
+from sortie._errors import Error, InputError, RunError
 from sortie.torch._batch import PARTS, Batch, Marks
 from sortie.torch._setup import subfolder_of
 from sortie.torch._snapshot import Snapshot
@@ -115,8 +115,8 @@ class Checkpoints:
     def connect(self, carrier: _native.ChainRank) -> None:
         """The carrier has locked the folder."""
         self._carrier = carrier
-        if self.out:
-            self.store.claim(self.out, self.resumed_step, lock=False)
+        if self.out and (problem := self.store.claim(self.out, self.resumed_step, lock=False)):
+            raise InputError(problem)
 
     def arrive(self) -> None:
         """The script has come to the checkpoint's step."""
@@ -242,12 +242,12 @@ class Checkpoints:
         out, problem = "", None
         try:
             out = subfolder_of(_fresh_folder(), self._number) if self._world.rank == 0 else ""
-        except InputError as error:
+        except Error as error:
             problem = str(error)
-        out = self._world.all_gather(out)[0]
-        if problem := self._world.first(problem or self.store.lack_of_room(out, 0)):
+        out, problem = self._world.all_gather((out, problem))[0]
+        problem = problem or self._world.first(self.store.lack_of_room(out, 0))
+        if problem := problem or self.store.claim(out, 0, lock=True):
             return problem
-        self.store.claim(out, 0, lock=True)
         self.out = out
         self._say(f"the Pipeline's checkpoints go to {out}.")
         return None
@@ -258,7 +258,8 @@ class Checkpoints:
         for warning in warnings:
             self._say(warning)
         if not path:
-            found = sorted(name for name in os.listdir(out) if not _ACCOUNTS.fullmatch(name))
+            names = os.listdir(out) if os.path.isdir(out) else []
+            found = sorted(name for name in names if not _ACCOUNTS.fullmatch(name))
             world.agree(
                 f'{out} has "{found[0]}", but no checkpoint of a Pipeline to resume. Choose '
                 "another --out, or add --overwrite to start fresh there."

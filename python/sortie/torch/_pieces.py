@@ -1,5 +1,6 @@
 """Tensors as the carrier's checkpoints have them: bytes, under a name and a slot."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from sortie import _native
 from sortie._errors import InputError
-from sortie.torch._trees import on_cpu
+from sortie.torch._trees import digest, on_cpu
+from sortie.torch._world import World
 
 _REFERENCE = "a piece of the checkpoint"
 
@@ -28,6 +30,28 @@ class Pieces:
             return on_cpu(value)
         self._held[name, slot] = value, copies, spare
         return _REFERENCE, name, slot, tuple(value.shape), value.stride(), value.dtype
+
+    def settle_differences(self, world: World) -> None:
+        """Copies each save some of a tensor's bytes, so one that differs saves the first one's."""
+        places = {
+            key: (spare, copies.index(world.rank)) for key, (_, copies, spare) in self._held.items()
+        }
+        holders: dict[tuple[str, str], list[tuple[tuple[bool, int], int]]] = {}
+        for rank, held in enumerate(world.all_gather(places)):
+            for key, place in held.items():
+                holders.setdefault(key, []).append((place, rank))
+        own = {key: self._memory_of(key) for key in places if len(holders[key]) > 1}
+        digests = world.all_gather({key: digest(one, quick=True) for key, one in own.items()})
+        for key, found in holders.items():
+            first, *others = (rank for _, rank in sorted(found))
+            if readers := [rank for rank in others if digests[rank][key] != digests[first][key]]:
+                memory = world.share(first, readers, functools.partial(on_cpu, own.get(key)))
+                if world.rank in readers:
+                    self._held[key] = memory, *self._held[key][1:]
+
+    def _memory_of(self, key: tuple[str, str]) -> Tensor:
+        tensor = self._held[key][0]
+        return tensor.as_strided((tensor.numel(),), (1,))
 
     def items(self) -> list[tuple[str, str, int, int, bool, Sequence[int], bool]]:
         """Valid while this lasts."""

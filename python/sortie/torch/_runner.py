@@ -108,6 +108,9 @@ class Runner:
         sizes, rooms = ([0] * (len(self._placement.chunks) - 1) for _ in range(2))
         for chunk, size, room in itertools.chain(*self._world.all_gather(own)):
             sizes[chunk], rooms[chunk] = max(sizes[chunk], size), max(rooms[chunk], room)
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.empty_cache()  # the carrier cannot use what the probe has left there
         self._carrier = carrier = self._world.native.connect(
             self._outline,
             limit.most[0],
@@ -126,7 +129,6 @@ class Runner:
         self._checkpoints.connect(carrier)
         if carrier.warning is not None and self._world.rank == 0:
             warnings.warn(carrier.warning, stacklevel=4)
-        on_gpu = self._device.type == "cuda"
         arena, totals, gradients = carrier.memory(self._device.index if on_gpu else None)
         self._stage.connect(arena, totals, carrier.places, rooms)
         self._update.connect(gradients)
@@ -176,8 +178,10 @@ def _finish(
     carrier: _native.ChainRank, update: Update, checkpoints: Checkpoints, quiet: bool
 ) -> None:
     """Outside the Runner, as it may outlast that."""
-    update.disconnect()
-    checkpoints.conclude()
+    try:
+        checkpoints.conclude()  # first, as the copies of the gradients may not fit
+    finally:
+        update.disconnect()
     if (summary := carrier.finish()) and not quiet:
         print(summary, file=sys.stderr)
 

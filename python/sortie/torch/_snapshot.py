@@ -55,11 +55,12 @@ class Snapshot:
         world.agree(_write(path, contents) if world.rank == 0 else None)
 
     def for_checkpoint(self, more: dict[str, Any], changed: bool, keeper: bool) -> Pieces | None:
-        """None if it could not be read again. Replicas share the work, unless they may differ."""
+        """None if it could not be read again. Replicas share the work, unless all may differ."""
         world, pieces = self._world, Pieces()
         own = self.state.refer_to(pieces, 1 if changed else self._placement.replicas)
         if not all(world.all_gather(_is_plain([own, self.state.own_groups()]))):
             return None
+        pieces.settle_differences(world)
         contents = {**self._gather({}, own), **more}
         for rank in contents["ranks"]:
             contents["model"].update(rank.pop("model"))
