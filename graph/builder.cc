@@ -88,7 +88,7 @@ constexpr std::array kPasses{
     PASS(write_update),
     PASS(open_windows),
     PASS(size_rings),
-    Pass{"verify", [](Build& build) { verify_plan(build.plan); }},
+    Pass{"verify", [](Build& build) { verify_plan(build.plan, build.opaque_kernels); }},
 };
 
 #undef PASS

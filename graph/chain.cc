@@ -18,6 +18,7 @@ constexpr int64_t kPartsPerToken = 256;
 
 Build chain_build(const Job& job, const SourceMap& map) {
   Build build(job, map);
+  build.opaque_kernels = true;
   Settings& settings = build.settings;
   settings.micro_batches =
       settings.micro_batches.value_or(usual_micro_batches(settings.degrees.stages()));

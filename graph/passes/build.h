@@ -54,6 +54,7 @@ struct Build {
   ir::Program program;  // until add_graphs
   std::vector<GraphDraft> graphs;
   plan::Plan plan;
+  bool opaque_kernels = false;  // a chain's owner supplies them
 };
 
 // For errors: `task "head", op "linear"`.

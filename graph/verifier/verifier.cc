@@ -5,7 +5,7 @@
 namespace sortie {
 namespace {
 
-void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
+void verify_graph(const plan::Plan& plan, const plan::Graph& graph, bool opaque_kernels) {
   verifier::Subject subject{plan, graph};
   verifier::check_structure(subject);
   subject.edges_in.resize(graph.nodes_size());
@@ -38,14 +38,14 @@ void verify_graph(const plan::Plan& plan, const plan::Graph& graph) {
   verifier::check_windows(subject);
   verifier::check_collectives(subject);
   verifier::check_delays(subject);
-  verifier::check_kernels(subject);
+  if (!opaque_kernels) verifier::check_kernels(subject);
 }
 
 }  // namespace
 
-void verify_plan(const plan::Plan& plan) {
+void verify_plan(const plan::Plan& plan, bool opaque_kernels) {
   verifier::check_layout(plan);
-  for (const plan::Graph& graph : plan.graphs()) verify_graph(plan, graph);
+  for (const plan::Graph& graph : plan.graphs()) verify_graph(plan, graph, opaque_kernels);
   verifier::check_loops(plan);
   verifier::check_tables(plan);
 }

@@ -59,7 +59,7 @@ NodeProgram::Step NodeProgram::compile(const Instruction& instruction, int id,
             .action = rank_.hooks.opaque != nullptr ? rank_.hooks.opaque->action_for(site)
                                                     : make_action(site),
             .inspection = inspection_action(site)};
-  if (instruction.kind() == Instruction::KERNEL) {
+  if (instruction.kind() == Instruction::KERNEL && rank_.hooks.opaque == nullptr) {
     step.first_paired = first_paired_input(instruction.type());
   }
   for (const auto* values : {&instruction.inputs(), &instruction.outputs()}) {
