@@ -41,6 +41,8 @@ std::string ScriptCheckpoints::lack_of_room(const std::string& out, int64_t byte
   return "";
 } catch (const InputError& error) {
   return error.what();
+} catch (const RunError& error) {
+  return error.what();
 }
 
 std::string ScriptCheckpoints::claim(const std::string& out, int64_t steps_done, bool lock) try {

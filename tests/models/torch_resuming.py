@@ -183,11 +183,13 @@ def a_fresh_folder_is_locked():
 def a_fresh_folder_that_is_not_to_be_had_costs_the_run_nothing():
     (fresh := FOLDER / f"blocked-{RANK}/fresh").mkdir(parents=True)
     (fresh / "checkpoints").symlink_to("nowhere")
+    (fresh.parent / LOCK).mkdir()
     troubles = {
         "cannot make this folder": mock.Mock(
             side_effect=sortie.InputError("cannot make this folder")
         ),
         "checkpoints": lambda: str(fresh),
+        "cannot create": lambda: str(fresh.parent),
     }
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_checkpoints, "subfolder_of", lambda folder, _: folder)
@@ -197,9 +199,9 @@ def a_fresh_folder_that_is_not_to_be_had_costs_the_run_nothing():
                 with contextlib.redirect_stderr(said := io.StringIO()):
                     pipe.step(*torch.randn(2, 6, 4))
                 assert RANK or re.search(f"no checkpoint of step .*{cause}", said.getvalue())
-            (fresh / "checkpoints").unlink()
+            (fresh.parent / LOCK).rmdir()
             pipe.step(*torch.randn(2, 6, 4))
-    assert names_in(FOLDER / "blocked-0/fresh") == ["step-00000003"]
+    assert names_in(FOLDER / "blocked-0") == ["step-00000004"]
 
 
 @case(2)
