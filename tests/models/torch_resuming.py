@@ -294,7 +294,8 @@ def replicas_that_have_drifted_apart_save_the_first_ones_weights():
     def pipeline(**settings):
         torch.manual_seed(0)
         layers = [nn.Embedding(33, 5, max_norm=0.5), nn.Linear(5, 4)]
-        return Pipeline(layers, F.mse_loss, adamw, dp=2, quiet=True, **settings)
+        # Without an optimizer's state, the replicas' shares meet inside the embedding.
+        return Pipeline(layers, F.mse_loss, torch.optim.SGD, dp=2, quiet=True, **settings)
 
     with pipeline(out=FOLDER / "drifted") as pipe:
         pipe.step(torch.arange(32), torch.randn(32, 4))
