@@ -57,8 +57,8 @@ class Device {
   virtual void* native_stream() const { return nullptr; }
   // Throws InputError unless `spec` fits the kernel's schema.
   virtual Kernel make_kernel(const KernelSpec& spec) = 0;
-  // For the kernels and updates that are enqueued from now on. It costs nothing if they are the
-  // same.
+  // Replaces them all, so call it before each kernel and each update. It costs nothing if they are
+  // the same.
   virtual void set_scalars(const StepScalars& scalars) = 0;
 
   // Marks all work enqueued so far.

@@ -55,9 +55,11 @@ RoundTotals run_phases(Engine& engine, const Round& round) {
 }
 
 std::string describe_non_finite(int64_t step, double loss, double norm) {
+  // A NaN's sign means nothing, and differs between devices.
+  const auto shown = [](double value) { return std::isnan(value) ? std::abs(value) : value; };
   return fmt::format(
-      "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.", step, loss,
-      norm);
+      "step {} has loss {:g} and gradient norm {:g}, so it stopped before its update.", step,
+      shown(loss), shown(norm));
 }
 
 class Steps {

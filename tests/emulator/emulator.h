@@ -72,7 +72,7 @@ class Lock {
   Lock();
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
-  ~Lock();
+  ~Lock();  // NOLINT(bugprone-exception-escape): a fault of the emulator should end the test
 };
 
 // Of the calling thread.

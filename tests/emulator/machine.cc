@@ -83,7 +83,7 @@ Lock::Lock() {
   set_fence_open(true);
 }
 
-Lock::~Lock() {
+Lock::~Lock() {  // NOLINT(bugprone-exception-escape): see the declaration
   if (lock_depth == 1) {
     for (const Ticket& work : std::exchange(shared().awaited, {})) {
       block_on(*work->gpu, "the call of " + *work->label, [&] { return finished(work); });
