@@ -35,6 +35,8 @@ constexpr size_t kMostWarmingBytes = size_t{64} << 20;
 // By then a peer has what was sent to it, and is only late to close.
 constexpr Seconds kFinalizeTime{5};
 constexpr Seconds kFreeTime{10};
+// A killed process may lose NCCL's connections well before its line to rank 0, which names it.
+constexpr Seconds kDyingTime{2};
 // The first with NCCL_LAUNCH_ORDER_IMPLICIT, without which several rings can deadlock.
 constexpr int kOldestVersion = 22600;
 
@@ -61,13 +63,13 @@ struct Nccl {
 
 // A rank's communicators. They end together: freeing one waits for the device, where another's
 // kernel may be waiting for a peer.
-class Session {
+class Communicators {
  public:
-  Session(const Nccl& functions, const RingContext& context, int gpu)
+  Communicators(const Nccl& functions, const RingContext& context, int gpu)
       : nccl(functions), check_(context.check), patience_(context.patience), gpu_(gpu) {}
-  Session(const Session&) = delete;
-  Session& operator=(const Session&) = delete;
-  ~Session() { free_all(finalize_all() ? nccl.ncclCommDestroy : nccl.ncclCommAbort); }
+  Communicators(const Communicators&) = delete;
+  Communicators& operator=(const Communicators&) = delete;
+  ~Communicators() { free_all(finalize_all() ? nccl.ncclCommDestroy : nccl.ncclCommAbort); }
 
   void adopt(ncclComm_t comm) { comms_.push_back(comm); }
   void abort_all() { free_all(nccl.ncclCommAbort); }
@@ -93,6 +95,11 @@ class Session {
       waited < kSpin ? std::this_thread::yield() : std::this_thread::sleep_for(kSpin / 5.0);
     }
     return true;
+  }
+
+  // Throws if the job fails soon, as it will if a peer has died.
+  void await_failure() const {
+    if (check_) wait_until(kDyingTime, [] { return false; });
   }
 
   const Nccl nccl;
@@ -146,8 +153,8 @@ class Session {
 
 class NcclRing final : public CheckedRing {
  public:
-  NcclRing(const RingSpec& spec, std::shared_ptr<Session> session)
-      : CheckedRing(spec), session_(std::move(session)), nccl_(session_->nccl) {}
+  NcclRing(const RingSpec& spec, std::shared_ptr<Communicators> all)
+      : CheckedRing(spec), all_(std::move(all)), nccl_(all_->nccl) {}
   ~NcclRing() override { abandon(); }
 
   void connect(Store& store, std::span<std::byte> spare_memory) {
@@ -164,10 +171,10 @@ class NcclRing final : public CheckedRing {
   bool poll() override {
     if (pending_.empty() && failure_.empty()) return false;
     require_health();
-    const ncclResult_t state = session_->state_of(comm_);
+    const ncclResult_t state = all_->state_of(comm_);
     if (state != ncclSuccess && state != ncclInProgress) {
       drop_finished();
-      fail(pending_.empty() ? nullptr : &pending_.front(), explain(state));
+      fail(pending_.empty() ? nullptr : &pending_.front(), state);
     }
     return drop_finished();
   }
@@ -176,7 +183,7 @@ class NcclRing final : public CheckedRing {
   bool rings_doorbell() const override { return false; }
 
   void abandon() override {
-    if (!healthy_and_idle()) session_->abort_all();
+    if (!healthy_and_idle()) all_->abort_all();
   }
 
  private:
@@ -205,7 +212,7 @@ class NcclRing final : public CheckedRing {
     config.blocking = 0;
     const ncclResult_t result = nccl_.ncclCommInitRankConfig(&comm_, static_cast<int>(members()),
                                                              id, spec().index, &config);
-    if (comm_ != nullptr) session_->adopt(comm_);
+    if (comm_ != nullptr) all_->adopt(comm_);
     settle(result, nullptr);
   }
 
@@ -221,7 +228,7 @@ class NcclRing final : public CheckedRing {
       poll();
       return pending_.empty();
     };
-    if (!session_->wait_until(session_->patience(), idle)) fail(nullptr, no_answer());
+    if (!all_->wait_until(all_->patience(), idle)) fail(nullptr, no_answer());
   }
 
   void warm_collectives(std::span<std::byte> memory) {
@@ -272,11 +279,11 @@ class NcclRing final : public CheckedRing {
   void settle(ncclResult_t result, const Call* call) {
     if (result == ncclInProgress) {
       failure_ = "a call to NCCL was interrupted";  // stays if the job fails during the wait
-      const auto settled = [&] { return (result = session_->state_of(comm_)) != ncclInProgress; };
-      if (!session_->wait_until(session_->patience(), settled)) fail(call, no_answer());
+      const auto settled = [&] { return (result = all_->state_of(comm_)) != ncclInProgress; };
+      if (!all_->wait_until(all_->patience(), settled)) fail(call, no_answer());
       failure_.clear();
     }
-    if (result != ncclSuccess) fail(call, explain(result));
+    if (result != ncclSuccess) fail(call, result);
   }
 
   bool drop_finished() {
@@ -286,16 +293,16 @@ class NcclRing final : public CheckedRing {
   }
 
   bool healthy_and_idle() try {
-    if (!connected_ || !failure_.empty() || !session_->holds(comm_)) return false;
+    if (!connected_ || !failure_.empty() || !all_->holds(comm_)) return false;
     drop_finished();
-    return pending_.empty() && session_->state_of(comm_) == ncclSuccess;
+    return pending_.empty() && all_->state_of(comm_) == ncclSuccess;
   } catch (const RunError&) {
     return false;  // the device has failed
   }
 
   void require_health() {
     if (!failure_.empty()) throw RunError(failure_);
-    if (!session_->holds(comm_)) fail(nullptr, "it was closed with another ring of this rank");
+    if (!all_->holds(comm_)) fail(nullptr, "it was closed with another ring of this rank");
   }
 
   std::string explain(ncclResult_t result) const {
@@ -312,8 +319,13 @@ class NcclRing final : public CheckedRing {
   }
 
   std::string no_answer() const {
-    return fmt::format("the other members did not answer within {:g} s",
-                       session_->patience().count());
+    return fmt::format("the other members did not answer within {:g} s", all_->patience().count());
+  }
+
+  [[noreturn]] void fail(const Call* call, ncclResult_t result) {
+    const std::string cause = failure_ = explain(result);
+    if (result == ncclRemoteError) all_->await_failure();
+    fail(call, cause);
   }
 
   [[noreturn]] void fail(const Call* call, const std::string& cause) {
@@ -329,10 +341,10 @@ class NcclRing final : public CheckedRing {
     throw RunError(failure_);
   }
 
-  std::shared_ptr<Session> session_;
+  std::shared_ptr<Communicators> all_;
   const Nccl& nccl_;
   CudaStream stream_;
-  ncclComm_t comm_ = nullptr;  // the session frees it
+  ncclComm_t comm_ = nullptr;  // `all_` frees it
   bool connected_ = false;
   uint64_t calls_ = 0;  // each records one mark
   uint64_t warming_calls_ = 0;
@@ -352,15 +364,15 @@ class NcclLibrary final : public RingLibrary {
   NcclLibrary(RingContext context, int gpu) : context_(std::move(context)), gpu_(gpu) {}
 
   std::unique_ptr<Ring> connect(const RingSpec& spec) override {
-    std::shared_ptr<Session> session = session_.lock();
-    if (!session) session_ = session = std::make_shared<Session>(nccl_, context_, gpu_);
+    std::shared_ptr<Communicators> all = all_.lock();
+    if (!all) all_ = all = std::make_shared<Communicators>(nccl_, context_, gpu_);
     const size_t bytes =
         std::max(std::min(spec.bytes, kMostWarmingBytes), spec.members.size() * sizeof(double));
     void* memory = nullptr;
     check(cudaMalloc(&memory, bytes), "cudaMalloc, to warm a ring,");
     // Freeing waits for the device, so a ring that fails must go first.
     const DeviceMemory owner(static_cast<std::byte*>(memory), cudaFree);
-    auto ring = std::make_unique<NcclRing>(spec, std::move(session));
+    auto ring = std::make_unique<NcclRing>(spec, std::move(all));
     ring->connect(context_.store, {owner.get(), bytes});
     return ring;
   }
@@ -369,7 +381,7 @@ class NcclLibrary final : public RingLibrary {
   const Nccl nccl_;
   RingContext context_;
   int gpu_;
-  std::weak_ptr<Session> session_;  // ends with the last ring
+  std::weak_ptr<Communicators> all_;  // ends with the last ring
 };
 
 }  // namespace

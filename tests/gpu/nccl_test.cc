@@ -225,8 +225,9 @@ TEST(NcclRings, ConnectingEndsAtItsDeadlineOrWhenTheJobFails) {
 // between them, so that no communicator can be freed before the other is aborted.
 void run_with_fault(
     int64_t emulator::NcclFaults::*fault,
-    const std::function<void(Rank&, Communicator&, const std::function<void()>&)>& body) {
-  run(kTwoGroups, [&](Rank& rank) {
+    const std::function<void(Rank&, Communicator&, const std::function<void()>&)>& body,
+    const RingJob& job = kTwoGroups) {
+  run(job, [&](Rank& rank) {
     Communicator& rings = rank.connect();
     const Tensor data = rank.tensor(5);
     emulator::NcclFaults faults{.gpu = 3};
@@ -259,6 +260,24 @@ TEST(NcclRings, AnErrorOfNcclNamesTheRingAndTheOperation) {
       });
     });
   }
+}
+
+TEST(NcclRings, ABrokenConnectionYieldsToLateNewsOfTheDeathThatBrokeIt) {
+  static thread_local int looks_left = -1;
+  RingJob job = kTwoGroups;
+  job.check = [] {
+    if (looks_left > 0 && --looks_left == 0) throw RunError("rank 1 has died");
+  };
+  const auto body = [](Rank& rank, Communicator& rings, const auto& issue) {
+    if (rank.index == 1) return issue();
+    looks_left = 30;
+    const auto step = [&] {
+      issue();
+      rank.poll_until([&] { return !rings.must_be_polled(); });
+    };
+    EXPECT_TRUE(throws_with<RunError>(step, {"rank 1 has died"}));
+  };
+  under_seeds([&] { run_with_fault(&emulator::NcclFaults::async_error, body, job); });
 }
 
 TEST(NcclRings, ASilentPeerLeavesWorkUnfinishedUntilTheRingsAreAborted) {
